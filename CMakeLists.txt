@@ -1,0 +1,19 @@
+cmake_minimum_required(VERSION 3.25)
+project(gpipe VERSION 0.1.0 LANGUAGES C CXX)
+
+option(GPIPE_BUILD_TESTS "Build the unit tests and configure the lit tests" ON)
+
+include(cmake/Options.cmake)
+
+# The runtime comes first, before MLIR's headers are in sight: it must not depend on them.
+add_subdirectory(runtime)
+
+include(cmake/Mlir.cmake)
+add_subdirectory(dialects)
+add_subdirectory(lib)
+add_subdirectory(tools)
+
+if(GPIPE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(test)
+endif()

@@ -1,0 +1,52 @@
+# Finds MLIR and defines how the compiler's libraries are built against it.
+
+find_package(MLIR 21.1 REQUIRED CONFIG)
+list(APPEND CMAKE_MODULE_PATH "${MLIR_CMAKE_DIR}" "${LLVM_CMAKE_DIR}")
+include(TableGen)
+include(AddLLVM)
+include(AddMLIR)
+
+include_directories(SYSTEM ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS} "${PROJECT_BINARY_DIR}/generated")
+include_directories("${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/dialects"
+  "${PROJECT_SOURCE_DIR}/lib")
+
+# The compiler spends its time inside MLIR and LLVM, which are optimised already.
+add_compile_options($<$<CONFIG:Release>:-O1>)
+
+# Without this flag, ccache cannot cache a file that uses a precompiled header.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  add_compile_options(-fpch-preprocess)
+endif()
+
+# Parsing MLIR's core headers is most of the cost of a source file, so all share one parse.
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/generated/precompiled.cpp" CONTENT "")
+add_library(gpipe_precompiled OBJECT "${PROJECT_BINARY_DIR}/generated/precompiled.cpp")
+target_precompile_headers(gpipe_precompiled PRIVATE
+  <mlir/IR/Builders.h> <mlir/IR/BuiltinOps.h> <mlir/IR/IRMapping.h> <mlir/IR/Matchers.h>
+  <mlir/IR/OpImplementation.h> <mlir/IR/PatternMatch.h> <mlir/Pass/Pass.h>
+  <mlir/Interfaces/InferTypeOpInterface.h> <mlir/Interfaces/SideEffectInterfaces.h>
+  <llvm/ADT/TypeSwitch.h> <llvm/Support/FormatVariadic.h>)
+
+# gpipe_tablegen(TARGET SOURCE.td OUTPUT_FOLDER  NAME "FLAGS" [NAME "FLAGS" ...])
+function(gpipe_tablegen target source folder)
+  set(LLVM_TARGET_DEFINITIONS "${source}")
+  file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/generated/${folder}")
+  file(RELATIVE_PATH output "${CMAKE_CURRENT_BINARY_DIR}" "${PROJECT_BINARY_DIR}/generated/${folder}")
+  while(ARGN)
+    list(POP_FRONT ARGN name flags)
+    separate_arguments(flags)
+    mlir_tablegen("${output}/${name}" ${flags})
+  endwhile()
+  add_public_tablegen_target(${target})
+  add_dependencies(gpipe_generated ${target})
+endfunction()
+add_custom_target(gpipe_generated)
+
+# gpipe_mlir_library(TARGET SOURCE... [LINK LIBRARY...])
+function(gpipe_mlir_library target)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" LINK)
+  add_library(${target} STATIC ${ARG_UNPARSED_ARGUMENTS})
+  target_link_libraries(${target} PUBLIC MLIRIR ${ARG_LINK})
+  target_precompile_headers(${target} REUSE_FROM gpipe_precompiled)
+  add_dependencies(${target} gpipe_generated)
+endfunction()
