@@ -1,0 +1,114 @@
+// Writes `nn` ops as expressions.
+
+#pragma once
+
+#include "nn/NN.h"
+
+#include "mlir/IR/Builders.h"
+
+namespace gpipe::nn {
+
+/// Infers result types, spells out NumPy's broadcasts, folds what it can, and tags what is left.
+class Builder {
+public:
+  using Value = mlir::Value;
+  using Ints = llvm::ArrayRef<int64_t>;
+
+  /// Appends to `block`.
+  Builder(mlir::Block *block, mlir::Location location)
+      : builder(mlir::OpBuilder::atBlockEnd(block)), location(location) {}
+
+  /// Inserts before `op`, with its location and tags.
+  explicit Builder(mlir::Operation *op)
+      : builder(op), location(op->getLoc()), phase(phaseOf(op)), origin(originOf(op)) {}
+
+  mlir::OpBuilder builder;
+  mlir::Location location;
+  Phase phase = Phase::Forward;
+  std::optional<int64_t> origin;
+
+  /// Sees each op before it is folded. Code that builds from untrusted shapes verifies it here.
+  std::function<void(mlir::Operation *)> inspect;
+
+  /// Inspects and tags an op that was just inserted.
+  void tag(mlir::Operation *op);
+
+  /// Creates and tags an op, without folding it.
+  template <typename Op, typename... Args>
+  Op create(Args &&...args) {
+    auto op = builder.create<Op>(location, std::forward<Args>(args)...);
+    tag(op);
+    return op;
+  }
+
+  /// Creates an op of one result, or returns what it folds to.
+  template <typename Op, typename... Args>
+  Value make(Args &&...args) {
+    return fold(create<Op>(std::forward<Args>(args)...));
+  }
+
+  /// Repeats an elementwise op on other operands, whose shape may differ from the original's.
+  Value reapply(mlir::Operation *elementwise, mlir::ValueRange operands);
+
+  Value constant(mlir::DenseElementsAttr value);
+  Value full(Ints shape, mlir::Type element, double value);
+  Value fullLike(Value like, double value) { return full(shapeOf(like), elementOf(like), value); }
+  Value integers(Ints values);
+  /// Each element's position along `axis`.
+  Value positions(Ints shape, int64_t axis, mlir::Type element);
+  /// Widens the last axis of `labels` from 1 to `classes`, with true at each label.
+  Value oneHot(Value labels, int64_t classes);
+
+  Value unary(UnaryKind kind, Value input);
+  Value binary(BinaryKind kind, Value lhs, Value rhs);
+  Value add(Value lhs, Value rhs) { return binary(BinaryKind::Add, lhs, rhs); }
+  Value sub(Value lhs, Value rhs) { return binary(BinaryKind::Sub, lhs, rhs); }
+  Value mul(Value lhs, Value rhs) { return binary(BinaryKind::Mul, lhs, rhs); }
+  Value div(Value lhs, Value rhs) { return binary(BinaryKind::Div, lhs, rhs); }
+  Value add(Value lhs, double rhs) { return add(lhs, fullLike(lhs, rhs)); }
+  Value sub(double lhs, Value rhs) { return sub(fullLike(rhs, lhs), rhs); }
+  Value mul(Value lhs, double rhs) { return mul(lhs, fullLike(lhs, rhs)); }
+  Value div(double lhs, Value rhs) { return div(fullLike(rhs, lhs), rhs); }
+  Value compare(Predicate predicate, Value lhs, Value rhs);
+  Value compare(Predicate predicate, Value lhs, double rhs) {
+    return compare(predicate, lhs, fullLike(lhs, rhs));
+  }
+  Value select(Value condition, Value onTrue, Value onFalse);
+  /// `value` where `condition` holds, and zero elsewhere.
+  Value keepIf(Value condition, Value value) {
+    return select(condition, value, fullLike(value, 0));
+  }
+  Value cast(Value input, mlir::Type element);
+
+  Value reshape(Value input, Ints shape);
+  Value transpose(Value input, Ints permutation);
+  Value moveAxis(Value input, int64_t from, int64_t to);
+  Value swapLastAxes(Value input) { return moveAxis(input, rankOf(input) - 1, rankOf(input) - 2); }
+  /// Adds leading axes as needed.
+  Value broadcast(Value input, Ints shape);
+  Value slice(Value input, int64_t axis, int64_t start, int64_t size, int64_t step = 1);
+  Value pad(Value input, int64_t axis, int64_t before, int64_t after);
+  Value concat(mlir::ValueRange inputs, int64_t axis);
+  Value gather(Value table, Value indices, int64_t axis);
+
+  /// The reduced axes stay, with size 1.
+  Value reduce(Reduction kind, Value input, Ints axes);
+  Value reduceRows(Reduction kind, Value input) { return reduce(kind, input, rankOf(input) - 1); }
+  Value meanOfRows(Value input);
+  Value sumAll(Value input);
+  Value matmul(Value lhs, Value rhs);
+
+private:
+  Value fold(mlir::Operation *op);
+  void broadcastTogether(std::initializer_list<Value *> values);
+};
+
+/// The shape that NumPy's rules give, or nothing if the two do not fit together.
+std::optional<Shape> broadcastShapes(llvm::ArrayRef<int64_t> lhs, llvm::ArrayRef<int64_t> rhs);
+
+Shape invertPermutation(llvm::ArrayRef<int64_t> permutation);
+
+/// Element `i` of the result is `values[permutation[i]]`.
+Shape permute(llvm::ArrayRef<int64_t> values, llvm::ArrayRef<int64_t> permutation);
+
+} // namespace gpipe::nn

@@ -1,0 +1,102 @@
+// Registers the `nn` dialect, and reads and writes the tags on its ops.
+
+#include "nn/NN.h"
+
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include "nn/Dialect.cpp.inc"
+#include "nn/Enums.cpp.inc"
+#include "nn/Interfaces.cpp.inc"
+#define GET_ATTRDEF_CLASSES
+#include "nn/Attributes.cpp.inc"
+#define GET_OP_CLASSES
+#include "nn/Ops.cpp.inc"
+
+using namespace mlir;
+
+namespace gpipe::nn {
+
+static constexpr StringLiteral kPhaseTag = "nn.phase";
+static constexpr StringLiteral kOriginTag = "nn.origin";
+
+void NNDialect::initialize() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "nn/Attributes.cpp.inc"
+      >();
+  addOperations<
+#define GET_OP_LIST
+#include "nn/Ops.cpp.inc"
+      >();
+}
+
+Operation *NNDialect::materializeConstant(OpBuilder &builder, Attribute value, Type type,
+                                          Location loc) {
+  return builder.create<ConstantOp>(loc, type, cast<ElementsAttr>(value));
+}
+
+Type withBooleanElements(Type tensor) {
+  auto shaped = dyn_cast<ShapedType>(tensor);
+  return shaped ? shaped.clone(IntegerType::get(tensor.getContext(), 1)) : tensor;
+}
+
+Value viewedTensor(Value value) {
+  while (isView(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
+}
+
+SmallVector<OpOperand *> readersOf(Value tensor) {
+  SmallVector<OpOperand *> readers;
+  for (SmallVector<Value> views{tensor}; !views.empty();)
+    for (OpOperand &use : views.pop_back_val().getUses()) {
+      if (isView(use.getOwner()))
+        views.push_back(use.getOwner()->getResult(0));
+      else
+        readers.push_back(&use);
+    }
+  return readers;
+}
+
+Phase phaseOf(Operation *op) {
+  auto tag = op->getAttrOfType<StringAttr>(kPhaseTag);
+  return tag ? symbolizePhase(tag).value_or(Phase::Forward) : Phase::Forward;
+}
+
+void setPhase(Operation *op, Phase phase) {
+  if (phase == Phase::Forward)
+    op->removeAttr(kPhaseTag);
+  else
+    op->setAttr(kPhaseTag, StringAttr::get(op->getContext(), stringifyPhase(phase)));
+}
+
+std::optional<int64_t> originOf(Operation *op) {
+  if (auto tag = op->getAttrOfType<IntegerAttr>(kOriginTag))
+    return tag.getInt();
+  return std::nullopt;
+}
+
+void setOrigin(Operation *op, int64_t origin) {
+  op->setAttr(kOriginTag, mlir::Builder(op->getContext()).getI64IntegerAttr(origin));
+}
+
+SmallVector<StringRef> nodeNames(Location location) {
+  SmallVector<StringRef> names;
+  location->walk([&](Location part) {
+    if (auto named = dyn_cast<NameLoc>(part))
+      names.push_back(named.getName());
+    return WalkResult::advance();
+  });
+  return names;
+}
+
+void eraseDeadOps(Block &block) {
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
+    if (isOpTriviallyDead(&op))
+      op.erase();
+}
+
+} // namespace gpipe::nn

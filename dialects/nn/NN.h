@@ -1,0 +1,100 @@
+// The `nn` dialect: tensor primitives with static shapes.
+
+#pragma once
+
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/BuiltinTypes.h"
+#include "mlir/IR/Dialect.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/Interfaces/InferTypeOpInterface.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+namespace gpipe::nn {
+class Builder;
+mlir::Type withBooleanElements(mlir::Type tensor);
+} // namespace gpipe::nn
+
+#include "nn/Dialect.h.inc"
+#include "nn/Enums.h.inc"
+#include "nn/Interfaces.h.inc"
+#define GET_ATTRDEF_CLASSES
+#include "nn/Attributes.h.inc"
+#define GET_OP_CLASSES
+#include "nn/Ops.h.inc"
+
+namespace gpipe::nn {
+
+using Shape = llvm::SmallVector<int64_t>;
+
+/// The models of a module, named after the commands that run them.
+inline constexpr llvm::StringLiteral kInferModel = "infer";
+inline constexpr llvm::StringLiteral kEvalModel = "eval";
+inline constexpr llvm::StringLiteral kTrainModel = "train";
+
+/// On a module whose samples affect each other: a phrase that says where, such as "node 'mean'".
+/// Its batches are neither split nor padded.
+inline constexpr llvm::StringLiteral kSampleMixer = "nn.sample_mixer";
+
+/// The outputs of a model with a loss. Their quotient is the loss.
+inline constexpr llvm::StringLiteral kLossSum = "loss_sum";
+inline constexpr llvm::StringLiteral kLossCount = "loss_count";
+
+inline mlir::RankedTensorType typeOf(mlir::Value tensor) {
+  return llvm::cast<mlir::RankedTensorType>(tensor.getType());
+}
+inline llvm::ArrayRef<int64_t> shapeOf(mlir::Value tensor) { return typeOf(tensor).getShape(); }
+inline int64_t rankOf(mlir::Value tensor) { return typeOf(tensor).getRank(); }
+inline int64_t sizeOf(mlir::Value tensor) { return typeOf(tensor).getNumElements(); }
+inline mlir::Type elementOf(mlir::Value tensor) { return typeOf(tensor).getElementType(); }
+inline bool isFloat(mlir::Value tensor) { return llvm::isa<mlir::FloatType>(elementOf(tensor)); }
+
+/// The bytes that an element takes in memory, where a boolean takes one.
+inline int64_t bytesOf(mlir::Type element) { return (element.getIntOrFloatBitWidth() + 7) / 8; }
+inline int64_t bytesOf(mlir::Value tensor) { return sizeOf(tensor) * bytesOf(elementOf(tensor)); }
+
+inline int64_t product(llvm::ArrayRef<int64_t> sizes) {
+  return mlir::ShapedType::getNumElements(sizes);
+}
+
+/// The axes from `first` up to, and without, `end`.
+inline Shape axisRange(int64_t first, int64_t end) {
+  return llvm::to_vector(llvm::seq(first, end));
+}
+
+inline bool isView(mlir::Operation *op) {
+  return llvm::isa_and_present<ReshapeOp, TransposeOp, BroadcastOp, SliceOp>(op);
+}
+inline bool isElementwise(mlir::Operation *op) {
+  return llvm::isa_and_present<UnaryOp, BinaryOp, CompareOp, SelectOp, CastOp>(op);
+}
+inline bool isLibraryCall(mlir::Operation *op) {
+  return llvm::isa_and_present<MatmulOp, ConvOp, ConvInputGradOp, ConvFilterGradOp, PoolOp,
+                               PoolGradOp, GatherOp, ScatterAddOp>(op);
+}
+inline bool isSource(mlir::Operation *op) {
+  return llvm::isa_and_present<ConstantOp, IotaOp, WeightOp, InputOp>(op);
+}
+
+/// The tensor whose memory `value` views, which is `value` itself unless it is a view.
+mlir::Value viewedTensor(mlir::Value value);
+
+/// The operands that read `tensor`, directly or through views, of ops that are not views.
+llvm::SmallVector<mlir::OpOperand *> readersOf(mlir::Value tensor);
+
+/// The part of a step that an op belongs to. Untagged ops are forward.
+Phase phaseOf(mlir::Operation *op);
+void setPhase(mlir::Operation *op, Phase phase);
+
+/// The number of the forward op that an op is, or is derived from. The planner keeps ops of one
+/// origin together.
+std::optional<int64_t> originOf(mlir::Operation *op);
+void setOrigin(mlir::Operation *op, int64_t origin);
+
+/// The names of the model's nodes that `location` stands for.
+llvm::SmallVector<llvm::StringRef> nodeNames(mlir::Location location);
+
+/// Erases every op of `block` that nothing with an effect needs.
+void eraseDeadOps(mlir::Block &block);
+
+} // namespace gpipe::nn

@@ -1,0 +1,87 @@
+// The `nn` dialect's types, attributes and interfaces.
+
+#ifndef GPIPE_NN_BASE
+#define GPIPE_NN_BASE
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+
+def NN_Dialect : Dialect {
+  let name = "nn";
+  let cppNamespace = "::gpipe::nn";
+  let summary = "Tensor primitives with static shapes";
+  let description = [{
+    A model, its backward pass and its optimizer step, at the shapes of one micro-batch.
+    Broadcasts and casts are always explicit, and axes are never negative.
+  }];
+  let hasConstantMaterializer = 1;
+  let useDefaultAttributePrinterParser = 1;
+}
+
+def NN_Tensor : StaticShapeTensorOf<[F32, I64, I32, I1]>;
+def NN_FloatTensor : StaticShapeTensorOf<[F32]>;
+def NN_IndexTensor : StaticShapeTensorOf<[I64]>;
+def NN_BoolTensor : StaticShapeTensorOf<[I1]>;
+
+// Cases are pairs of a C++ name and its spelling in the IR.
+class NN_Enum<string name, string summary, list<list<string>> cases>
+    : I32EnumAttr<name, summary, !foreach(i, !range(cases),
+                                          I32EnumAttrCase<cases[i][0], i, cases[i][1]>)> {
+  let cppNamespace = "::gpipe::nn";
+}
+
+def NN_UnaryKind : NN_Enum<"UnaryKind", "function of one element", [
+  ["Copy", "copy"], ["Neg", "neg"], ["Abs", "abs"], ["Relu", "relu"], ["Exp", "exp"],
+  ["Log", "log"], ["Sqrt", "sqrt"], ["Tanh", "tanh"], ["Erf", "erf"], ["Sigmoid", "sigmoid"],
+  ["Sin", "sin"], ["Cos", "cos"], ["Floor", "floor"], ["Ceil", "ceil"], ["Round", "round"]]>;
+
+def NN_BinaryKind : NN_Enum<"BinaryKind", "function of two elements", [
+  ["Add", "add"], ["Sub", "sub"], ["Mul", "mul"], ["Div", "div"], ["Pow", "pow"],
+  ["Max", "max"], ["Min", "min"], ["And", "and"], ["Or", "or"], ["Xor", "xor"]]>;
+
+def NN_Predicate : NN_Enum<"Predicate", "comparison", [
+  ["Eq", "eq"], ["Ne", "ne"], ["Lt", "lt"], ["Le", "le"], ["Gt", "gt"], ["Ge", "ge"]]>;
+
+def NN_Reduction : NN_Enum<"Reduction", "way to combine elements", [
+  ["Sum", "sum"], ["Max", "max"], ["Min", "min"]]>;
+
+def NN_WeightRole : NN_Enum<"WeightRole", "role of a stored tensor", [
+  ["Frozen", "frozen"], ["Trained", "trained"], ["OptimizerState", "optimizer_state"]]>;
+
+def NN_InputSource : NN_Enum<"InputSource", "where the runtime finds an input", [
+  ["Data", "data"], ["SampleWeights", "sample_weights"], ["Hyperparameter", "hyperparameter"]]>;
+
+def NN_Phase : NN_Enum<"Phase", "part of a training step", [
+  ["Forward", "forward"], ["InputGradient", "input_gradient"],
+  ["WeightGradient", "weight_gradient"], ["Update", "update"]]>;
+
+def NN_WindowAttr : AttrDef<NN_Dialect, "Window"> {
+  let mnemonic = "window";
+  let summary = "A window that slides over the spatial axes";
+  let description = [{
+    Output position `o` reads input position `o * stride + k * dilation - padding` for each `k`
+    below `size`. Positions outside the input are skipped.
+  }];
+  let parameters = (ins ArrayRefParameter<"int64_t">:$size, ArrayRefParameter<"int64_t">:$strides,
+                        ArrayRefParameter<"int64_t">:$dilations,
+                        ArrayRefParameter<"int64_t">:$padding);
+  let assemblyFormat = [{
+    `<` `size` `[` $size `]` `strides` `[` $strides `]` `dilations` `[` $dilations `]`
+    `padding` `[` $padding `]` `>`
+  }];
+}
+
+def NN_Differentiable : OpInterface<"Differentiable"> {
+  let cppNamespace = "::gpipe::nn";
+  let description = "An op that gradients flow through, from its first result.";
+  let methods = [
+    InterfaceMethod<[{
+      Builds the gradient of float operand number `operand` from `gradient`, the first result's.
+      Returns null where it is zero everywhere.
+    }], "::mlir::Value", "buildGradient",
+    (ins "::gpipe::nn::Builder &":$b, "unsigned":$operand, "::mlir::Value":$gradient)>
+  ];
+}
+
+#endif // GPIPE_NN_BASE

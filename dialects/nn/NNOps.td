@@ -1,0 +1,314 @@
+// The `nn` dialect's ops.
+
+#ifndef GPIPE_NN_OPS
+#define GPIPE_NN_OPS
+
+include "nn/NNBase.td"
+include "mlir/IR/BuiltinAttributeInterfaces.td"
+include "mlir/IR/OpAsmInterface.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+class NN_Op<string mnemonic, list<Trait> traits = []> : Op<NN_Dialect, mnemonic, traits>;
+
+// A pure function with a gradient rule and a verifier.
+class NN_MathOp<string mnemonic, list<Trait> traits = []>
+    : NN_Op<mnemonic, traits # [Pure, DeclareOpInterfaceMethods<NN_Differentiable>]> {
+  let hasVerifier = 1;
+}
+
+//===------------------------------------------------------------------------------------------===//
+// The model, and what enters and leaves it
+//===------------------------------------------------------------------------------------------===//
+
+def NN_ModelOp : NN_Op<"model", [IsolatedFromAbove, NoRegionArguments, NoTerminator, SingleBlock,
+                                 Symbol]> {
+  let summary = "What a program computes for one of its commands: infer, eval or train";
+  let arguments = (ins SymbolNameAttr:$sym_name,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$micro_batch_size);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    $sym_name `micro_batch_size` $micro_batch_size attr-dict-with-keyword $bodyRegion
+  }];
+}
+
+def NN_ConstantOp : NN_Op<"constant", [ConstantLike, Pure, AllTypesMatch<["value", "result"]>]> {
+  let summary = "A small or uniform tensor, held in the IR";
+  let arguments = (ins ElementsAttr:$value);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "attr-dict $value";
+  let hasFolder = 1;
+}
+
+def NN_IotaOp : NN_Op<"iota", [Pure]> {
+  let summary = "The vector 0, 1, 2, ...";
+  let results = (outs 1DTensorOf<[I32, I64]>:$result);
+  let assemblyFormat = "attr-dict `:` type($result)";
+}
+
+def NN_WeightOp : NN_Op<"weight", [Pure]> {
+  let summary = "A stored tensor, by name; its contents stay outside the IR";
+  let description = [{
+    It has the value that it had when the step began. With a `permutation`, the runtime transposes
+    the tensor by it on loading, and back on saving.
+  }];
+  let arguments = (ins NN_WeightRole:$role, StrAttr:$name,
+                       OptionalAttr<DenseI64ArrayAttr>:$permutation);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "$role $name (`transposed` $permutation^)? attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def NN_InputOp : NN_Op<"input", [Pure]> {
+  let summary = "A tensor that the runtime supplies";
+  let description = [{
+    * `data` is an array of the user's data. With a `batch_axis`, it is this micro-batch's
+      samples; without one, the whole array. With `classes`, the runtime checks that each element
+      is a class index below it, or -100.
+    * `sample_weights` is 1 for each real sample and 0 for those that pad a short batch.
+    * `hyperparameter` is a scalar that holds for one step, such as `learning_rate`.
+  }];
+  let arguments = (ins NN_InputSource:$source, StrAttr:$name, OptionalAttr<I64Attr>:$batch_axis,
+                       OptionalAttr<I64Attr>:$classes);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "$source $name attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def NN_OutputOp : NN_Op<"output"> {
+  let summary = "A tensor that the runtime collects";
+  let arguments = (ins StrAttr:$name, NN_Tensor:$value, OptionalAttr<I64Attr>:$batch_axis);
+  let assemblyFormat = "$name $value attr-dict `:` type($value)";
+  let hasVerifier = 1;
+}
+
+//===------------------------------------------------------------------------------------------===//
+// Training
+//===------------------------------------------------------------------------------------------===//
+
+def NN_AccumulateOp : NN_Op<"accumulate", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "The sum of a value over a step's micro-batches, in their order";
+  let description = "Only ops of the update phase may use the result.";
+  let arguments = (ins NN_FloatTensor:$input);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def NN_DescendOp : NN_Op<"descend", [AllTypesMatch<["weight", "gradient"]>]> {
+  let summary = "An optimizer step whose formula is not chosen yet";
+  let arguments = (ins NN_FloatTensor:$weight, NN_FloatTensor:$gradient);
+  let assemblyFormat = "$weight `along` $gradient attr-dict `:` type($weight)";
+  let hasVerifier = 1;
+}
+
+def NN_AssignOp : NN_Op<"assign", [SameVariadicOperandSize, SameTypeOperands]> {
+  let summary = "Gives stored tensors their values for the next step, all at once";
+  let arguments = (ins Variadic<NN_FloatTensor>:$weights, Variadic<NN_FloatTensor>:$values);
+  let assemblyFormat = "`(` $weights `)` `=` `(` $values `)` attr-dict `:` type(operands)";
+  let hasVerifier = 1;
+}
+
+//===------------------------------------------------------------------------------------------===//
+// Elementwise
+//===------------------------------------------------------------------------------------------===//
+
+let hasFolder = 1 in {
+
+def NN_UnaryOp : NN_MathOp<"unary", [AllTypesMatch<["input", "result"]>]> {
+  let summary = "Applies a function to each element";
+  let description = "`round` goes to the even neighbour. `copy` makes a view contiguous.";
+  let arguments = (ins NN_UnaryKind:$kind, NN_Tensor:$input);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "$kind $input attr-dict `:` type($result)";
+}
+
+def NN_BinaryOp : NN_MathOp<"binary", [AllTypesMatch<["lhs", "rhs", "result"]>]> {
+  let summary = "Applies a function to each pair of elements";
+  let description = [{
+    Integers wrap; their division truncates, and gives 0 for a divisor of 0. `max` and `min`
+    propagate NaN, and share the gradient equally in a tie, as PyTorch does.
+  }];
+  let arguments = (ins NN_BinaryKind:$kind, NN_Tensor:$lhs, NN_Tensor:$rhs);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "$kind $lhs `,` $rhs attr-dict `:` type($result)";
+}
+
+def NN_CompareOp : NN_Op<"compare", [Pure, SameTypeOperands,
+    TypesMatchWith<"result is a boolean for each element", "lhs", "result",
+                   "::gpipe::nn::withBooleanElements($_self)">]> {
+  let summary = "Compares each pair of elements; with a NaN, only `ne` holds";
+  let arguments = (ins NN_Predicate:$predicate, NN_Tensor:$lhs, NN_Tensor:$rhs);
+  let results = (outs NN_BoolTensor:$result);
+  let assemblyFormat = "$predicate $lhs `,` $rhs attr-dict `:` type($lhs)";
+}
+
+def NN_SelectOp : NN_MathOp<"select", [AllTypesMatch<["on_true", "on_false", "result"]>,
+    TypesMatchWith<"condition is a boolean for each element", "result", "condition",
+                   "::gpipe::nn::withBooleanElements($_self)">]> {
+  let summary = "Takes each element from one of two tensors";
+  let arguments = (ins NN_BoolTensor:$condition, NN_Tensor:$on_true, NN_Tensor:$on_false);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "$condition `,` $on_true `,` $on_false attr-dict `:` type($result)";
+  let hasVerifier = 0;
+}
+
+def NN_CastOp : NN_Op<"cast", [Pure, SameOperandsAndResultShape]> {
+  let summary = "Changes the element type; floats truncate, and all but zero is true";
+  let arguments = (ins NN_Tensor:$input);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+}
+
+//===------------------------------------------------------------------------------------------===//
+// Moving elements. The first four are views: they become strides, and copy nothing.
+//===------------------------------------------------------------------------------------------===//
+
+class NN_RearrangeOp<string mnemonic, dag attributes = (ins), string format = "">
+    : NN_MathOp<mnemonic, [SameOperandsAndResultElementType]> {
+  let arguments = !con((ins NN_Tensor:$input), attributes);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "$input " # format # " attr-dict `:` type($input) `->` type($result)";
+}
+
+def NN_ReshapeOp : NN_RearrangeOp<"reshape"> {
+  let summary = "The same elements, in row-major order, under another shape";
+}
+
+def NN_TransposeOp : NN_RearrangeOp<"transpose", (ins DenseI64ArrayAttr:$permutation),
+                                    "$permutation"> {
+  let summary = "Result axis `i` is input axis `permutation[i]`";
+}
+
+def NN_BroadcastOp : NN_RearrangeOp<"broadcast"> {
+  let summary = "Repeats axes of size 1; the rank stays the same";
+}
+
+def NN_SliceOp : NN_RearrangeOp<"slice", (ins DenseI64ArrayAttr:$starts, DenseI64ArrayAttr:$steps),
+                                "`starts` $starts `steps` $steps"> {
+  let summary = "Result position `i` is input position `start + i * step`, on each axis";
+}
+
+def NN_PadOp : NN_RearrangeOp<"pad", (ins DenseI64ArrayAttr:$before), "`before` $before"> {
+  let summary = "Surrounds a tensor with zeros";
+}
+
+def NN_ConcatOp : NN_MathOp<"concat", [SameOperandsAndResultElementType]> {
+  let summary = "Joins tensors along an axis";
+  let arguments = (ins Variadic<NN_Tensor>:$inputs, I64Attr:$axis);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "$inputs `axis` $axis attr-dict `:` type($inputs) `->` type($result)";
+}
+
+def NN_GatherOp : NN_MathOp<"gather", [AllElementTypesMatch<["table", "result"]>]> {
+  let summary = "Replaces an axis of `table` by the entries that `indices` names";
+  let description = "Negative indices count from the end. One out of range is an error at run time.";
+  let arguments = (ins NN_Tensor:$table, NN_IndexTensor:$indices, I64Attr:$axis);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = [{
+    $table `[` $indices `]` `axis` $axis attr-dict `:` type(operands) `->` type($result)
+  }];
+}
+
+def NN_ReduceOp : NN_MathOp<"reduce", [SameOperandsAndResultElementType]> {
+  let summary = "Combines elements along each axis that has size 1 in the result";
+  let description = "Tied extremes share the gradient equally, as in PyTorch's `amax`.";
+  let arguments = (ins NN_Reduction:$kind, NN_Tensor:$input);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "$kind $input attr-dict `:` type($input) `->` type($result)";
+}
+
+} // hasFolder
+
+def NN_ScatterAddOp : NN_MathOp<"scatter_add"> {
+  let summary = "The adjoint of `gather`: adds entries into zeros, in the order of `indices`";
+  let arguments = (ins NN_FloatTensor:$updates, NN_IndexTensor:$indices, I64Attr:$axis);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = [{
+    $updates `at` $indices `axis` $axis attr-dict `:` type(operands) `->` type($result)
+  }];
+}
+
+//===------------------------------------------------------------------------------------------===//
+// Library calls. Images are [batch, space..., channels]; filters [outputs, space..., inputs].
+//===------------------------------------------------------------------------------------------===//
+
+def NN_MatmulOp : NN_MathOp<"matmul"> {
+  let summary = "Multiplies the matrices in the last two axes; the other axes must be equal";
+  let arguments = (ins NN_FloatTensor:$lhs, NN_FloatTensor:$rhs);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type(operands) `->` type($result)";
+}
+
+// The three convolution ops each compute one of input, filter and output from the other two.
+class NN_ConvolutionOp<string mnemonic, dag operands> : NN_MathOp<mnemonic> {
+  let arguments = !con(operands, (ins NN_WindowAttr:$window, I64Attr:$groups));
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = [{
+    operands $window `groups` $groups attr-dict `:` type(operands) `->` type($result)
+  }];
+}
+
+def NN_ConvOp : NN_ConvolutionOp<"conv", (ins NN_FloatTensor:$input, NN_FloatTensor:$filter)> {
+  let summary = "Cross-correlation, padded equally at both ends";
+}
+
+def NN_ConvInputGradOp
+    : NN_ConvolutionOp<"conv_input_grad", (ins NN_FloatTensor:$output, NN_FloatTensor:$filter)> {
+  let summary = "The adjoint of `conv` in its input: a transposed convolution";
+}
+
+def NN_ConvFilterGradOp
+    : NN_ConvolutionOp<"conv_filter_grad", (ins NN_FloatTensor:$input, NN_FloatTensor:$output)> {
+  let summary = "The adjoint of `conv` in its filter";
+}
+
+def NN_PoolOp : NN_MathOp<"pool"> {
+  let summary = "The sum or maximum of each window; the result's shape says how many there are";
+  let description = "The first of tied maxima gets the gradient, as in PyTorch.";
+  let arguments = (ins NN_Reduction:$kind, NN_FloatTensor:$input, NN_WindowAttr:$window);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = "$kind $input $window attr-dict `:` type($input) `->` type($result)";
+}
+
+def NN_PoolGradOp : NN_Op<"pool_grad", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "The gradient of `pool`'s input";
+  let arguments = (ins NN_Reduction:$kind, NN_FloatTensor:$input, NN_FloatTensor:$gradient,
+                       NN_WindowAttr:$window);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = [{
+    $kind $input `,` $gradient $window attr-dict `:` type($input) `,` type($gradient)
+  }];
+  let hasVerifier = 1;
+}
+
+//===------------------------------------------------------------------------------------------===//
+// Composites over the last axis. Their own gradient rules are more stable, and keep less, than
+// those of their parts; `--nn-decompose` expands them after autodiff.
+//===------------------------------------------------------------------------------------------===//
+
+def NN_SoftmaxOp : NN_MathOp<"softmax", [AllTypesMatch<["input", "result"]>]> {
+  let summary = "Softmax; with `safe`, a row of minus infinity gives zeros instead of NaN";
+  let arguments = (ins NN_FloatTensor:$input, UnitAttr:$safe);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = "(`safe` $safe^)? $input attr-dict `:` type($result)";
+}
+
+def NN_NormalizeOp : NN_MathOp<"normalize", [AllTypesMatch<["input", "result"]>]> {
+  let summary = "Gives each row mean 0 and variance 1";
+  let description = "`scale`, the reciprocal of the deviation, is for the gradient rule alone.";
+  let arguments = (ins NN_FloatTensor:$input, F32Attr:$epsilon);
+  let results = (outs NN_FloatTensor:$result, NN_FloatTensor:$scale);
+  let assemblyFormat = "$input `epsilon` $epsilon attr-dict `:` type($result) `,` type($scale)";
+}
+
+def NN_CrossEntropyOp : NN_MathOp<"cross_entropy", [AllTypesMatch<["loss", "log_sum_exp"]>]> {
+  let summary = "Minus the log-probability of each row's label; 0 where the label is negative";
+  let description = "`log_sum_exp` is for the gradient rule alone.";
+  let arguments = (ins NN_FloatTensor:$logits, NN_IndexTensor:$labels);
+  let results = (outs NN_FloatTensor:$loss, NN_FloatTensor:$log_sum_exp);
+  let assemblyFormat = "$logits `,` $labels attr-dict `:` type(operands) `->` type($loss)";
+}
+
+#endif // GPIPE_NN_OPS

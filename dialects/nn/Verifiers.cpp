@@ -1,0 +1,279 @@
+// The shape and type rules of `nn` ops that TableGen's constraints cannot state.
+
+#include "nn/Builder.h"
+
+using namespace mlir;
+
+namespace gpipe::nn {
+namespace {
+
+using Ints = ArrayRef<int64_t>;
+
+LogicalResult verifyShape(Operation *op, StringRef what, Value tensor, Ints expected) {
+  if (shapeOf(tensor) == expected)
+    return success();
+  return op->emitOpError() << "expects " << what << " of shape [" << expected << "], not ["
+                           << shapeOf(tensor) << "]";
+}
+
+LogicalResult verifyAxis(Operation *op, std::optional<uint64_t> axis, Value tensor) {
+  if (!axis || *axis < shapeOf(tensor).size())
+    return success();
+  return op->emitOpError() << "has axis " << static_cast<int64_t>(*axis) << " for a tensor of rank "
+                           << rankOf(tensor);
+}
+
+/// Checks that the input, the result and each of `lists` have one entry an axis.
+LogicalResult verifyRanks(Operation *op, std::initializer_list<Ints> lists = {}) {
+  size_t rank = shapeOf(op->getOperand(0)).size();
+  if (shapeOf(op->getResult(0)).size() != rank)
+    return op->emitOpError("must keep the rank");
+  if (llvm::any_of(lists, [&](Ints list) { return list.size() != rank; }))
+    return op->emitOpError("needs one entry for each axis");
+  return success();
+}
+
+/// Checks that `small` is `large` with some axes cut to size 1.
+LogicalResult verifyCollapses(Operation *op, Value large, Value small) {
+  if (failed(verifyRanks(op)))
+    return failure();
+  for (auto [from, to] : llvm::zip(shapeOf(large), shapeOf(small)))
+    if (to != from && to != 1)
+      return op->emitOpError() << "cannot relate shapes [" << shapeOf(op->getOperand(0))
+                               << "] and [" << shapeOf(op->getResult(0)) << "]";
+  return success();
+}
+
+LogicalResult verifyPermutation(Operation *op, Ints permutation, Value tensor) {
+  Shape sorted(permutation);
+  llvm::sort(sorted);
+  if (!llvm::equal(sorted, llvm::seq<int64_t>(rankOf(tensor))))
+    return op->emitOpError("must name each axis once");
+  return success();
+}
+
+LogicalResult verifyIsStored(Operation *op, Value tensor) {
+  auto weight = tensor.getDefiningOp<WeightOp>();
+  if (!weight || weight.getRole() == WeightRole::Frozen)
+    return op->emitOpError("can only change a weight that is not frozen");
+  return success();
+}
+
+LogicalResult verifyLookup(Operation *op, Value table, Value indices, uint64_t axis,
+                           Value entries) {
+  if (failed(verifyAxis(op, axis, table)))
+    return failure();
+  Shape shape(shapeOf(table).take_front(axis));
+  llvm::append_range(shape, shapeOf(indices));
+  llvm::append_range(shape, shapeOf(table).drop_front(axis + 1));
+  return verifyShape(op, "entries", entries, shape);
+}
+
+LogicalResult verifyWindow(Operation *op, WindowAttr window, Value input, Value output) {
+  size_t axes = window.getSize().size();
+  if (axes < 1 || axes > 3 || shapeOf(input).size() != axes + 2 || rankOf(output) != rankOf(input))
+    return op->emitOpError("needs 1 to 3 spatial axes, in its window and its tensors alike");
+  if (window.getStrides().size() != axes || window.getDilations().size() != axes ||
+      window.getPadding().size() != axes)
+    return op->emitOpError("needs a stride, a dilation and a padding for each spatial axis");
+  for (size_t axis = 0; axis < axes; ++axis)
+    if (window.getSize()[axis] < 1 || window.getStrides()[axis] < 1 ||
+        window.getDilations()[axis] < 1 || window.getPadding()[axis] < 0)
+      return op->emitOpError(
+          "needs positive sizes, strides and dilations, and no negative padding");
+  return success();
+}
+
+template <typename Op>
+LogicalResult verifyConvolution(Op op, Value input, Value filter, Value output) {
+  WindowAttr window = op.getWindow();
+  if (failed(verifyWindow(op, window, input, output)))
+    return failure();
+  auto groups = static_cast<int64_t>(op.getGroups());
+  int64_t inputs = shapeOf(input).back(), outputs = shapeOf(output).back();
+  if (groups < 1 || inputs % groups != 0 || outputs % groups != 0)
+    return op.emitOpError() << "cannot divide " << inputs << " input and " << outputs
+                            << " output channels into " << groups << " groups";
+  Shape filterShape{outputs}, outputShape{shapeOf(input).front()};
+  for (auto [axis, size] : llvm::enumerate(window.getSize())) {
+    int64_t slack = shapeOf(input)[axis + 1] + 2 * window.getPadding()[axis] -
+                    (size - 1) * window.getDilations()[axis] - 1;
+    if (slack < 0)
+      return op.emitOpError("has a window larger than its padded input");
+    filterShape.push_back(size);
+    outputShape.push_back(slack / window.getStrides()[axis] + 1);
+  }
+  filterShape.push_back(inputs / groups);
+  outputShape.push_back(outputs);
+  return success(succeeded(verifyShape(op, "a filter", filter, filterShape)) &&
+                 succeeded(verifyShape(op, "an output", output, outputShape)));
+}
+
+template <typename Op>
+LogicalResult verifyPool(Op op, Value output) {
+  Value input = op.getInput();
+  if (failed(verifyWindow(op, op.getWindow(), input, output)))
+    return failure();
+  if (op.getKind() == Reduction::Min)
+    return op.emitOpError("takes sums and maxima only");
+  if (shapeOf(input).front() != shapeOf(output).front() ||
+      shapeOf(input).back() != shapeOf(output).back())
+    return op.emitOpError("must keep the batch and the channels");
+  return success();
+}
+
+/// Checks that each of `perRow` has one element for each row of `rows`.
+LogicalResult verifyRows(Operation *op, Value rows, ValueRange perRow) {
+  if (rankOf(rows) == 0)
+    return op->emitOpError("needs at least one axis");
+  Shape shape(shapeOf(rows));
+  shape.back() = 1;
+  return success(llvm::all_of(perRow, [&](Value value) {
+    return succeeded(verifyShape(op, "a value for each row,", value, shape));
+  }));
+}
+
+} // namespace
+
+LogicalResult WeightOp::verify() {
+  DenseI64ArrayAttr permutation = getPermutationAttr();
+  return permutation ? verifyPermutation(*this, permutation, getResult()) : success();
+}
+
+LogicalResult InputOp::verify() { return verifyAxis(*this, getBatchAxis(), getResult()); }
+LogicalResult OutputOp::verify() { return verifyAxis(*this, getBatchAxis(), getValue()); }
+
+LogicalResult AccumulateOp::verify() {
+  for (OpOperand *reader : readersOf(getResult()))
+    if (phaseOf(reader->getOwner()) != Phase::Update)
+      return emitOpError("is used before the update phase, when the sum is not complete");
+  return success();
+}
+
+LogicalResult DescendOp::verify() { return verifyIsStored(*this, getWeight()); }
+
+LogicalResult AssignOp::verify() {
+  if (getWeights().empty() || getNumOperands() % 2 != 0)
+    return emitOpError("needs one value for each weight");
+  return success(llvm::all_of(
+      getWeights(), [&](Value weight) { return succeeded(verifyIsStored(*this, weight)); }));
+}
+
+LogicalResult UnaryOp::verify() {
+  using enum UnaryKind;
+  Type element = elementOf(getResult());
+  bool takesIntegers = llvm::is_contained({Neg, Abs, Relu}, getKind()) && !element.isInteger(1);
+  if (getKind() == Copy || isFloat(getResult()) || takesIntegers)
+    return success();
+  return emitOpError() << "cannot apply " << stringifyEnum(getKind()) << " to " << element;
+}
+
+LogicalResult BinaryOp::verify() {
+  using enum BinaryKind;
+  Type element = elementOf(getResult());
+  bool bitwise = llvm::is_contained({And, Or, Xor}, getKind());
+  if (isFloat(getResult()) ? !bitwise : bitwise || (getKind() != Pow && !element.isInteger(1)))
+    return success();
+  return emitOpError() << "cannot apply " << stringifyEnum(getKind()) << " to " << element;
+}
+
+LogicalResult ReshapeOp::verify() {
+  if (sizeOf(getInput()) == sizeOf(getResult()))
+    return success();
+  return emitOpError() << "cannot make shape [" << shapeOf(getResult()) << "] from ["
+                       << shapeOf(getInput()) << "]";
+}
+
+LogicalResult TransposeOp::verify() {
+  if (failed(verifyPermutation(*this, getPermutation(), getInput())))
+    return failure();
+  return verifyShape(*this, "a result", getResult(),
+                     permute(shapeOf(getInput()), getPermutation()));
+}
+
+LogicalResult BroadcastOp::verify() { return verifyCollapses(*this, getResult(), getInput()); }
+
+LogicalResult ReduceOp::verify() {
+  if (elementOf(getInput()).isInteger(1))
+    return emitOpError("cannot reduce booleans");
+  return verifyCollapses(*this, getInput(), getResult());
+}
+
+LogicalResult SliceOp::verify() {
+  if (failed(verifyRanks(*this, {getStarts(), getSteps()})))
+    return failure();
+  for (auto [from, size, start, step] :
+       llvm::zip(shapeOf(getInput()), shapeOf(getResult()), getStarts(), getSteps())) {
+    int64_t last = start + (size - 1) * step;
+    if (size > 0 && (step == 0 || std::min(start, last) < 0 || std::max(start, last) >= from))
+      return emitOpError("reaches outside its input");
+  }
+  return success();
+}
+
+LogicalResult PadOp::verify() {
+  if (failed(verifyRanks(*this, {getBefore()})))
+    return failure();
+  for (auto [from, to, before] : llvm::zip(shapeOf(getInput()), shapeOf(getResult()), getBefore()))
+    if (before < 0 || before + from > to)
+      return emitOpError("must hold all of its input");
+  return success();
+}
+
+LogicalResult ConcatOp::verify() {
+  if (failed(verifyAxis(*this, getAxis(), getResult())))
+    return failure();
+  Shape shape(shapeOf(getResult()));
+  int64_t total = 0;
+  for (Value input : getInputs()) {
+    if (rankOf(input) == rankOf(getResult()))
+      shape[getAxis()] = shapeOf(input)[getAxis()];
+    if (failed(verifyShape(*this, "an input", input, shape)))
+      return failure();
+    total += shape[getAxis()];
+  }
+  shape[getAxis()] = total;
+  return verifyShape(*this, "a result", getResult(), shape);
+}
+
+LogicalResult GatherOp::verify() {
+  return verifyLookup(*this, getTable(), getIndices(), getAxis(), getResult());
+}
+
+LogicalResult ScatterAddOp::verify() {
+  return verifyLookup(*this, getResult(), getIndices(), getAxis(), getUpdates());
+}
+
+LogicalResult MatmulOp::verify() {
+  Ints lhs = shapeOf(getLhs()), rhs = shapeOf(getRhs());
+  if (lhs.size() < 2 || rhs.size() != lhs.size() || lhs.drop_back(2) != rhs.drop_back(2) ||
+      lhs.back() != rhs.drop_back().back())
+    return emitOpError() << "cannot multiply [" << lhs << "] by [" << rhs << "]";
+  Shape shape(lhs);
+  shape.back() = rhs.back();
+  return verifyShape(*this, "a result", getResult(), shape);
+}
+
+LogicalResult ConvOp::verify() {
+  return verifyConvolution(*this, getInput(), getFilter(), getResult());
+}
+
+LogicalResult ConvInputGradOp::verify() {
+  return verifyConvolution(*this, getResult(), getFilter(), getOutput());
+}
+
+LogicalResult ConvFilterGradOp::verify() {
+  return verifyConvolution(*this, getInput(), getResult(), getOutput());
+}
+
+LogicalResult PoolOp::verify() { return verifyPool(*this, getResult()); }
+LogicalResult PoolGradOp::verify() { return verifyPool(*this, getGradient()); }
+
+LogicalResult SoftmaxOp::verify() { return verifyRows(*this, getInput(), {}); }
+LogicalResult NormalizeOp::verify() { return verifyRows(*this, getInput(), getScale()); }
+
+LogicalResult CrossEntropyOp::verify() {
+  return verifyRows(*this, getLogits(), {getLabels(), getLoss()});
+}
+
+} // namespace gpipe::nn

@@ -1,0 +1,51 @@
+// Counts the work in routines, transfers and stages.
+
+#include "pipe/Pipe.h"
+
+using namespace mlir;
+
+namespace gpipe::pipe {
+
+/// About the instructions in a polynomial approximation of exp, tanh or erf.
+static constexpr double kTranscendentalOps = 16;
+
+Work KernelOp::getWork() {
+  Work work;
+  for (Operation &op : *getBody()) {
+    if (op.hasTrait<OpTrait::ConstantLike>())
+      continue;
+    work.pointwiseOps += op.getName().getDialectNamespace() == "math" ? kTranscendentalOps : 1;
+    if (!isa<LoadOp, StoreOp>(op))
+      continue;
+    // An axis that is only broadcast moves no more memory.
+    Value element = isa<LoadOp>(op) ? op.getResult(0) : op.getOperand(0);
+    int64_t bytes = nn::bytesOf(element.getType());
+    for (auto [size, stride] : llvm::zip(getSpace(), accessOf(&op).getStrides()))
+      bytes *= stride == 0 ? 1 : size;
+    work.bytes += static_cast<double>(bytes);
+  }
+  work.pointwiseOps *= static_cast<double>(nn::product(getSpace()));
+  return work;
+}
+
+Work LibraryOp::getWork() {
+  return {.contractionFlops = static_cast<double>(getFlops()),
+          .bytes = static_cast<double>(getBytes())};
+}
+
+int64_t TransferOp::getBytes() {
+  int64_t total = 0;
+  for (Value tensor : getInputs())
+    total += nn::bytesOf(tensor);
+  return total;
+}
+
+double StageOp::getCostUs() {
+  double total = 0;
+  for (auto launch : getOps<LaunchOp>())
+    if (FloatAttr cost = launch.getCostUsAttr())
+      total += cost.getValueAsDouble();
+  return total;
+}
+
+} // namespace gpipe::pipe

@@ -1,0 +1,97 @@
+// Registers the `pipe` dialect, and answers questions about its values.
+
+#include "pipe/Pipe.h"
+
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include "pipe/Dialect.cpp.inc"
+#include "pipe/Enums.cpp.inc"
+#include "pipe/Interfaces.cpp.inc"
+#define GET_ATTRDEF_CLASSES
+#include "pipe/Attributes.cpp.inc"
+#define GET_OP_CLASSES
+#include "pipe/Ops.cpp.inc"
+
+using namespace mlir;
+
+namespace gpipe::pipe {
+
+/// A frame and an offset for each result.
+static constexpr StringLiteral kSlotsTag = "pipe.slots";
+
+void PipeDialect::initialize() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "pipe/Attributes.cpp.inc"
+      >();
+  addOperations<
+#define GET_OP_LIST
+#include "pipe/Ops.cpp.inc"
+      >();
+}
+
+StageKind stageKindOf(nn::Phase phase) {
+  if (phase == nn::Phase::Forward)
+    return StageKind::Forward;
+  return phase == nn::Phase::Update ? StageKind::Update : StageKind::Backward;
+}
+
+int homeRank(Value value) {
+  if (auto transfer = value.getDefiningOp<TransferOp>())
+    return transfer.getTarget();
+  return cast<StageOp>(value.getDefiningOp()).getRank();
+}
+
+OpResult definitionOf(Value value) {
+  if (auto argument = dyn_cast<BlockArgument>(value))
+    return definitionOf(argument.getOwner()->getParentOp()->getOperand(argument.getArgNumber()));
+  auto result = cast<OpResult>(value);
+  if (auto stage = dyn_cast<StageOp>(result.getOwner()))
+    return definitionOf(stage.getBody()->getTerminator()->getOperand(result.getResultNumber()));
+  return result;
+}
+
+bool isAccumulated(Value value) {
+  OpResult definition = definitionOf(value);
+  auto launch = dyn_cast<LaunchOp>(definition.getOwner());
+  return launch && launch.getAccumulates() && definition == launch.getResults().back();
+}
+
+bool TransferOp::isPerStep() { return isAccumulated(getInputs().front()); }
+
+AccessAttr accessOf(Operation *op) {
+  return TypeSwitch<Operation *, AccessAttr>(op)
+      .Case<LoadOp, StoreOp, IndexOp>([](auto typed) { return typed.getAccess(); })
+      .Default(AccessAttr());
+}
+
+std::optional<Slot> slotOf(Value value) {
+  OpResult definition = definitionOf(value);
+  auto slots = definition.getOwner()->getAttrOfType<DenseI64ArrayAttr>(kSlotsTag);
+  size_t first = size_t{2} * definition.getResultNumber();
+  if (!slots || slots.asArrayRef().size() < first + 2)
+    return std::nullopt;
+  return Slot{slots[first], slots[first + 1]};
+}
+
+void setSlot(OpResult definition, Slot slot) {
+  Operation *op = definition.getOwner();
+  SmallVector<int64_t> slots;
+  if (auto known = op->getAttrOfType<DenseI64ArrayAttr>(kSlotsTag))
+    llvm::append_range(slots, known.asArrayRef());
+  slots.resize(size_t{2} * op->getNumResults());
+  size_t first = size_t{2} * definition.getResultNumber();
+  slots[first] = slot.frame;
+  slots[first + 1] = slot.offset;
+  op->setAttr(kSlotsTag, DenseI64ArrayAttr::get(op->getContext(), slots));
+}
+
+ProgramIndex::ProgramIndex(ProgramOp program)
+    : transfers(program.getOps<TransferOp>()), ranks(program.getOps<RankOp>()) {
+  for (auto stage : program.getOps<StageOp>())
+    stages[{stage.getRank(), stage.getKind()}] = stage;
+}
+
+} // namespace gpipe::pipe

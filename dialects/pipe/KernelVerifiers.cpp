@@ -1,0 +1,96 @@
+// Verifies routines, and that launches hand them the buffers that they expect.
+
+#include "pipe/Pipe.h"
+
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+
+namespace gpipe::pipe {
+
+static LogicalResult verifyStrides(Operation *op) {
+  if (accessOf(op).getStrides().size() == cast<KernelOp>(op->getParentOp()).getSpace().size())
+    return success();
+  return op->emitOpError("needs one stride for each axis of the kernel's space");
+}
+
+static LogicalResult verifyInBounds(Operation *op, MemRefType buffer) {
+  if (failed(verifyStrides(op)))
+    return failure();
+  AccessAttr access = accessOf(op);
+  int64_t lowest = access.getOffset(), highest = lowest;
+  for (auto [size, stride] :
+       llvm::zip(cast<KernelOp>(op->getParentOp()).getSpace(), access.getStrides()))
+    (stride < 0 ? lowest : highest) += (size - 1) * stride;
+  if (lowest >= 0 && highest < buffer.getDimSize(0))
+    return success();
+  return op->emitOpError() << "reaches elements " << lowest << " to " << highest
+                           << " of a buffer of " << buffer.getDimSize(0);
+}
+
+/// These names are printed into generated code as they are.
+static bool isIdentifier(StringRef name) {
+  return !name.empty() && !llvm::isDigit(name.front()) &&
+         llvm::all_of(name, [](char c) { return llvm::isAlnum(c) || c == '_'; });
+}
+
+LogicalResult KernelOp::verify() {
+  if (!isIdentifier(getSymName()))
+    return emitOpError("must be named by a C identifier");
+  if (llvm::any_of(getSpace(), [](int64_t size) { return size < 1; }))
+    return emitOpError("has an empty space");
+  if (static_cast<size_t>(getRowRank()) >= getSpace().size())
+    return emitOpError("needs an axis outside the row, even if its size is 1");
+  for (Type type : getBody()->getArgumentTypes())
+    if (auto buffer = dyn_cast<MemRefType>(type); !buffer || !buffer.hasStaticShape())
+      return emitOpError("takes only buffers of known size");
+  for (Operation &op : *getBody())
+    if (!isa<LoadOp, StoreOp, IndexOp, ReduceOp>(op) &&
+        !llvm::is_contained({"arith", "math"}, op.getName().getDialectNamespace()))
+      return op.emitOpError("is not allowed in a kernel");
+  return success();
+}
+
+LogicalResult LoadOp::verify() {
+  return getGuard() ? verifyStrides(*this) : verifyInBounds(*this, getBuffer().getType());
+}
+
+LogicalResult StoreOp::verify() { return verifyInBounds(*this, getBuffer().getType()); }
+LogicalResult IndexOp::verify() { return verifyStrides(*this); }
+
+LogicalResult ReduceOp::verify() {
+  if (getParentOp().getRowRank() == 0)
+    return emitOpError("needs a kernel with a row");
+  return success();
+}
+
+LogicalResult LibraryOp::verify() {
+  if (!isIdentifier(getSymName()) || !isIdentifier(getFunction()))
+    return emitOpError("must be named by C identifiers");
+  for (NamedAttribute parameter : getParameters())
+    if (!isIdentifier(parameter.getName()) ||
+        !isa<IntegerAttr, DenseI64ArrayAttr, StringAttr>(parameter.getValue()))
+      return emitOpError() << "has parameter " << parameter.getName()
+                           << ", which is not a named integer, list of integers or string";
+  return success();
+}
+
+LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto routine = symbols.lookupNearestSymbolFrom<Routine>(*this, getRoutineAttr());
+  if (!routine)
+    return emitOpError() << "names " << getRoutineAttr() << ", which is not a routine";
+  if (getAccumulates() && getResults().empty())
+    return emitOpError("has no result to accumulate");
+  auto kernel = dyn_cast<KernelOp>(*routine);
+  if (!kernel)
+    return success();
+  SmallVector<Type> buffers;
+  for (ValueRange tensors : {ValueRange(getInputs()), ValueRange(getResults())})
+    for (Value tensor : tensors)
+      buffers.push_back(MemRefType::get(nn::sizeOf(tensor), nn::elementOf(tensor)));
+  if (!llvm::equal(buffers, kernel.getBody()->getArgumentTypes()))
+    return emitOpError() << "does not match the buffers of " << getRoutineAttr();
+  return success();
+}
+
+} // namespace gpipe::pipe

@@ -1,0 +1,71 @@
+// The `pipe` dialect: kernels, stages, transfers and each rank's order of work.
+
+#pragma once
+
+#include "nn/NN.h"
+
+namespace gpipe::pipe {
+
+struct Work {
+  /// Operations of matrix products and convolutions, which run near a device's peak.
+  double contractionFlops = 0;
+  /// Operations of generated kernels.
+  double pointwiseOps = 0;
+  double bytes = 0;
+};
+
+} // namespace gpipe::pipe
+
+#include "pipe/Dialect.h.inc"
+#include "pipe/Enums.h.inc"
+#include "pipe/Interfaces.h.inc"
+#define GET_ATTRDEF_CLASSES
+#include "pipe/Attributes.h.inc"
+#define GET_OP_CLASSES
+#include "pipe/Ops.h.inc"
+
+namespace gpipe::pipe {
+
+StageKind stageKindOf(nn::Phase phase);
+
+/// The rank that holds a result of a stage or of a transfer.
+int homeRank(mlir::Value value);
+
+/// Follows a value through stages' arguments and results to the op that writes its buffer: a
+/// launch, a transfer, or an input, weight or constant.
+mlir::OpResult definitionOf(mlir::Value value);
+
+/// Whether a value is a sum over the step's micro-batches.
+bool isAccumulated(mlir::Value value);
+
+/// The index map of a load, a store or an index op; null for other ops.
+AccessAttr accessOf(mlir::Operation *op);
+
+/// Where a buffer lives: a frame of its rank's arena, and bytes into it.
+struct Slot {
+  int64_t frame = 0;
+  int64_t offset = 0;
+};
+inline constexpr int64_t kResidentFrame = 0;
+inline constexpr int64_t kSumFrame = 1;
+
+/// Reads and writes the `pipe.slots` attribute of the op that defines a buffer.
+std::optional<Slot> slotOf(mlir::Value value);
+void setSlot(mlir::OpResult definition, Slot slot);
+
+/// A program's stages, transfers and ranks, by number.
+class ProgramIndex {
+public:
+  explicit ProgramIndex(ProgramOp program);
+
+  /// Null where the rank has no such work.
+  StageOp stage(int rank, StageKind kind) const { return stages.lookup({rank, kind}); }
+
+  llvm::SmallVector<TransferOp> transfers;
+  llvm::SmallVector<RankOp> ranks;
+
+private:
+  llvm::DenseMap<std::pair<int, StageKind>, StageOp> stages;
+};
+
+} // namespace gpipe::pipe

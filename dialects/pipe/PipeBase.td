@@ -1,0 +1,42 @@
+// The `pipe` dialect's attributes and interfaces.
+
+#ifndef GPIPE_PIPE_BASE
+#define GPIPE_PIPE_BASE
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+
+def Pipe_Dialect : Dialect {
+  let name = "pipe";
+  let cppNamespace = "::gpipe::pipe";
+  let summary = "Kernels, the stages that launch them, and the order in which ranks run stages";
+  let description = [{
+    Every tensor here is a whole, contiguous buffer. Views have become strides inside kernels.
+  }];
+  let dependentDialects = ["::gpipe::nn::NNDialect"];
+  let useDefaultAttributePrinterParser = 1;
+}
+
+def Pipe_StageKind : I32EnumAttr<"StageKind", "part of a rank's work", [
+    I32EnumAttrCase<"Forward", 0, "forward">, I32EnumAttrCase<"Backward", 1, "backward">,
+    I32EnumAttrCase<"Update", 2, "update">]> {
+  let cppNamespace = "::gpipe::pipe";
+}
+
+def Pipe_AccessAttr : AttrDef<Pipe_Dialect, "Access"> {
+  let mnemonic = "access";
+  let summary = "An index map: `offset` plus each coordinate of the kernel's space times its stride";
+  let parameters = (ins "int64_t":$offset, ArrayRefParameter<"int64_t">:$strides);
+  let assemblyFormat = "`<` $offset `+` `[` $strides `]` `>`";
+}
+
+def Pipe_Routine : OpInterface<"Routine"> {
+  let cppNamespace = "::gpipe::pipe";
+  let description = "Something that `pipe.launch` can run: a generated kernel or a library call.";
+  let methods = [
+    InterfaceMethod<"What one launch asks of a device.", "::gpipe::pipe::Work", "getWork">
+  ];
+}
+
+#endif // GPIPE_PIPE_BASE

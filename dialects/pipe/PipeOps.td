@@ -1,0 +1,244 @@
+// The `pipe` dialect's ops.
+
+#ifndef GPIPE_PIPE_OPS
+#define GPIPE_PIPE_OPS
+
+include "nn/NNBase.td"
+include "pipe/PipeBase.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+class Pipe_Op<string mnemonic, list<Trait> traits = []> : Op<Pipe_Dialect, mnemonic, traits>;
+
+def Pipe_Count : ConfinedAttr<I32Attr, [IntNonNegative]> {
+  let returnType = "int";
+}
+
+//===------------------------------------------------------------------------------------------===//
+// Routines, shared by all of a module's programs
+//===------------------------------------------------------------------------------------------===//
+
+def Pipe_Scalar : AnyTypeOf<[F32, I64, I32, I1]>;
+def Pipe_Buffer : MemRefRankOf<[F32, I64, I32, I1], [1]>;
+
+def Pipe_KernelOp : Pipe_Op<"kernel", [IsolatedFromAbove, NoTerminator, SingleBlock, Symbol,
+                                       DeclareOpInterfaceMethods<Pipe_Routine>]> {
+  let summary = "A fused kernel: a scalar body that holds at every point of a space";
+  let description = [{
+    The body's arguments are buffers, and its arithmetic is in the `arith` and `math` dialects.
+    The last `row_rank` axes of the space form a row, which `pipe.reduce` combines.
+
+    ```mlir
+    pipe.kernel @subtract_max space [8, 64] row_rank 1 {
+    ^bb0(%in: memref<512xf32>, %out: memref<512xf32>):
+      %x = pipe.load %in <0 + [64, 1]> : memref<512xf32>
+      %max = pipe.reduce max %x : f32
+      %y = arith.subf %x, %max : f32
+      pipe.store %y, %out <0 + [64, 1]> : memref<512xf32>
+    }
+    ```
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, DenseI64ArrayAttr:$space, Pipe_Count:$row_rank);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    $sym_name `space` $space `row_rank` $row_rank attr-dict-with-keyword $bodyRegion
+  }];
+  let extraClassDeclaration = [{
+    ::llvm::ArrayRef<int64_t> getRowSpace() { return getSpace().take_back(getRowRank()); }
+    ::llvm::ArrayRef<int64_t> getParallelSpace() { return getSpace().drop_back(getRowRank()); }
+  }];
+  let hasVerifier = 1;
+}
+
+class Pipe_KernelBodyOp<string mnemonic, list<Trait> traits = []>
+    : Pipe_Op<mnemonic, traits # [HasParent<"KernelOp">]> {
+  let hasVerifier = 1;
+}
+
+class Pipe_IsElementOfBuffer<string value>
+    : TypesMatchWith<value # " is an element of the buffer", "buffer", value,
+                     "::llvm::cast<::mlir::MemRefType>($_self).getElementType()">;
+
+def Pipe_LoadOp : Pipe_KernelBodyOp<"load", [Pipe_IsElementOfBuffer<"result">]> {
+  let summary = "Reads an element; where `guard` is false, reads nothing and gives zero";
+  let arguments = (ins Arg<Pipe_Buffer, "", [MemRead]>:$buffer, Pipe_AccessAttr:$access,
+                       Optional<I1>:$guard);
+  let results = (outs Pipe_Scalar:$result);
+  let assemblyFormat = "$buffer $access (`if` $guard^)? attr-dict `:` type($buffer)";
+}
+
+def Pipe_StoreOp : Pipe_KernelBodyOp<"store", [Pipe_IsElementOfBuffer<"value">]> {
+  let summary = "Writes an element: once a row, if the access does not move along the row";
+  let arguments = (ins Pipe_Scalar:$value, Arg<Pipe_Buffer, "", [MemWrite]>:$buffer,
+                       Pipe_AccessAttr:$access);
+  let assemblyFormat = "$value `,` $buffer $access attr-dict `:` type($buffer)";
+}
+
+def Pipe_IndexOp : Pipe_KernelBodyOp<"index", [Pure]> {
+  let summary = "The value of an index map";
+  let arguments = (ins Pipe_AccessAttr:$access);
+  let results = (outs AnyTypeOf<[I32, I64]>:$result);
+  let assemblyFormat = "$access attr-dict `:` type($result)";
+}
+
+def Pipe_ReduceOp : Pipe_KernelBodyOp<"reduce", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "Combines a value over the row";
+  let arguments = (ins NN_Reduction:$kind, AnyTypeOf<[F32, I64, I32]>:$input);
+  let results = (outs AnyTypeOf<[F32, I64, I32]>:$result);
+  let assemblyFormat = "$kind $input attr-dict `:` type($result)";
+}
+
+def Pipe_LibraryOp : Pipe_Op<"library", [Symbol, DeclareOpInterfaceMethods<Pipe_Routine>]> {
+  let summary = "A call into the target's libraries";
+  let description = [{
+    `function` and the keys of `parameters` are the names that the runtime's `program.h` uses.
+    `flops` and `bytes` are what one call computes and moves.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, StrAttr:$function, DictionaryAttr:$parameters,
+                       I64Attr:$flops, I64Attr:$bytes);
+  let assemblyFormat = "$sym_name $function $parameters `flops` $flops `bytes` $bytes attr-dict";
+  let hasVerifier = 1;
+}
+
+//===------------------------------------------------------------------------------------------===//
+// Dataflow
+//===------------------------------------------------------------------------------------------===//
+
+def Pipe_ProgramOp : Pipe_Op<"program", [IsolatedFromAbove, NoRegionArguments, NoTerminator,
+                                         SingleBlock, Symbol]> {
+  let summary = "An `nn.model` after fusion";
+  let description = [{
+    It holds launches until `--pipe-partition`, then stages and transfers, and from
+    `--pipe-schedule` on also one `pipe.rank` for each rank. The passes that decide the optional
+    attributes record them here. Times are predictions, in microseconds.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, I64Attr:$micro_batch_size,
+                       OptionalAttr<Pipe_Count>:$ranks, OptionalAttr<StrAttr>:$device,
+                       OptionalAttr<F64Attr>:$bottleneck_us, OptionalAttr<F64Attr>:$lower_bound_us,
+                       OptionalAttr<StrAttr>:$schedule, OptionalAttr<I64Attr>:$batch,
+                       OptionalAttr<F64Attr>:$step_us);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "int64_t":$microBatchSize), [{
+    build($_builder, $_state, name, microBatchSize, {}, {}, {}, {}, {}, {}, {});
+    $_state.regions.front()->emplaceBlock();
+  }]>];
+  let assemblyFormat = [{
+    $sym_name `micro_batch_size` $micro_batch_size attr-dict-with-keyword $bodyRegion
+  }];
+  let extraClassDeclaration = [{
+    /// The micro-batches in a step. The last may be partly padding.
+    int getMicroBatches() {
+      return ::llvm::divideCeil(getBatch().value_or(1), getMicroBatchSize());
+    }
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Pipe_LaunchOp : Pipe_Op<"launch", [DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "Runs a routine, whose buffers are the inputs and then the results";
+  let description = [{
+    With `accumulates`, the last result is a sum over the step: it starts at zero, and each
+    micro-batch's launch adds to it. A launch without results writes to weights among its inputs.
+    `origins` are the forward ops that it stems from. `--pipe-plan` sets `cost_us` and `rank`; a
+    launch without a rank is repeated wherever it is needed.
+  }];
+  let arguments = (ins NN_Phase:$phase, FlatSymbolRefAttr:$routine, Variadic<NN_Tensor>:$inputs,
+                       UnitAttr:$accumulates, OptionalAttr<DenseI64ArrayAttr>:$origins,
+                       OptionalAttr<Pipe_Count>:$rank, OptionalAttr<F64Attr>:$cost_us);
+  let results = (outs Variadic<NN_Tensor>:$results);
+  let assemblyFormat = [{
+    $phase $routine `(` $inputs `)` (`accumulates` $accumulates^)? attr-dict
+    `:` functional-type($inputs, $results)
+  }];
+}
+
+def Pipe_OutputOp : Pipe_Op<"output"> {
+  let summary = "Hands a buffer to the runtime, as a tensor of the given shape";
+  let arguments = (ins NN_Phase:$phase, StrAttr:$name, NN_Tensor:$value, DenseI64ArrayAttr:$shape,
+                       OptionalAttr<I64Attr>:$batch_axis);
+  let assemblyFormat = "$phase $name $value `as` $shape attr-dict `:` type($value)";
+  let hasVerifier = 1;
+}
+
+def Pipe_StageOp : Pipe_Op<"stage", [IsolatedFromAbove, SingleBlock, HasParent<"ProgramOp">]> {
+  let summary = "One rank's forward, backward or update work";
+  let description = [{
+    It captures nothing, and each input must already be on its rank, so a forgotten transfer is a
+    verifier error instead of a hang. Forward and backward stages run once a micro-batch, and
+    update stages once a step.
+  }];
+  let arguments = (ins Pipe_StageKind:$kind, Pipe_Count:$rank, Variadic<NN_Tensor>:$inputs);
+  let results = (outs Variadic<NN_Tensor>:$results);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    $kind `on` $rank `(` $inputs `)` attr-dict `:` functional-type($inputs, $results) $bodyRegion
+  }];
+  let extraClassDeclaration = [{
+    /// The predicted time of one run, in microseconds.
+    double getCostUs();
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Pipe_YieldOp : Pipe_Op<"yield", [Pure, Terminator, HasParent<"StageOp">]> {
+  let summary = "Names the results of a stage";
+  let arguments = (ins Variadic<NN_Tensor>:$values);
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
+}
+
+def Pipe_TransferOp : Pipe_Op<"transfer", [HasParent<"ProgramOp">,
+    RangedTypesMatchWith<"results have the inputs' types", "inputs", "results",
+                         "::llvm::make_range($_self.begin(), $_self.end())">]> {
+  let summary = "Copies results of one stage to another rank, as one group of messages";
+  let description = "It runs once a step if it carries sums over the step, else once a micro-batch.";
+  let arguments = (ins Pipe_Count:$id, Pipe_Count:$target, Variadic<NN_Tensor>:$inputs);
+  let results = (outs Variadic<NN_Tensor>:$results);
+  let assemblyFormat = "$id `to` $target `(` $inputs `)` attr-dict `:` type($inputs)";
+  let extraClassDeclaration = [{
+    StageOp getProducer() { return getInputs().front().getDefiningOp<StageOp>(); }
+    int getSource() { return getProducer().getRank(); }
+    bool isPerStep();
+    int64_t getBytes();
+  }];
+  let hasVerifier = 1;
+}
+
+//===------------------------------------------------------------------------------------------===//
+// Order
+//===------------------------------------------------------------------------------------------===//
+
+def Pipe_RankOp : Pipe_Op<"rank", [NoRegionArguments, NoTerminator, SingleBlock,
+                                   HasParent<"ProgramOp">]> {
+  let summary = "What one rank does in a step, in order";
+  let description = [{
+    `--pipe-allocate` sets the attributes. `frames` has a row a micro-batch, with the offset of
+    each frame in the arena. Frame 0 holds weights and constants. Frame 1, of `sum_bytes`, holds the
+    sums over the step.
+  }];
+  let arguments = (ins Pipe_Count:$rank, OptionalAttr<I64Attr>:$arena_bytes,
+                       OptionalAttr<I64Attr>:$sum_bytes, OptionalAttr<I64ElementsAttr>:$frames);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = "$rank attr-dict-with-keyword $bodyRegion";
+}
+
+// An action that happens once a step has the number of the last micro-batch.
+class Pipe_ActionOp<string mnemonic, Attr subjectType, string subject>
+    : Pipe_Op<mnemonic, [HasParent<"RankOp">]> {
+  let arguments = !con(!dag(ins, [subjectType], [subject]), (ins Pipe_Count:$micro_batch));
+  let assemblyFormat = "$" # subject # " `micro_batch` $micro_batch attr-dict";
+}
+
+def Pipe_RunOp : Pipe_ActionOp<"run", Pipe_StageKind, "kind"> {
+  let summary = "Runs one of the rank's stages";
+}
+
+def Pipe_PostOp : Pipe_ActionOp<"post", Pipe_Count, "transfer"> {
+  let summary = "Starts this rank's end of a transfer: the send, or the receive";
+}
+
+def Pipe_WaitOp : Pipe_ActionOp<"wait", Pipe_Count, "transfer"> {
+  let summary = "Holds back later work until a posted transfer is complete";
+}
+
+#endif // GPIPE_PIPE_OPS

@@ -1,0 +1,101 @@
+// Verifies that values stay on their ranks, and that actions name things that exist.
+
+#include "pipe/Pipe.h"
+
+using namespace mlir;
+
+namespace gpipe::pipe {
+
+LogicalResult OutputOp::verify() {
+  if (llvm::any_of(getShape(), [](int64_t size) { return size < 0; }) ||
+      nn::product(getShape()) != nn::sizeOf(getValue()))
+    return emitOpError("has a shape that does not cover its buffer");
+  if (std::optional<uint64_t> axis = getBatchAxis(); axis && *axis >= getShape().size())
+    return emitOpError("has a batch axis outside its shape");
+  return success();
+}
+
+LogicalResult StageOp::verifyRegions() {
+  Block *body = getBody();
+  if (body->empty() || !isa<YieldOp>(body->back()))
+    return emitOpError("must end in pipe.yield");
+  if (!llvm::equal(body->getArgumentTypes(), getInputs().getTypes()) ||
+      !llvm::equal(body->back().getOperandTypes(), getResultTypes()))
+    return emitOpError("has a body whose arguments or yield do not match its type");
+  for (auto [number, input] : llvm::enumerate(getInputs())) {
+    if (!isa_and_present<StageOp, TransferOp>(input.getDefiningOp()))
+      return emitOpError() << "has input " << number << ", which no stage or transfer makes";
+    if (homeRank(input) != getRank())
+      return emitOpError() << "on rank " << getRank() << " has input " << number << " from rank "
+                           << homeRank(input) << " without a transfer";
+  }
+  return success();
+}
+
+LogicalResult TransferOp::verify() {
+  if (getInputs().empty() || !getProducer() ||
+      llvm::any_of(getInputs(), [&](Value x) { return x.getDefiningOp() != getProducer(); }))
+    return emitOpError("must carry results of one stage");
+  if (!llvm::all_of((*this)->getUsers(), llvm::IsaPred<StageOp>))
+    return emitOpError("must be read by stages alone");
+  if (getSource() == getTarget())
+    return emitOpError("must change ranks");
+  if (llvm::any_of(getInputs(), [&](Value x) { return isAccumulated(x) != isPerStep(); }))
+    return emitOpError("mixes sums over the step with values of one micro-batch");
+  return success();
+}
+
+static LogicalResult verifyActions(RankOp rank, const ProgramIndex &index, int microBatches) {
+  auto takesPartIn = [&](int id) {
+    if (static_cast<size_t>(id) >= index.transfers.size())
+      return false;
+    TransferOp transfer = index.transfers[id];
+    return transfer.getSource() == rank.getRank() || transfer.getTarget() == rank.getRank();
+  };
+  for (Operation &action : *rank.getBody()) {
+    int microBatch = 0;
+    bool known = false;
+    if (auto run = dyn_cast<RunOp>(action)) {
+      microBatch = run.getMicroBatch();
+      known = index.stage(rank.getRank(), run.getKind()) != nullptr;
+    } else if (auto post = dyn_cast<PostOp>(action)) {
+      microBatch = post.getMicroBatch();
+      known = takesPartIn(post.getTransfer());
+    } else if (auto wait = dyn_cast<WaitOp>(action)) {
+      microBatch = wait.getMicroBatch();
+      known = takesPartIn(wait.getTransfer());
+    }
+    if (!known)
+      return action.emitOpError() << "names no stage or transfer of rank " << rank.getRank();
+    if (microBatch >= microBatches)
+      return action.emitOpError() << "names micro-batch " << microBatch << " of " << microBatches;
+  }
+  return success();
+}
+
+LogicalResult ProgramOp::verifyRegions() {
+  if (getMicroBatchSizeAttr().getInt() < 1)
+    return emitOpError("needs a positive micro-batch size");
+  ProgramIndex index(*this);
+  int ranks = getRanks().value_or(0);
+  for (auto stage : getOps<StageOp>()) {
+    if (stage.getRank() >= ranks)
+      return stage.emitOpError() << "is on rank " << stage.getRank() << " of " << ranks;
+    if (index.stage(stage.getRank(), stage.getKind()) != stage)
+      return stage.emitOpError("is not the only stage of its kind on its rank");
+  }
+  for (auto [number, transfer] : llvm::enumerate(index.transfers))
+    if (static_cast<size_t>(transfer.getId()) != number || transfer.getTarget() >= ranks)
+      return transfer.emitOpError() << "must have number " << number << " and a target that exists";
+  if (!index.ranks.empty() && index.ranks.size() != static_cast<size_t>(ranks))
+    return emitOpError() << "has " << ranks << " ranks, but actions for " << index.ranks.size();
+  for (auto [number, rank] : llvm::enumerate(index.ranks)) {
+    if (static_cast<size_t>(rank.getRank()) != number)
+      return rank.emitOpError() << "must have number " << number;
+    if (failed(verifyActions(rank, index, getMicroBatches())))
+      return failure();
+  }
+  return success();
+}
+
+} // namespace gpipe::pipe
