@@ -1,0 +1,35 @@
+// What a compiled program can do.
+
+#pragma once
+
+#include "core/Program.h"
+
+namespace gpipe::runtime {
+
+struct CommonOptions {
+  fs::path data, weights, log;
+  int threads = 0;
+};
+
+struct TrainingOptions {
+  /// One of these is positive.
+  int64_t steps = 0, epochs = 0;
+  double learningRate = 1e-3;
+  bool shuffle = true, resume = false;
+  uint64_t seed = 0;
+  fs::path checkpoint;
+  int64_t checkpointEvery = 0;
+};
+
+/// Thrown between steps, after Ctrl-C or SIGTERM.
+struct Interrupted {
+  int signal;
+};
+
+void infer(const gpipe_program &program, const CommonOptions &options, const fs::path &output);
+void evaluate(const gpipe_program &program, const CommonOptions &options);
+void train(const gpipe_program &program, const CommonOptions &options,
+           const TrainingOptions &training);
+void printInfo(const gpipe_program &program);
+
+} // namespace gpipe::runtime

@@ -1,0 +1,113 @@
+#include "core/DataSet.h"
+
+#include "formats/Error.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+namespace gpipe::runtime {
+namespace {
+
+constexpr int64_t kIgnoredLabel = -100;
+
+void checkLabels(const Array &labels, int64_t classes, const std::string &where) {
+  for (size_t at = 0; at < labels.bytes.size(); at += sizeof(int64_t)) {
+    auto label = static_cast<int64_t>(labels.bytes.integer(at, sizeof(int64_t)));
+    if (label != kIgnoredLabel && (label < 0 || label >= classes))
+      throw Error(where, " holds the label ", label, ", which is out of range: the model has ",
+                  classes, " classes, and only ", kIgnoredLabel, " is ignored");
+  }
+}
+
+} // namespace
+
+DataSet::DataSet(const fs::path &path, const gpipe_program &program, const gpipe_pipeline &pipeline)
+    : pipeline(pipeline), sampleCount(pipeline.batch) {
+  ArrayFile file(path);
+  for (const gpipe_port &port : items(pipeline.inputs))
+    add(file, port);
+  if (sampleCount == 0)
+    throw Error(quote(path.string()), " holds no samples");
+
+  // Padding would change the real samples' results, and outputs of several batches cannot be
+  // joined.
+  bool joinsOutputs = pipeline.name == std::string_view("infer") &&
+                      std::ranges::any_of(items(pipeline.outputs), [](const gpipe_port &port) {
+                        return port.batch_axis < 0;
+                      });
+  if (*program.sample_mixer &&
+      (joinsOutputs ? sampleCount != pipeline.batch : sampleCount % pipeline.batch != 0))
+    throw Error(quote(path.string()), " holds ", sampleCount, " samples, and the program needs ",
+                joinsOutputs ? "exactly " : "a multiple of ", pipeline.batch,
+                ", since its samples are not independent at ", program.sample_mixer);
+  order.resize(sampleCount);
+  std::iota(order.begin(), order.end(), 0);
+}
+
+void DataSet::add(const ArrayFile &file, const gpipe_port &port) {
+  Array &array = arrays.emplace_back();
+  if (port.source != GPIPE_DATA)
+    return;
+  ArrayType expected = typeOf(port.tensor);
+  array = file.get(port.tensor.name, expected.element);
+  std::string where =
+      concat("array ", quote(port.tensor.name), " of ", quote(file.path().string()));
+
+  int axis = port.batch_axis;
+  int64_t samples = 0;
+  if (axis >= 0 && array.type.shape.size() == expected.shape.size()) {
+    int64_t perSample = std::max<int64_t>(expected.shape[axis] / pipeline.micro_batch_size, 1);
+    samples = array.type.shape[axis] / perSample;
+    expected.shape[axis] = samples * perSample;
+  }
+  if (array.type != expected)
+    throw Error(where, " has shape ", formatShape(array.type.shape), ", and the program takes ",
+                formatPortShape(port));
+  if (axis >= 0 && countedArray && samples != sampleCount)
+    throw Error(where, " has ", samples, " samples, and array ", quote(countedArray), " has ",
+                sampleCount);
+  if (axis >= 0) {
+    countedArray = port.tensor.name;
+    sampleCount = samples;
+  }
+  if (port.classes > 0)
+    checkLabels(array, port.classes, where);
+}
+
+void DataSet::shuffle(uint64_t seed, uint64_t epoch) {
+  // Not std::shuffle, whose order differs between standard libraries.
+  std::seed_seq words{seed, seed >> 32U, epoch, epoch >> 32U};
+  std::mt19937_64 random(words);
+  std::iota(order.begin(), order.end(), 0);
+  for (size_t rest = order.size(); rest > 1; --rest)
+    std::swap(order[rest - 1], order[random() % rest]);
+}
+
+int64_t DataSet::stage(int64_t batch, Staging &staging) const {
+  int64_t first = batch * pipeline.batch, count = std::min(pipeline.batch, sampleCount - first);
+  int64_t slots = pipeline.micro_batch_size * pipeline.micro_batches;
+  for (size_t index = 0; index < arrays.size(); ++index) {
+    const StagedPort &input = staging.inputs[index];
+    const Bytes &data = arrays[index].bytes;
+    if (!input.isBatched()) {
+      std::ranges::copy(data.span, input.tensor(0).begin());
+      continue;
+    }
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      float weight = slot < count ? 1 : 0;
+      input.forEachPiece(slot, order[first + std::min(slot, count - 1)], sampleCount,
+                         [&](std::span<std::byte> piece, size_t offset) {
+                           const void *source =
+                               input.port.source == GPIPE_DATA
+                                   ? static_cast<const void *>(data.data() + offset)
+                                   : &weight;
+                           std::memcpy(piece.data(), source, piece.size());
+                         });
+    }
+  }
+  return count;
+}
+
+} // namespace gpipe::runtime

@@ -1,0 +1,80 @@
+// All that the runtime's core knows of a target.
+
+#pragma once
+
+#include "gpipe/program.h"
+
+#include <cstddef>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <span>
+
+namespace gpipe::runtime {
+
+/// Device memory, or host memory that devices can reach.
+using Memory = std::shared_ptr<std::byte>;
+
+/// A kernel or library call, with all planning done.
+struct Routine {
+  std::function<void(void *const *buffers, std::byte *workspace)> run;
+  size_t workspaceBytes = 0;
+};
+
+/// One rank's end of a transfer, for one micro-batch. Between two ranks, the k-th send in one
+/// direction feeds the k-th receive.
+struct Message {
+  bool sends;
+  int peer;
+  std::span<const std::span<std::byte>> buffers;
+};
+
+/// Thrown in ranks that stop because another one failed.
+struct Aborted : std::exception {};
+
+/// One rank's device, used from one thread. Work is ordered but may be asynchronous.
+class Device {
+public:
+  virtual ~Device() = default;
+
+  // These may wait for the whole device, so they are not for use inside a step.
+
+  virtual Memory allocate(size_t bytes) = 0;
+  /// A lookup sets `badIndex`, which is in host memory, when it meets an index out of range.
+  virtual Routine prepare(const gpipe_routine &routine, int *badIndex) = 0;
+  /// Makes room for messages with tickets below `count`.
+  virtual void reserveTickets(size_t count) = 0;
+  /// Whether a routine's or a transfer's first use may wait for the whole device, which inside a
+  /// step could close a cycle of waits.
+  virtual bool needsRehearsal() const = 0;
+  /// Gives up on unfinished messages, so that freeing memory cannot wait for a peer.
+  virtual void disconnect() noexcept = 0;
+
+  // Inside a step, host memory must come from `Platform::allocateHost`.
+
+  virtual void upload(void *device, const void *host, size_t bytes) = 0;
+  virtual void download(void *host, const void *device, size_t bytes) = 0;
+  virtual void zero(void *device, size_t bytes) = 0;
+  /// Starts a message after the work so far, without holding back later work.
+  virtual void post(size_t ticket, const Message &message) = 0;
+  /// Holds back later work until the message is complete.
+  virtual void wait(size_t ticket) = 0;
+  /// Returns once all work is complete.
+  virtual void synchronize() = 0;
+};
+
+class Platform {
+public:
+  virtual ~Platform() = default;
+
+  /// All ranks call this at once, each on its own thread.
+  virtual std::unique_ptr<Device> openDevice(int rank) = 0;
+  virtual Memory allocateHost(size_t bytes) = 0;
+  /// Makes every present and future wait throw `Aborted`. Any thread may call it.
+  virtual void abort() = 0;
+};
+
+/// Each target's library defines this. With `threads` 0, ranks share the host's cores evenly.
+std::unique_ptr<Platform> openPlatform(int ranks, int threads);
+
+} // namespace gpipe::runtime

@@ -1,0 +1,34 @@
+// Runs one of a program's pipelines on all of its ranks.
+
+#pragma once
+
+#include "core/Rank.h"
+#include "core/Team.h"
+#include "formats/Safetensors.h"
+
+namespace gpipe::runtime {
+
+class Executor {
+public:
+  Executor(const gpipe_program &program, const gpipe_pipeline &pipeline, Platform &platform);
+  ~Executor();
+
+  /// Without `optimizerState`, that starts at zero.
+  void load(const ArrayFile &weights, const ArrayFile *optimizerState = nullptr);
+
+  /// Reads `staging`'s inputs and writes its outputs.
+  void step();
+
+  /// The present values of the tensors in `role`, as files store them.
+  std::vector<LazyArray> residents(gpipe_role role);
+
+  Staging staging;
+
+private:
+  void closeRanks() noexcept;
+
+  std::vector<std::unique_ptr<Rank>> ranks;
+  Team team;
+};
+
+} // namespace gpipe::runtime

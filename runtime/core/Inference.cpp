@@ -1,0 +1,105 @@
+// The commands that change no weights.
+
+#include "core/Run.h"
+#include "formats/Checkpoint.h"
+#include "formats/Error.h"
+#include "formats/Npy.h"
+#include "formats/Zip.h"
+
+#include <cmath>
+#include <iostream>
+
+namespace gpipe::runtime {
+namespace {
+
+/// Writes each batch's outputs to their places in an .npz file.
+class OutputArchive {
+public:
+  OutputArchive(const fs::path &path, const Staging &staging, int64_t samples)
+      : archive(path), outputs(staging.outputs), samples(samples) {
+    for (const StagedPort &output : outputs) {
+      ArrayType type = output.typeFor(samples);
+      std::string header = npyHeader(type);
+      size_t member = archive.add(output.name() + ".npy", header.size() + type.byteCount());
+      archive.write(member, 0, std::as_bytes(std::span(header)));
+      headerBytes.push_back(header.size());
+    }
+  }
+
+  void write(int64_t firstSample, int64_t count) {
+    for (size_t member = 0; member < outputs.size(); ++member) {
+      auto put = [&](std::span<std::byte> piece, size_t offset) {
+        archive.write(member, headerBytes[member] + offset, piece);
+      };
+      if (!outputs[member].isBatched())
+        put(outputs[member].tensor(0), 0);
+      else
+        for (int64_t slot = 0; slot < count; ++slot)
+          outputs[member].forEachPiece(slot, firstSample + slot, samples, put);
+    }
+  }
+
+  void commit() { archive.commit(); }
+
+private:
+  ZipWriter archive;
+  const std::vector<StagedPort> &outputs;
+  int64_t samples;
+  std::vector<size_t> headerBytes;
+};
+
+void printPorts(const char *title, std::span<const gpipe_port> ports) {
+  for (const gpipe_port &port : ports) {
+    if (port.source != GPIPE_DATA)
+      continue;
+    std::cout << "  " << title << " " << quote(port.tensor.name) << ": "
+              << typeOf(port.tensor).element.name() << formatPortShape(port) << "\n";
+  }
+}
+
+} // namespace
+
+void infer(const gpipe_program &program, const CommonOptions &options, const fs::path &output) {
+  Run run(program, "infer", options);
+  OutputArchive archive(output, run.executor.staging, run.data.samples());
+  run.executor.load(openWeights(options.weights));
+  StepLog log(options.log, /*append=*/false);
+  for (int64_t batch = 0; batch < run.data.batchesInEpoch(); ++batch) {
+    Run::stopIfInterrupted();
+    int64_t count = run.data.stage(batch, run.executor.staging);
+    run.executor.step();
+    archive.write(batch * run.pipeline.batch, count);
+    log.record(batch + 1);
+  }
+  archive.commit();
+}
+
+void evaluate(const gpipe_program &program, const CommonOptions &options) {
+  Run run(program, "eval", options);
+  run.executor.load(openWeights(options.weights));
+  double sum = 0, count = 0;
+  for (int64_t batch = 0; batch < run.data.batchesInEpoch(); ++batch) {
+    Run::stopIfInterrupted();
+    run.data.stage(batch, run.executor.staging);
+    run.executor.step();
+    sum += run.lossSum();
+    count += run.lossCount();
+  }
+  auto loss = static_cast<float>(sum / std::max(count, 1.0));
+  if (!std::isfinite(loss))
+    throw Error("the loss is ", loss, "; look for NaN or infinity in the data and the weights");
+  std::cout << "{\"loss\": " << formatExactly(loss) << ", \"samples\": " << run.data.samples()
+            << "}\n";
+}
+
+void printInfo(const gpipe_program &program) {
+  std::cout << program.description;
+  for (const gpipe_pipeline &pipeline : items(program.pipelines)) {
+    std::cout << "\n" << pipeline.name << "\n";
+    printPorts("reads", items(pipeline.inputs));
+    if (pipeline.name == std::string_view("infer"))
+      printPorts("writes", items(pipeline.outputs));
+  }
+}
+
+} // namespace gpipe::runtime

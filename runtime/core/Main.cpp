@@ -1,0 +1,95 @@
+// A compiled program's command line.
+
+#include "core/CommandLine.h"
+#include "core/Commands.h"
+
+#include <cmath>
+
+namespace gpipe::runtime {
+namespace {
+
+constexpr int64_t kMostThreads = 1024, kMostSteps = int64_t{1} << 31;
+
+CLI::App *addCommand(CLI::App &app, const char *name, const char *summary, CommonOptions &options) {
+  CLI::App *command = app.add_subcommand(name, summary);
+  command->add_option("--threads", options.threads, "CPU threads a stage (default: an even share)")
+      ->check(upTo(kMostThreads));
+  command->add_option("--weights", options.weights,
+                      "A checkpoint folder or safetensors file (default: PROGRAM.weights)");
+  if (name != std::string_view("info"))
+    command->add_option("--data", options.data, "An .npz or .safetensors file, or a folder of .npy")
+        ->required();
+  return command;
+}
+
+void addTrainingFlags(CLI::App &command, TrainingOptions &options) {
+  CLI::Option *steps = command.add_option("--steps", options.steps, "Train until this step")
+                           ->check(upTo(kMostSteps));
+  command.add_option("--epochs", options.epochs, "Train for this many passes over the data")
+      ->check(upTo(kMostSteps))
+      ->excludes(steps);
+  command.add_option("--lr", options.learningRate, "The learning rate")->capture_default_str();
+  command.add_flag("!--no-shuffle", options.shuffle, "Keep the data's order");
+  command.add_option("--seed", options.seed, "Seeds the shuffling")->capture_default_str();
+  CLI::Option *checkpoint = command.add_option("--checkpoint", options.checkpoint,
+                                               "A folder to save to, at the end and on Ctrl-C");
+  command.add_option("--checkpoint-every", options.checkpointEvery, "Also save every N steps")
+      ->check(upTo(kMostSteps))
+      ->needs(checkpoint);
+  command.add_flag("--resume", options.resume, "Go on from the checkpoint, if there is one")
+      ->needs(checkpoint);
+}
+
+void checkTrainingFlags(const TrainingOptions &options) {
+  if (options.steps == 0 && options.epochs == 0)
+    throw UsageError("train needs --steps N or --epochs N");
+  if (!std::isfinite(options.learningRate) || options.learningRate < 0)
+    throw UsageError("--lr must be a number that is not negative");
+}
+
+int runProgram(const gpipe_program &program, int argc, char **argv) {
+  std::string name = fs::path(argv[0]).filename();
+  CLI::App app("A model compiled by gpipe.", name);
+  app.require_subcommand(1);
+  app.footer(concat("Examples:\n  ", name, " infer --data inputs.npz --output outputs.npz\n  ",
+                    name, " train --data train.npz --epochs 3 --lr 1e-4 --checkpoint tuned\n  ",
+                    name, " eval --data test.npz --weights tuned"));
+
+  CommonOptions options;
+  TrainingOptions training;
+  fs::path output;
+  CLI::App *inferCommand = addCommand(app, "infer", "Compute the model's outputs", options);
+  inferCommand->add_option("--output", output, "The .npz file to write")->required();
+  CLI::App *trainCommand = addCommand(app, "train", "Train the model", options);
+  addTrainingFlags(*trainCommand, training);
+  for (CLI::App *command : {inferCommand, trainCommand})
+    command->add_option("--log", options.log, "A file for a line of JSON a step");
+  CLI::App *evalCommand = addCommand(app, "eval", "Print the loss over the data, as JSON", options);
+  addCommand(app, "info", "Print the plan, and the arrays that each command reads", options);
+
+  return runCommandLine(app, argc, argv, [&] {
+    if (options.weights.empty())
+      options.weights = fs::read_symlink("/proc/self/exe").string() + ".weights";
+    if (inferCommand->parsed()) {
+      infer(program, options, output);
+    } else if (trainCommand->parsed()) {
+      checkTrainingFlags(training);
+      train(program, options, training);
+    } else if (evalCommand->parsed()) {
+      evaluate(program, options);
+    } else {
+      printInfo(program);
+    }
+  });
+}
+
+} // namespace
+} // namespace gpipe::runtime
+
+int gpipe_main(const gpipe_program *program, int argc, char **argv) {
+  try {
+    return gpipe::runtime::runProgram(*program, argc, argv);
+  } catch (const gpipe::runtime::Interrupted &interrupted) {
+    return 128 + interrupted.signal;
+  }
+}

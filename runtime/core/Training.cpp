@@ -1,0 +1,145 @@
+// The training loop.
+
+#include "core/Run.h"
+#include "formats/Checkpoint.h"
+#include "formats/Error.h"
+
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <set>
+#include <unistd.h>
+
+namespace gpipe::runtime {
+namespace {
+
+/// PyTorch's defaults for Adam and AdamW. Only AdamW reads the weight decay.
+constexpr double kBeta1 = 0.9, kBeta2 = 0.999, kEpsilon = 1e-8, kWeightDecay = 0.01;
+
+double hyperparameter(std::string_view name, const TrainingOptions &options, int64_t step) {
+  for (auto [known, value] : {std::pair{"learning_rate", options.learningRate},
+                              {"beta1", kBeta1},
+                              {"beta2", kBeta2},
+                              {"epsilon", kEpsilon},
+                              {"weight_decay", kWeightDecay},
+                              {"bias_correction1", 1 - std::pow(kBeta1, step)},
+                              {"bias_correction2", 1 - std::pow(kBeta2, step)}})
+    if (name == known)
+      return value;
+  throw Error("the program reads an unknown hyperparameter, ", quote(name));
+}
+
+void stageHyperparameters(Staging &staging, const TrainingOptions &options, int64_t step) {
+  for (const StagedPort &input : staging.inputs)
+    if (input.port.source == GPIPE_HYPERPARAMETER) {
+      auto value = static_cast<float>(hyperparameter(input.port.tensor.name, options, step));
+      std::memcpy(input.tensor(0).data(), &value, sizeof(value));
+    }
+}
+
+/// Fails now rather than after the training whose result the folder should hold.
+void prepareCheckpointFolder(const fs::path &folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error || ::access(folder.c_str(), W_OK) != 0)
+    throw Error("cannot write checkpoints to ", quote(folder.string()), ": ",
+                error ? error.message() : "permission denied");
+}
+
+/// The trained tensors, and from `initial` those that the program reads and does not change.
+std::vector<LazyArray> allWeights(const gpipe_program &program, Executor &executor,
+                                  const ArrayFile &initial) {
+  std::vector<LazyArray> weights = executor.residents(GPIPE_TRAINED);
+  std::set<std::string> names;
+  for (const LazyArray &weight : weights)
+    names.insert(weight.name);
+  for (const gpipe_pipeline &pipeline : items(program.pipelines))
+    for (const gpipe_rank &rank : items(pipeline.ranks))
+      for (const gpipe_resident &resident : items(rank.residents))
+        if (const char *name = resident.tensor.name;
+            resident.role != GPIPE_CONSTANT && resident.role != GPIPE_OPTIMIZER_STATE &&
+            initial.contains(name) && names.insert(name).second) {
+          Array array = initial.get(name);
+          weights.push_back({name, array.type, [array] { return array.bytes; }});
+        }
+  return weights;
+}
+
+/// Prints about a line a second, with the mean loss of the steps since the last.
+class Progress {
+public:
+  explicit Progress(int64_t total) : total(total) {}
+
+  void report(int64_t step, float loss, double seconds, int64_t samples) {
+    since = {since.steps + 1, since.samples + samples, since.losses + loss,
+             since.seconds + seconds};
+    if (started && step < total && since.seconds < 1)
+      return;
+    std::printf("step %ld/%ld  loss %.4f  %.1f samples/s\n", step, total,
+                since.losses / static_cast<double>(since.steps),
+                static_cast<double>(since.samples) / since.seconds);
+    std::fflush(stdout);
+    started = true;
+    since = {};
+  }
+
+private:
+  struct Totals {
+    int64_t steps, samples;
+    double losses, seconds;
+  };
+
+  int64_t total;
+  bool started = false;
+  Totals since{};
+};
+
+} // namespace
+
+void train(const gpipe_program &program, const CommonOptions &options,
+           const TrainingOptions &training) {
+  Run run(program, "train", options);
+  bool saves = !training.checkpoint.empty();
+  std::optional<Checkpoint> resumed = saves ? readCheckpoint(training.checkpoint) : std::nullopt;
+  if (!training.resume)
+    resumed.reset();
+  ArrayFile weights = openWeights(resumed ? resumed->weights : options.weights);
+  if (resumed) {
+    ArrayFile state(resumed->optimizerState);
+    run.executor.load(weights, &state);
+  } else {
+    run.executor.load(weights);
+  }
+  if (saves)
+    prepareCheckpointFolder(training.checkpoint);
+
+  int64_t perEpoch = run.data.batchesInEpoch();
+  int64_t total = training.steps > 0 ? training.steps : training.epochs * perEpoch;
+  int64_t first = resumed ? resumed->step + 1 : 1;
+  StepLog log(options.log, /*append=*/resumed.has_value());
+  Progress progress(total);
+  for (int64_t step = first; step <= total; ++step) {
+    int64_t epoch = (step - 1) / perEpoch, batch = (step - 1) % perEpoch;
+    if (training.shuffle && (batch == 0 || step == first))
+      run.data.shuffle(training.seed, epoch);
+    int64_t samples = run.data.stage(batch, run.executor.staging);
+    stageHyperparameters(run.executor.staging, training, step);
+    run.executor.step();
+
+    float loss = run.lossSum() / std::max(run.lossCount(), 1.0F);
+    if (!std::isfinite(loss))
+      throw Error("the loss is ", loss, " at step ", step,
+                  "; try a lower --lr, and look for NaN or infinity in the data");
+    progress.report(step, loss, log.record(step, loss), samples);
+
+    bool stops = Run::isInterrupted();
+    bool due = training.checkpointEvery > 0 && step % training.checkpointEvery == 0;
+    if (saves && (stops || due || step == total))
+      writeCheckpoint(training.checkpoint, step, allWeights(program, run.executor, weights),
+                      run.executor.residents(GPIPE_OPTIMIZER_STATE));
+    if (stops)
+      Run::stopIfInterrupted();
+  }
+}
+
+} // namespace gpipe::runtime

@@ -1,0 +1,128 @@
+// The CPU target: each rank's thread leads an OpenMP team, and does its work as it is issued.
+
+#include "cpu/Exchange.h"
+#include "cpu/Routines.h"
+#include "formats/Error.h"
+
+#include <cstring>
+#include <omp.h>
+#include <sys/mman.h>
+
+namespace gpipe::runtime {
+namespace cpu {
+namespace {
+
+Memory allocatePages(size_t bytes) {
+  bytes = std::max<size_t>(bytes, 1);
+  void *pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED)
+    throw Error("the host cannot spare ", bytes, " bytes; compile with more --micro-batches");
+  // Strided walks over large matrices miss the TLB on small pages. It is only advice.
+  ::madvise(pages, bytes, MADV_HUGEPAGE);
+  return {static_cast<std::byte *>(pages), [bytes](std::byte *start) { ::munmap(start, bytes); }};
+}
+
+void runKernel(const gpipe_cpu_kernel &kernel, void *const *buffers) {
+  if (kernel.elements < kParallelFrom || omp_get_max_threads() == 1)
+    return kernel.run(buffers, 0, kernel.items);
+#pragma omp parallel
+  {
+    int64_t threads = omp_get_num_threads(), thread = omp_get_thread_num();
+    kernel.run(buffers, kernel.items * thread / threads, kernel.items * (thread + 1) / threads);
+  }
+}
+
+/// Converts to whichever pointer a kernel's parameter is.
+struct AnyPointer {
+  void *pointer;
+
+  template <typename T>
+  operator T *() const {
+    return static_cast<T *>(pointer);
+  }
+};
+
+class CpuDevice final : public Device {
+public:
+  CpuDevice(int rank, Exchange &exchange) : rank(rank), exchange(exchange) {}
+
+  Memory allocate(size_t bytes) override { return allocatePages(bytes); }
+  void reserveTickets(size_t count) override { postings.resize(count); }
+  bool needsRehearsal() const override { return false; }
+  void disconnect() noexcept override {}
+
+  Routine prepare(const gpipe_routine &routine, int *badIndex) override {
+    using P = AnyPointer;
+    using Buffers = void *const *;
+    switch (routine.function) {
+    case GPIPE_KERNEL:
+      return {[&](Buffers b, std::byte *) { runKernel(gpipe_cpu_kernels[routine.kernel], b); }};
+    case GPIPE_MATMUL:
+      return prepareMatmul(routine.matmul);
+    case GPIPE_CONV:
+    case GPIPE_CONV_INPUT_GRAD:
+    case GPIPE_CONV_FILTER_GRAD:
+      return prepareConvolution(routine.function, routine.window);
+    case GPIPE_POOL:
+      return {[&](Buffers b, std::byte *) { pool(routine.window, P{b[0]}, P{b[1]}); }};
+    case GPIPE_POOL_GRAD:
+      return {[&](Buffers b, std::byte *) { poolGrad(routine.window, P{b[0]}, P{b[1]}, P{b[2]}); }};
+    case GPIPE_GATHER:
+      return {[&routine, badIndex](Buffers b, std::byte *) {
+        *badIndex |= !gather(routine.lookup, P{b[0]}, P{b[1]}, P{b[2]});
+      }};
+    case GPIPE_SCATTER_ADD:
+      return {[&routine, badIndex](Buffers b, std::byte *) {
+        *badIndex |= !scatterAdd(routine.lookup, P{b[0]}, P{b[1]}, P{b[2]});
+      }};
+    }
+    throw Error("the program calls an unknown routine");
+  }
+
+  void upload(void *device, const void *host, size_t bytes) override {
+    std::memcpy(device, host, bytes);
+  }
+  void download(void *host, const void *device, size_t bytes) override {
+    std::memcpy(host, device, bytes);
+  }
+  void zero(void *device, size_t bytes) override { std::memset(device, 0, bytes); }
+
+  void post(size_t ticket, const Message &message) override {
+    postings[ticket].message = message;
+    exchange.post(rank, postings[ticket]);
+  }
+  void wait(size_t ticket) override { exchange.wait(postings[ticket]); }
+  void synchronize() override {}
+
+private:
+  int rank;
+  Exchange &exchange;
+  std::vector<Exchange::Posting> postings;
+};
+
+class CpuPlatform final : public Platform {
+public:
+  CpuPlatform(int ranks, int threads)
+      : threads(threads > 0 ? threads : std::max(omp_get_num_procs() / ranks, 1)), exchange(ranks) {
+  }
+
+  std::unique_ptr<Device> openDevice(int rank) override {
+    omp_set_num_threads(threads);
+    return std::make_unique<CpuDevice>(rank, exchange);
+  }
+  Memory allocateHost(size_t bytes) override { return allocatePages(bytes); }
+  void abort() override { exchange.abort(); }
+
+private:
+  int threads;
+  Exchange exchange;
+};
+
+} // namespace
+} // namespace cpu
+
+std::unique_ptr<Platform> openPlatform(int ranks, int threads) {
+  return std::make_unique<cpu::CpuPlatform>(ranks, threads);
+}
+
+} // namespace gpipe::runtime

@@ -1,0 +1,200 @@
+// Matrix products and convolutions, through oneDNN.
+
+#include "cpu/Routines.h"
+
+#include <dnnl.hpp>
+#include <omp.h>
+
+namespace gpipe::runtime::cpu {
+namespace {
+
+using dnnl::memory;
+
+constexpr auto kFloat = memory::data_type::f32;
+
+const dnnl::engine &engine() {
+  static const dnnl::engine cpu(dnnl::engine::kind::cpu, 0);
+  return cpu;
+}
+
+size_t aligned(size_t bytes) { return (bytes + 63) / 64 * 64; }
+
+/// Scratch memory comes from the rank's workspace, so that oneDNN allocates none.
+dnnl::primitive_attr borrowingScratch() {
+  dnnl::primitive_attr attributes;
+  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  return attributes;
+}
+
+/// A primitive whose arguments are described once, and pointed at memory on each run.
+class Call {
+public:
+  Call(const dnnl::primitive_desc_base &description, std::initializer_list<int> roles)
+      : primitive(description.get()), stream(engine()),
+        scratchBytes(aligned(description.scratchpad_desc().get_size())) {
+    std::vector<int> all(roles);
+    all.push_back(DNNL_ARG_SCRATCHPAD);
+    for (int role : all) {
+      memories.emplace_back(description.query_md(dnnl::query::exec_arg_md, role), engine(),
+                            nullptr);
+      arguments.push_back({role, memories.back().get()});
+    }
+  }
+
+  /// Takes a pointer for each role, and then the scratch memory.
+  void operator()(std::initializer_list<void *> pointers) const {
+    for (size_t i = 0; i < memories.size(); ++i)
+      memories[i].set_data_handle(pointers.begin()[i]);
+    dnnl::error::wrap_c_api(dnnl_primitive_execute(primitive.get(), stream.get(),
+                                                   static_cast<int>(arguments.size()),
+                                                   arguments.data()),
+                            "oneDNN could not run a primitive");
+  }
+
+  size_t scratch() const { return scratchBytes; }
+
+private:
+  dnnl::primitive primitive;
+  dnnl::stream stream;
+  size_t scratchBytes;
+  std::vector<memory> memories;
+  std::vector<dnnl_exec_arg_t> arguments;
+};
+
+memory::desc matrix(gpipe_int rows, gpipe_int columns, gpipe_int transposed, gpipe_int leading) {
+  return {
+      {rows, columns}, kFloat, transposed ? memory::dims{1, leading} : memory::dims{leading, 1}};
+}
+
+/// oneDNN's view of a convolution's tensors. It has no 1-D kernels of its own, so those are 2-D.
+struct ConvolutionShapes {
+  explicit ConvolutionShapes(const gpipe_window &w) : skipped(w.spatial_axes == 3 ? 0 : 1) {
+    auto image = [&](gpipe_int channels, const gpipe_int *extents) {
+      return memory::desc(prepend({w.samples, channels}, extents), kFloat,
+                          skipped ? memory::format_tag::nhwc : memory::format_tag::ndhwc);
+    };
+    input = image(w.input_channels, w.input);
+    output = image(w.output_channels, w.output);
+    gpipe_int inputs = w.input_channels / w.groups;
+    if (w.groups == 1)
+      filter = {prepend({w.output_channels, inputs}, w.size), kFloat,
+                skipped ? memory::format_tag::ohwi : memory::format_tag::odhwi};
+    else
+      filter = {prepend({w.groups, w.output_channels / w.groups, inputs}, w.size), kFloat,
+                skipped ? memory::format_tag::gohwi : memory::format_tag::godhwi};
+    anyFilter = {filter.get_dims(), kFloat, memory::format_tag::any};
+    strides = prepend({}, w.strides);
+    padding = prepend({}, w.padding);
+    gaps = prepend({}, w.dilations);
+    for (memory::dim &gap : gaps)
+      --gap;
+  }
+
+  memory::dims prepend(memory::dims leading, const gpipe_int *spatial) const {
+    leading.insert(leading.end(), spatial + skipped, spatial + 3);
+    return leading;
+  }
+
+  int skipped;
+  memory::desc input, output, filter, anyFilter;
+  memory::dims strides, gaps, padding;
+};
+
+Call reorder(const memory::desc &from, const memory::desc &to) {
+  return {dnnl::reorder::primitive_desc(engine(), from, engine(), to, borrowingScratch()),
+          {DNNL_ARG_FROM, DNNL_ARG_TO}};
+}
+
+/// Runs `convolve` on a filter that is first repacked as its kernel prefers.
+Routine withPackedFilter(const Call &convolve, const memory::desc &plain,
+                         const memory::desc &packed) {
+  Call pack = reorder(plain, packed);
+  size_t filterBytes = aligned(packed.get_size());
+  return {[=](void *const *buffers, std::byte *workspace) {
+            pack({buffers[1], workspace, workspace + filterBytes});
+            convolve({buffers[0], workspace, buffers[2], workspace + filterBytes});
+          },
+          filterBytes + std::max(pack.scratch(), convolve.scratch())};
+}
+
+} // namespace
+
+Routine prepareMatmul(const gpipe_matmul &p) {
+  dnnl::primitive_attr attributes = borrowingScratch();
+  if (p.accumulate) {
+    dnnl::post_ops addToResult;
+    addToResult.append_sum();
+    attributes.set_post_ops(addToResult);
+  }
+
+  // Threads take whole matrices if there are enough; otherwise oneDNN splits each. Looping here
+  // keeps strided batches on oneDNN's fast kernels.
+  int threads = omp_get_max_threads();
+  gpipe_int matrices = p.batch[0] * p.batch[1];
+  int lanes = matrices >= threads ? threads : 1;
+  omp_set_num_threads(threads / lanes);
+  dnnl::matmul::primitive_desc description(engine(), matrix(p.m, p.k, p.a_transposed, p.a_leading),
+                                           matrix(p.k, p.n, p.b_transposed, p.b_leading),
+                                           matrix(p.m, p.n, 0, p.n), attributes);
+  std::vector<Call> calls;
+  calls.reserve(lanes);
+  for (int lane = 0; lane < lanes; ++lane)
+    calls.push_back({description, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST}});
+  omp_set_num_threads(threads);
+
+  size_t scratch = calls.front().scratch();
+  return {[=](void *const *buffers, std::byte *workspace) {
+            auto multiply = [&](gpipe_int index, int lane) {
+              auto at = [&](void *buffer, gpipe_int offset, const gpipe_int *strides) {
+                return static_cast<float *>(buffer) + offset + index / p.batch[1] * strides[0] +
+                       index % p.batch[1] * strides[1];
+              };
+              calls[lane]({at(buffers[0], p.a_offset, p.a_batch_strides),
+                           at(buffers[1], p.b_offset, p.b_batch_strides),
+                           static_cast<float *>(buffers[2]) + index * p.m * p.n,
+                           workspace + lane * scratch});
+            };
+            if (lanes == 1) {
+              for (gpipe_int index = 0; index < matrices; ++index)
+                multiply(index, 0);
+              return;
+            }
+#pragma omp parallel for num_threads(lanes)
+            for (gpipe_int index = 0; index < matrices; ++index)
+              multiply(index, omp_get_thread_num());
+          },
+          lanes * scratch};
+}
+
+Routine prepareConvolution(gpipe_function function, const gpipe_window &window) {
+  constexpr auto kDirect = dnnl::algorithm::convolution_direct;
+  ConvolutionShapes s(window);
+  dnnl::convolution_forward::primitive_desc forward(
+      engine(), dnnl::prop_kind::forward_training, kDirect, s.input, s.anyFilter, s.output,
+      s.strides, s.gaps, s.padding, s.padding, borrowingScratch());
+  if (function == GPIPE_CONV)
+    return withPackedFilter({forward, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST}}, s.filter,
+                            forward.weights_desc());
+
+  if (function == GPIPE_CONV_INPUT_GRAD) {
+    dnnl::convolution_backward_data::primitive_desc backward(
+        engine(), kDirect, s.input, s.anyFilter, s.output, s.strides, s.gaps, s.padding, s.padding,
+        forward, borrowingScratch());
+    return withPackedFilter({backward, {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC}},
+                            s.filter, backward.weights_desc());
+  }
+
+  dnnl::convolution_backward_weights::primitive_desc backward(
+      engine(), kDirect, s.input, s.anyFilter, s.output, s.strides, s.gaps, s.padding, s.padding,
+      forward, borrowingScratch());
+  Call convolve(backward, {DNNL_ARG_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_WEIGHTS});
+  Call unpack = reorder(backward.diff_weights_desc(), s.filter);
+  size_t filterBytes = aligned(backward.diff_weights_desc().get_size());
+  return {[=](void *const *buffers, std::byte *workspace) {
+            convolve({buffers[0], buffers[1], workspace, workspace + filterBytes});
+            unpack({workspace, buffers[2], workspace + filterBytes});
+          },
+          filterBytes + std::max(unpack.scratch(), convolve.scratch())};
+}
+
+} // namespace gpipe::runtime::cpu

@@ -1,0 +1,70 @@
+// Tensors in host memory, and named collections of them in files.
+
+#pragma once
+
+#include "formats/Files.h"
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace gpipe {
+
+struct ElementType {
+  /// NumPy's letters: 'f' float, 'i' signed, 'u' unsigned, 'b' boolean.
+  char kind = 'f';
+  int bytes = 4;
+
+  bool operator==(const ElementType &) const = default;
+  /// As in "float32".
+  std::string name() const;
+};
+
+struct ArrayType {
+  ElementType element;
+  std::vector<int64_t> shape;
+
+  bool operator==(const ArrayType &) const = default;
+  /// Both throw if the shape is negative or absurdly large.
+  uint64_t elementCount() const;
+  uint64_t byteCount() const { return elementCount() * element.bytes; }
+  /// As in "float32[8, 3]".
+  std::string name() const;
+};
+
+/// Elements in row-major order and little-endian. They need not be aligned.
+struct Array {
+  ArrayType type;
+  Bytes bytes;
+};
+
+/// Changes the width of floats or of integers, and turns booleans into integers and back.
+/// Throws on any other change of type, and on a value that does not fit.
+Array convert(const Array &array, ElementType to);
+
+/// Axis `i` of the result is axis `permutation[i]` of `array`. An empty one changes nothing.
+Array transpose(const Array &array, std::span<const int64_t> permutation);
+
+/// The arrays in a file or folder. Each is decoded when it is asked for, so those that nobody needs
+/// may hold anything.
+class ArrayFile {
+public:
+  using Loaders = std::map<std::string, std::function<Array()>>;
+
+  /// Opens an .npz file, a safetensors file, or a folder of .npy files.
+  explicit ArrayFile(fs::path path);
+
+  bool contains(const std::string &name) const { return loaders.contains(name); }
+  std::vector<std::string> names() const;
+  /// Errors name the array and the file.
+  Array get(const std::string &name) const;
+  Array get(const std::string &name, ElementType element) const;
+  const fs::path &path() const { return location; }
+
+private:
+  fs::path location;
+  Loaders loaders;
+};
+
+} // namespace gpipe

@@ -1,0 +1,119 @@
+#include "formats/Files.h"
+
+#include "formats/Error.h"
+
+#include <bit>
+#include <cerrno>
+#include <cstring>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+namespace gpipe {
+
+static_assert(std::endian::native == std::endian::little, "stored tensors are mapped as they are");
+
+static std::string lastError() { return std::generic_category().message(errno); }
+
+Bytes Bytes::slice(uint64_t offset, uint64_t length) const {
+  if (offset > size() || length > size() - offset)
+    throw Error("it is cut short: ", length, " bytes are needed at offset ", offset,
+                ", and it ends at ", size());
+  return {owner, span.subspan(offset, length)};
+}
+
+uint64_t Bytes::integer(uint64_t offset, size_t width) const {
+  uint64_t value = 0;
+  std::memcpy(&value, slice(offset, width).data(), width);
+  return value;
+}
+
+Bytes mapFile(const fs::path &path) {
+  auto failure = [&](std::string_view reason) {
+    return Error("cannot read ", quote(path.string()), ": ", reason);
+  };
+  // Checked before opening, which would wait for ever on a named pipe.
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0)
+    throw failure(lastError());
+  if (!S_ISREG(status.st_mode))
+    throw failure(S_ISDIR(status.st_mode) ? "it is a folder" : "it is not a regular file");
+  auto size = static_cast<size_t>(status.st_size);
+  if (size == 0)
+    return {};
+  int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0)
+    throw failure(lastError());
+  void *memory = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  std::string reason = lastError();
+  ::close(descriptor);
+  if (memory == MAP_FAILED)
+    throw failure(reason);
+  return {std::shared_ptr<void>(memory, [size](void *start) { ::munmap(start, size); }),
+          {static_cast<const std::byte *>(memory), size}};
+}
+
+PendingPath::PendingPath(fs::path target) : destination(std::move(target)) {
+  auto failure = [&](std::string_view reason) {
+    return Error("cannot write ", quote(destination.string()), ": ", reason);
+  };
+  // Renaming over a folder fails late, and renaming over a device such as /dev/null destroys it.
+  std::error_code ignored;
+  fs::file_status status = fs::status(destination, ignored);
+  if (fs::exists(status) && !fs::is_regular_file(status))
+    throw failure(fs::is_directory(status) ? "it is a folder" : "it is not a regular file");
+  if (::access(fs::absolute(destination).parent_path().c_str(), W_OK) != 0)
+    throw failure(errno == ENOENT ? "its folder does not exist" : lastError());
+  temporary = concat(destination.string(), ".partial-", ::getpid());
+}
+
+PendingPath::~PendingPath() {
+  std::error_code ignored;
+  fs::remove_all(temporary, ignored);
+}
+
+void PendingPath::commit() {
+  if (::rename(temporary.c_str(), destination.c_str()) != 0)
+    throw Error("cannot write ", quote(destination.string()), ": ", lastError());
+}
+
+OutputFile::OutputFile(const fs::path &destination)
+    : destination(destination), pending(destination),
+      descriptor(::open(pending.path().c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+  if (descriptor < 0)
+    failToWrite();
+}
+
+OutputFile::~OutputFile() { ::close(descriptor); }
+
+void OutputFile::failToWrite() const {
+  throw Error("cannot write ", quote(destination.string()), ": ", lastError());
+}
+
+void OutputFile::writeAt(uint64_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    ssize_t written = ::pwrite(descriptor, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (written < 0 && errno == EINTR)
+      continue;
+    if (written < 0)
+      failToWrite();
+    bytes = bytes.subspan(written);
+    offset += written;
+  }
+  end = std::max(end, offset);
+}
+
+void OutputFile::commit() {
+  if (::fsync(descriptor) != 0)
+    failToWrite();
+  pending.commit();
+}
+
+void writeFile(const fs::path &path, std::string_view text) {
+  OutputFile file(path);
+  file.append(text);
+  file.commit();
+}
+
+} // namespace gpipe

@@ -1,0 +1,83 @@
+#include "formats/Safetensors.h"
+
+#include "formats/Error.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+namespace gpipe {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr const char *kMetadata = "__metadata__";
+constexpr const char *kVersionKey = "gpipe_version", *kVersion = "1";
+
+std::string nameOf(ElementType type) {
+  return type.kind == 'b' ? "BOOL"
+                          : concat(static_cast<char>(type.kind - 'a' + 'A'), type.bytes * 8);
+}
+
+ElementType parseElementType(const std::string &name) {
+  for (char kind : {'b', 'i', 'u', 'f'})
+    for (int bytes : {1, 2, 4, 8})
+      if (nameOf({kind, bytes}) == name)
+        return {kind, bytes};
+  throw Error("its element type ", quote(name), " is not supported");
+}
+
+} // namespace
+
+ArrayFile::Loaders listSafetensors(const Bytes &file) {
+  Bytes header = file.slice(8, file.integer(0, 8));
+  Bytes data = file.slice(8 + header.size(), file.size() - 8 - header.size());
+  ArrayFile::Loaders loaders;
+  try {
+    Json entries = Json::parse(header.text());
+    for (const auto &[name, entry] : entries.items()) {
+      if (name == kMetadata) {
+        if (entry.is_object() && entry.value(kVersionKey, kVersion) != kVersion)
+          throw Error("a later gpipe wrote it; upgrade to read it");
+        continue;
+      }
+      loaders[name] = [data, dtype = entry.at("dtype").get<std::string>(),
+                       shape = entry.at("shape").get<std::vector<int64_t>>(),
+                       range = entry.at("data_offsets").get<std::array<uint64_t, 2>>()] {
+        ArrayType type{parseElementType(dtype), shape};
+        if (range[1] - range[0] != type.byteCount())
+          throw Error("it has ", range[1] - range[0], " bytes, and ", type.name(), " takes ",
+                      type.byteCount());
+        return Array{type, data.slice(range[0], type.byteCount())};
+      };
+    }
+  } catch (const Json::exception &) {
+    throw Error("its safetensors header is malformed");
+  }
+  return loaders;
+}
+
+void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays) {
+  // The format allows no padding, so only this order keeps every element aligned.
+  std::ranges::stable_sort(arrays, std::greater{},
+                           [](const LazyArray &array) { return array.type.element.bytes; });
+  Json entries = {{kMetadata, {{kVersionKey, kVersion}}}};
+  uint64_t offset = 0;
+  for (const LazyArray &array : arrays) {
+    if (entries.contains(array.name))
+      throw Error("a tensor cannot be stored under the name ", quote(array.name));
+    uint64_t end = offset + array.type.byteCount();
+    entries[array.name] = {{"dtype", nameOf(array.type.element)},
+                           {"shape", array.type.shape},
+                           {"data_offsets", {offset, end}}};
+    offset = end;
+  }
+  std::string header = entries.dump();
+  header.append(-header.size() % 8, ' ');
+  uint64_t length = header.size();
+  file.append(std::as_bytes(std::span(&length, 1)));
+  file.append(header);
+  for (const LazyArray &array : arrays)
+    file.append(array.fetch().span);
+}
+
+} // namespace gpipe

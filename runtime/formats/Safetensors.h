@@ -1,0 +1,22 @@
+// The safetensors format, which holds a program's weights and its checkpoints.
+
+#pragma once
+
+#include "formats/Array.h"
+
+namespace gpipe {
+
+/// Throws if a later gpipe wrote the file in a version that this one does not know.
+ArrayFile::Loaders listSafetensors(const Bytes &file);
+
+/// A tensor whose contents are fetched only while they are written.
+struct LazyArray {
+  std::string name;
+  ArrayType type;
+  std::function<Bytes()> fetch;
+};
+
+/// Leaves it to the caller to commit `file`.
+void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays);
+
+} // namespace gpipe
