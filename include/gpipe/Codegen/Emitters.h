@@ -1,0 +1,25 @@
+// Prints a module of allocated programs as source code and object code. Emitters decide nothing:
+// the same module always gives the same text.
+
+#pragma once
+
+#include "mlir/IR/BuiltinOps.h"
+
+namespace gpipe {
+
+/// C that calls the runtime, the same for every target. The program prints `description` for
+/// `info`.
+mlir::LogicalResult emitHost(mlir::ModuleOp module, llvm::StringRef description,
+                             llvm::raw_ostream &os);
+
+/// The module's kernels as CUDA C++.
+mlir::LogicalResult emitCuda(mlir::ModuleOp module, llvm::raw_ostream &os);
+
+/// The module's kernels as an object file for this host's processor. They must have been through
+/// `--pipe-vectorize-kernels`; the module is consumed.
+mlir::LogicalResult emitCpuObject(mlir::ModuleOp module, llvm::raw_ostream &os);
+
+/// Adds the dialects of vectorised kernels, and what translates them to LLVM.
+void registerCpuDialects(mlir::DialectRegistry &registry);
+
+} // namespace gpipe

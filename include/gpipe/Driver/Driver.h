@@ -1,0 +1,25 @@
+// Strings the compiler's steps together, from an ONNX file to a program.
+
+#pragma once
+
+#include <filesystem>
+#include <ostream>
+#include <string>
+#include <vector>
+
+namespace gpipe {
+
+/// The flags of `gpipe-compile`. What is empty or 0 is left to the compiler.
+struct CompileOptions {
+  std::filesystem::path model, output, example, plan;
+  std::string target, loss, optimizer = "adamw", schedule = "auto";
+  int stages = 0;
+  int64_t batch = 0, microBatches = 0;
+  std::vector<std::string> dimensions, freeze, unfreeze;
+};
+
+/// Both print the plan to `out`, and throw `Error`. Files appear only if all went well.
+void planModel(const CompileOptions &options, std::ostream &out);
+void compileModel(const CompileOptions &options, std::ostream &out);
+
+} // namespace gpipe

@@ -1,0 +1,25 @@
+// The steps that enter and leave the IR, one at a time.
+
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace gpipe {
+
+enum class Translation : uint8_t { ImportOnnx, EmitHost, EmitCuda, EmitCpuObject, ListOnnxOps };
+
+struct TranslateOptions {
+  Translation translation{};
+  /// "-" is standard input or output.
+  std::string input = "-", output = "-";
+  int64_t microBatchSize = 1;
+  std::vector<std::string> dimensions;
+  bool printLocations = false;
+};
+
+/// Prints diagnostics about IR to standard error, and throws `Error`.
+void translate(const TranslateOptions &options);
+
+} // namespace gpipe

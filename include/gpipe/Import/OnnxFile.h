@@ -1,0 +1,68 @@
+// An ONNX file: its graph's inputs, and the tensors stored in it or beside it.
+
+#pragma once
+
+#include "formats/Array.h"
+
+#include <optional>
+
+namespace onnx {
+class ModelProto;
+class TensorProto;
+} // namespace onnx
+
+namespace gpipe {
+
+/// A size, or a symbol for one. An axis that the file leaves blank has the symbol `INPUT:AXIS`.
+struct Dimension {
+  int64_t size = 0;
+  std::string symbol;
+};
+
+struct ModelInput {
+  std::string name;
+  ElementType element;
+  std::vector<Dimension> dimensions;
+};
+
+/// All methods throw `Error` on a bad file.
+class OnnxFile {
+public:
+  explicit OnnxFile(fs::path path);
+  ~OnnxFile();
+
+  const fs::path &path() const { return location; }
+  const onnx::ModelProto &model() const { return *proto; }
+  /// The version of the default operator set.
+  int64_t opset() const { return defaultOpset; }
+
+  /// The graph's inputs, without those that are stored tensors.
+  std::vector<ModelInput> inputs() const;
+
+  /// The initializers and the tensors of Constant nodes, by name.
+  const std::map<std::string, const onnx::TensorProto *> &storedTensors() const { return tensors; }
+
+  /// Reads nothing but the graph, so external data need not exist.
+  ArrayType typeOf(const std::string &tensor) const;
+  /// Valid for as long as this object is.
+  Array read(const std::string &tensor) const;
+  Array read(const onnx::TensorProto &tensor, const std::string &name) const;
+
+  /// Writes the model to `output`, with the stored tensors that `weights` has replaced. What was
+  /// external data goes to `output` with ".data" appended.
+  void writeWith(const ArrayFile &weights, const fs::path &output) const;
+
+private:
+  Bytes readExternal(const onnx::TensorProto &tensor, uint64_t bytes) const;
+
+  fs::path location;
+  std::unique_ptr<onnx::ModelProto> proto;
+  int64_t defaultOpset = 0;
+  std::map<std::string, const onnx::TensorProto *> tensors;
+  mutable std::map<std::string, Bytes> externalFiles;
+};
+
+/// The element type with this number in ONNX's `TensorProto.DataType`.
+ElementType elementTypeFromOnnx(int64_t dataType);
+
+} // namespace gpipe

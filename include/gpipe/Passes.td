@@ -1,0 +1,139 @@
+// The compiler's passes, in order. `--gpipe-pipeline` runs all but the last, which is the CPU's own.
+
+#ifndef GPIPE_PASSES
+#define GPIPE_PASSES
+
+include "mlir/Pass/PassBase.td"
+
+def RecognizePass : Pass<"nn-recognize", "nn::ModelOp"> {
+  let summary = "Finds composite ops that exporters spell out";
+  let description = [{
+    Turns `where(isnan(softmax(x)), 0, softmax(x))`, PyTorch's attention over rows that may be
+    wholly masked, into a safe softmax. That keeps one tensor for the backward pass instead of two,
+    and gives such rows a gradient of zero instead of NaN.
+  }];
+}
+
+def SinkTransposesPass : Pass<"nn-sink-transposes", "nn::ModelOp"> {
+  let summary = "Keeps images channels-last from one convolution or pool to the next";
+  let description = [{
+    Moves the transpose that follows a convolution or pool past elementwise ops, pads and
+    concatenations, until it cancels the one before the next. A filter that is only ever read
+    transposed is stored that way.
+  }];
+}
+
+def AttachLossPass : Pass<"nn-attach-loss", "mlir::ModuleOp"> {
+  let summary = "Derives the models `@eval` and `@train` from `@infer`";
+  let description = [{
+    Both output the sum of the loss and the count that it averages over, so that the step divides
+    once, however its samples are split. Samples that pad a short batch add to neither.
+  }];
+  let options = [Option<"loss", "loss", "std::string", [{"cross-entropy"}], "cross-entropy or mse">];
+}
+
+def AutodiffPass : Pass<"nn-autodiff", "nn::ModelOp"> {
+  let summary = "Adds the backward pass to `@train`";
+  let description = [{
+    Tags each op with its phase and origin, and fixes the order of every sum. Each use of a weight
+    gets an accumulator of its own, so that no later choice of stages can change a result. Each
+    trained weight that the loss depends on ends in an `nn.descend`.
+  }];
+}
+
+def RecomputeElementwisePass : Pass<"nn-recompute-elementwise", "nn::ModelOp"> {
+  let summary = "Keeps one tensor for the backward pass of an activation, not each step of it";
+  let description = [{
+    Where the backward pass reads a value that is an elementwise function of a single large tensor,
+    it computes the value again. The extra arithmetic fuses into the kernel that needs it.
+  }];
+}
+
+def ApplyOptimizerPass : Pass<"nn-apply-optimizer", "nn::ModelOp"> {
+  let summary = "Expands each `nn.descend` into an optimizer's formula";
+  let options = [Option<"optimizer", "optimizer", "std::string", [{"adamw"}], "sgd, adam or adamw">];
+}
+
+def DecomposePass : Pass<"nn-decompose", "nn::ModelOp"> {
+  let summary = "Expands softmax, normalize, cross-entropy and concat into primitives";
+}
+
+def LegalizeViewsPass : Pass<"nn-legalize-views", "nn::ModelOp"> {
+  let summary = "Makes every operand something that its reader can address with strides";
+  let description = [{
+    Moves reduced axes last, turns a transposed product into the product of transposes, and
+    inserts a copy wherever a view is beyond a kernel or a library call.
+  }];
+}
+
+def FusePass : Pass<"nn-fuse", "mlir::ModuleOp"> {
+  let summary = "Turns each model into a program of launches";
+  let description = [{
+    Elementwise ops, pads and row reductions of one phase join the kernel of their first reader.
+    Equal kernels and library calls are shared.
+  }];
+  let dependentDialects = ["pipe::PipeDialect", "mlir::arith::ArithDialect",
+                           "mlir::math::MathDialect"];
+}
+
+def PlanPass : Pass<"pipe-plan", "mlir::ModuleOp"> {
+  let summary = "Costs each launch and gives it a rank";
+  let description = [{
+    Cuts the forward launches, in order, so that the slowest stage is as fast as it can be. Each
+    backward launch goes with the forward launch that it stems from.
+  }];
+  let options = [
+    Option<"stages", "stages", "int", "1", "The number of ranks">,
+    Option<"atMost", "at-most", "bool", "false", "Use fewer ranks if there are too few kernels">,
+    Option<"device", "device", "std::string", [{"cpu"}], "The kind of device: cpu or gpu">
+  ];
+}
+
+def PartitionPass : Pass<"pipe-partition", "pipe::ProgramOp"> {
+  let summary = "Groups launches into stages, joined by transfers";
+  let description = [{
+    A value goes straight from its producer to each rank that reads it. Inputs, weights and what
+    is computed from constants are repeated instead. Each rank that holds a shared weight receives
+    all of its accumulators and applies the same update.
+  }];
+}
+
+def SchedulePass : Pass<"pipe-schedule", "pipe::ProgramOp"> {
+  let summary = "Orders each rank's forward, backward and update runs";
+  let options = [
+    Option<"schedule", "schedule", "std::string", [{"1f1b"}], "gpipe or 1f1b">,
+    Option<"batch", "batch", "int64_t", "0", "Samples a step; one micro-batch if 0">
+  ];
+}
+
+def OrderTransfersPass : Pass<"pipe-order-transfers", "pipe::ProgramOp"> {
+  let summary = "Places each rank's sends, receives and waits";
+  let description = [{
+    All ranks post transfers in one global order, that of their producers' predicted ends. The
+    earliest unfinished transfer can therefore always proceed, even unbuffered: no deadlock is
+    possible, however wrong the prediction.
+  }];
+}
+
+def AllocatePass : Pass<"pipe-allocate", "pipe::ProgramOp"> {
+  let summary = "Gives every buffer an offset in its rank's arena";
+  let description = [{
+    Buffers that the same actions touch share a frame, and each micro-batch's copy of a frame
+    lives from the first of those actions to the last. Within a stage's own scratch frame, a
+    buffer lives until its last reader.
+  }];
+}
+
+def VectorizeKernelsPass : Pass<"pipe-vectorize-kernels", "mlir::ModuleOp"> {
+  let summary = "Replaces a module's contents by its kernels, as vector loops for the CPU";
+  let description = [{
+    Each kernel becomes a function of its buffers and of a range of independent items, which the
+    runtime shares among a stage's threads. Vectors run along the row, or, if most loads are
+    contiguous across rows, along the last axis outside it.
+  }];
+  let dependentDialects = ["mlir::arith::ArithDialect", "mlir::func::FuncDialect",
+                           "mlir::LLVM::LLVMDialect", "mlir::scf::SCFDialect",
+                           "mlir::vector::VectorDialect"];
+}
+
+#endif // GPIPE_PASSES

@@ -1,0 +1,149 @@
+// Reverse-mode differentiation. The rules are the ops' own, in the `Differentiable` interface.
+
+#include "gpipe/Passes.h"
+#include "nn/Builder.h"
+
+#include "llvm/ADT/MapVector.h"
+
+using namespace mlir;
+
+namespace gpipe {
+#define GEN_PASS_DEF_AUTODIFFPASS
+#include "gpipe/Passes.h.inc"
+
+namespace {
+
+using namespace nn;
+
+class BackwardBuilder {
+public:
+  explicit BackwardBuilder(ModelOp model) : b(model.getBody(), model.getLoc()) {
+    for (Operation &op : *model.getBody()) {
+      if (phaseOf(&op) != Phase::Forward)
+        continue;
+      if (!isSource(&op) && !isView(&op))
+        setOrigin(&op, std::ssize(forward));
+      forward.push_back(&op);
+      classify(&op);
+    }
+  }
+
+  /// Differentiates `loss`, one micro-batch's share of the step's sum.
+  LogicalResult differentiate(Value loss) {
+    contribute(loss, b.fullLike(loss, 1));
+    for (int64_t origin = std::ssize(forward) - 1; origin >= 0; --origin) {
+      b.origin = origin;
+      b.location = forward[origin]->getLoc();
+      if (failed(visit(forward[origin])))
+        return failure();
+    }
+    return success();
+  }
+
+  bool reachesAnyWeight() const { return !accumulators.empty(); }
+
+  /// Sums each weight's accumulators and divides by `count`, the loss's denominator.
+  void descend(Value count) {
+    b.phase = Phase::Update;
+    b.origin.reset();
+    b.location = b.builder.getUnknownLoc();
+    // With nothing to average over, the sums are zero, and so is the gradient.
+    Value scale = b.div(1, b.binary(BinaryKind::Max, count, b.fullLike(count, 1)));
+    for (auto &[weight, sums] : accumulators)
+      b.create<DescendOp>(weight, b.mul(total(sums), scale));
+  }
+
+private:
+  void classify(Operation *op) {
+    auto readsFrom = [&](const DenseSet<Value> &values) {
+      return llvm::any_of(op->getOperands(), [&](Value x) { return values.contains(x); });
+    };
+    auto weight = dyn_cast<WeightOp>(op);
+    bool learns = (weight && weight.getRole() == WeightRole::Trained) || readsFrom(trainable);
+    bool followsData = isa<InputOp>(op) || readsFrom(activations);
+    for (Value result : op->getResults()) {
+      if (learns && isFloat(result))
+        trainable.insert(result);
+      if (followsData)
+        activations.insert(result);
+    }
+  }
+
+  Phase phaseOfGradient(Value value) const {
+    return activations.contains(value) ? Phase::InputGradient : Phase::WeightGradient;
+  }
+
+  void contribute(Value value, Value gradient) {
+    if (!gradient || !trainable.contains(value))
+      return;
+    if (value.getDefiningOp<WeightOp>())
+      accumulators[value].push_back(b.make<AccumulateOp>(gradient));
+    else
+      contributions[value].push_back(gradient);
+  }
+
+  Value total(ArrayRef<Value> terms) {
+    Value sum = terms.front();
+    for (Value term : terms.drop_front())
+      sum = b.add(sum, term);
+    return sum;
+  }
+
+  LogicalResult visit(Operation *op) {
+    auto needsGradient = [&](Value result) { return contributions.contains(result); };
+    if (llvm::none_of(op->getResults(), needsGradient))
+      return success();
+    auto rule = dyn_cast<Differentiable>(op);
+    if (!rule || llvm::any_of(op->getResults().drop_front(), needsGradient))
+      return op->emitOpError("has no gradient rule, and the loss depends on it");
+    b.phase = phaseOfGradient(op->getResult(0));
+    Value gradient = total(contributions[op->getResult(0)]);
+    // Later operands first: those are usually weights, whose gradients then free `gradient` early.
+    for (OpOperand &operand : llvm::reverse(op->getOpOperands())) {
+      if (!trainable.contains(operand.get()))
+        continue;
+      b.phase = phaseOfGradient(operand.get());
+      contribute(operand.get(), rule.buildGradient(b, operand.getOperandNumber(), gradient));
+    }
+    return success();
+  }
+
+  nn::Builder b;
+  SmallVector<Operation *> forward;
+  /// Floats that depend on a trained weight, and values that depend on the data.
+  DenseSet<Value> trainable, activations;
+  DenseMap<Value, SmallVector<Value, 2>> contributions;
+  llvm::MapVector<Value, SmallVector<Value, 1>> accumulators;
+};
+
+AccumulateOp findSum(ModelOp model, StringRef name) {
+  for (auto output : model.getOps<OutputOp>())
+    if (output.getName() == name)
+      return output.getValue().getDefiningOp<AccumulateOp>();
+  return {};
+}
+
+LogicalResult addBackwardPass(ModelOp model) {
+  AccumulateOp sum = findSum(model, kLossSum), count = findSum(model, kLossCount);
+  if (!sum || !count)
+    return model.emitOpError("has no loss; run --nn-attach-loss first");
+  BackwardBuilder backward(model);
+  if (failed(backward.differentiate(sum.getInput())))
+    return failure();
+  if (!backward.reachesAnyWeight())
+    return emitError(model.getLoc(), "there is nothing to train: the loss depends on no tensor "
+                                     "that is not frozen; name some with --unfreeze");
+  backward.descend(count);
+  eraseDeadOps(*model.getBody());
+  return success();
+}
+
+struct Autodiff : impl::AutodiffPassBase<Autodiff> {
+  void runOnOperation() override {
+    if (getOperation().getSymName() == kTrainModel && failed(addBackwardPass(getOperation())))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace gpipe

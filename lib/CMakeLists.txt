@@ -1,0 +1,38 @@
+find_package(Protobuf REQUIRED CONFIG)
+find_package(ONNX REQUIRED CONFIG)
+
+gpipe_mlir_library(gpipe_import
+  Import/BatchTracking.cpp Import/ElementwiseOps.cpp Import/GraphImporter.cpp Import/Import.cpp
+  Import/IndexingOps.cpp Import/LayerOps.cpp Import/Node.cpp Import/OnnxFile.cpp
+  Import/ReductionOps.cpp Import/ShapeOps.cpp Import/Signature.cpp Import/StoredTensors.cpp
+  LINK gpipe_nn gpipe_formats)
+target_link_libraries(gpipe_import PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
+
+# The solvers are plain C++ over plain structs.
+add_library(gpipe_solvers STATIC
+  Cost/Roofline.cpp Memory/Packing.cpp Partition/Chain.cpp Schedule/Schedule.cpp)
+
+gpipe_tablegen(gpipe_passes_generated "${PROJECT_SOURCE_DIR}/include/gpipe/Passes.td" gpipe
+  Passes.h.inc -gen-pass-decls)
+
+gpipe_mlir_library(gpipe_passes
+  Autodiff/ApplyOptimizer.cpp Autodiff/Autodiff.cpp Autodiff/RecomputeElementwise.cpp
+  Codegen/RowPasses.cpp Codegen/Cpu/EmitObject.cpp Codegen/Cpu/Vectorize.cpp
+  Codegen/Cuda/EmitCuda.cpp Codegen/Cuda/Expressions.cpp
+  Codegen/Host/CText.cpp Codegen/Host/EmitHost.cpp
+  Fusion/Clusters.cpp Fusion/Fuse.cpp Fusion/KernelBuilder.cpp Fusion/Layout.cpp
+  Fusion/LegalizeViews.cpp Fusion/LibraryCalls.cpp Fusion/ScalarOps.cpp
+  Memory/Allocate.cpp Partition/Partition.cpp Partition/Plan.cpp Pipeline.cpp
+  Schedule/OrderTransfers.cpp Schedule/SchedulePass.cpp
+  Transforms/AttachLoss.cpp Transforms/Decompose.cpp Transforms/Recognize.cpp
+  Transforms/SinkTransposes.cpp
+  LINK gpipe_pipe gpipe_solvers MLIRPass MLIRTransforms
+       MLIRArithToLLVM MLIRControlFlowToLLVM MLIRFuncToLLVM MLIRMathToLLVM MLIRMathTransforms
+       MLIRSCFToControlFlow MLIRUBToLLVM MLIRVectorToLLVM
+       MLIRBuiltinToLLVMIRTranslation MLIRLLVMToLLVMIRTranslation MLIRTargetLLVMIRExport)
+
+include(Driver/Toolchain.cmake)
+gpipe_mlir_library(gpipe_driver
+  Driver/Choices.cpp Driver/Driver.cpp Driver/Toolchain.cpp Driver/Translate.cpp
+  Report/Format.cpp Report/Summarize.cpp
+  LINK gpipe_import gpipe_passes MLIRParser ${CMAKE_DL_LIBS})

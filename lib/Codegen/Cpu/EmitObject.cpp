@@ -1,0 +1,178 @@
+// Compiles vectorised kernels through LLVM, with the table through which the runtime finds them.
+
+#include "Codegen/Cpu/Vectorize.h"
+#include "gpipe/Codegen/Emitters.h"
+
+#include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
+#include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
+#include "mlir/Conversion/FuncToLLVM/ConvertFuncToLLVM.h"
+#include "mlir/Conversion/LLVMCommon/ConversionTarget.h"
+#include "mlir/Conversion/LLVMCommon/TypeConverter.h"
+#include "mlir/Conversion/MathToLLVM/MathToLLVM.h"
+#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+#include "mlir/Conversion/UBToLLVM/UBToLLVM.h"
+#include "mlir/Conversion/VectorToLLVM/ConvertVectorToLLVM.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/Transforms/Passes.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Dialect/Vector/Transforms/LoweringPatterns.h"
+#include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Export.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+#include "llvm-c/Transforms/PassBuilder.h"
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/LegacyPassManager.h"
+#include "llvm/MC/TargetRegistry.h"
+#include "llvm/Support/TargetSelect.h"
+#include "llvm/Target/TargetMachine.h"
+#include "llvm/TargetParser/Host.h"
+#include "llvm/TargetParser/SubtargetFeature.h"
+
+using namespace mlir;
+
+namespace gpipe {
+namespace {
+
+/// The loops are vectorised already, so LLVM only has to tidy them. Its full pipeline would take
+/// several times as long.
+constexpr const char *kLlvmPasses = "always-inline,function(early-cse,instcombine<no-verify-"
+                                    "fixpoint>,loop-mssa(licm),simplifycfg),globaldce";
+
+struct KernelFunction {
+  std::string name;
+  int64_t items, elements;
+};
+
+LogicalResult lowerToLlvmDialect(ModuleOp module) {
+  MLIRContext *context = module.getContext();
+  context->loadDialect<cf::ControlFlowDialect, LLVM::LLVMDialect, vector::VectorDialect>();
+  // The rest go to the C library, lane by lane: MLIR's sine and cosine lose digits on large angles.
+  RewritePatternSet expansions(context);
+  populateMathPolynomialApproximationPatterns(expansions, [](StringRef op) {
+    return llvm::is_contained({"math.exp", "math.log", "math.tanh", "math.erf"}, op);
+  });
+  vector::populateVectorBroadcastLoweringPatterns(expansions);
+  if (failed(applyPatternsGreedily(module, std::move(expansions))))
+    return module.emitError("could not expand its mathematical functions");
+
+  LLVMTypeConverter types(context);
+  RewritePatternSet patterns(context);
+  populateSCFToControlFlowConversionPatterns(patterns);
+  arith::populateArithToLLVMConversionPatterns(types, patterns);
+  cf::populateControlFlowToLLVMConversionPatterns(types, patterns);
+  populateFuncToLLVMConversionPatterns(types, patterns);
+  populateMathToLLVMConversionPatterns(types, patterns);
+  populateVectorToLLVMConversionPatterns(types, patterns);
+  ub::populateUBToLLVMConversionPatterns(types, patterns);
+  LLVMConversionTarget target(*context);
+  target.addLegalOp<ModuleOp>();
+  return applyFullConversion(module, target, std::move(patterns));
+}
+
+/// Wraps a kernel as `void(void *const *buffers, int64_t firstItem, int64_t endItem)`.
+llvm::Function *addEntry(llvm::Function *kernel) {
+  llvm::IRBuilder<> b(kernel->getContext());
+  auto *type =
+      llvm::FunctionType::get(b.getVoidTy(), {b.getPtrTy(), b.getInt64Ty(), b.getInt64Ty()}, false);
+  std::string name = kernel->getName().str();
+  kernel->setName(name + ".body");
+  kernel->setLinkage(llvm::GlobalValue::InternalLinkage);
+  kernel->addFnAttr(llvm::Attribute::AlwaysInline);
+
+  auto *entry =
+      llvm::Function::Create(type, llvm::GlobalValue::InternalLinkage, name, kernel->getParent());
+  b.SetInsertPoint(llvm::BasicBlock::Create(b.getContext(), "", entry));
+  SmallVector<llvm::Value *> arguments;
+  for (size_t buffer = 0; buffer + 2 < kernel->arg_size(); ++buffer)
+    arguments.push_back(
+        b.CreateLoad(b.getPtrTy(), b.CreateConstGEP1_64(b.getPtrTy(), entry->getArg(0), buffer)));
+  arguments.append({entry->getArg(1), entry->getArg(2)});
+  b.CreateCall(kernel, arguments);
+  b.CreateRetVoid();
+  return entry;
+}
+
+/// Defines the runtime's `gpipe_cpu_kernels`.
+void addKernelTable(llvm::Module &module, ArrayRef<KernelFunction> kernels) {
+  llvm::IRBuilder<> b(module.getContext());
+  auto *rowType = llvm::StructType::get(b.getPtrTy(), b.getInt64Ty(), b.getInt64Ty());
+  auto rows = llvm::map_to_vector(kernels, [&](const KernelFunction &kernel) {
+    return llvm::ConstantStruct::get(rowType, addEntry(module.getFunction(kernel.name)),
+                                     b.getInt64(kernel.items), b.getInt64(kernel.elements));
+  });
+  auto *tableType = llvm::ArrayType::get(rowType, rows.size());
+  llvm::GlobalVariable *table = module.getOrInsertGlobal("gpipe_cpu_kernels", tableType);
+  table->setConstant(true);
+  table->setInitializer(llvm::ConstantArray::get(tableType, rows));
+}
+
+std::unique_ptr<llvm::TargetMachine> createHostMachine(std::string &error) {
+  llvm::InitializeNativeTarget();
+  llvm::InitializeNativeTargetAsmPrinter();
+  llvm::Triple triple(llvm::sys::getProcessTriple());
+  const llvm::Target *target = llvm::TargetRegistry::lookupTarget(triple, error);
+  if (!target)
+    return nullptr;
+  llvm::SubtargetFeatures features;
+  for (const auto &feature : llvm::sys::getHostCPUFeatures())
+    features.AddFeature(feature.getKey(), feature.getValue());
+  return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
+      triple, llvm::sys::getHostCPUName(), features.getString(), {}, llvm::Reloc::PIC_));
+}
+
+llvm::Error optimize(llvm::Module &module, llvm::TargetMachine &machine) {
+  // Through the C interface, whose header takes no time to compile.
+  LLVMPassBuilderOptionsRef options = LLVMCreatePassBuilderOptions();
+  auto dispose = llvm::make_scope_exit([&] { LLVMDisposePassBuilderOptions(options); });
+  return llvm::unwrap(LLVMRunPasses(llvm::wrap(&module), kLlvmPasses,
+                                    reinterpret_cast<LLVMTargetMachineRef>(&machine), options));
+}
+
+} // namespace
+
+LogicalResult emitCpuObject(ModuleOp module, raw_ostream &os) {
+  SmallVector<KernelFunction> kernels;
+  for (Operation &op : *module.getBody()) {
+    auto items = op.getAttrOfType<IntegerAttr>(kItemsAttribute);
+    auto elements = op.getAttrOfType<IntegerAttr>(kElementsAttribute);
+    if (!isa<func::FuncOp>(op) || !items || !elements)
+      return op.emitOpError("is not a vectorised kernel; run --pipe-vectorize-kernels first");
+    kernels.push_back({cast<func::FuncOp>(op).getName().str(), items.getInt(), elements.getInt()});
+  }
+  if (failed(lowerToLlvmDialect(module)))
+    return failure();
+
+  llvm::LLVMContext context;
+  std::unique_ptr<llvm::Module> lowered = translateModuleToLLVMIR(module, context, "kernels");
+  if (!lowered)
+    return failure();
+  std::string error;
+  std::unique_ptr<llvm::TargetMachine> machine = createHostMachine(error);
+  if (!machine)
+    return emitError(module.getLoc()) << "LLVM cannot compile for this processor: " << error;
+  lowered->setTargetTriple(machine->getTargetTriple());
+  lowered->setDataLayout(machine->createDataLayout());
+  addKernelTable(*lowered, kernels);
+  if (llvm::Error failure = optimize(*lowered, *machine))
+    return emitError(module.getLoc(), llvm::toString(std::move(failure)));
+
+  llvm::buffer_ostream object(os);
+  llvm::legacy::PassManager codegen;
+  if (machine->addPassesToEmitFile(codegen, object, nullptr, llvm::CodeGenFileType::ObjectFile))
+    return emitError(module.getLoc(), "LLVM cannot write object files for this processor");
+  codegen.run(*lowered);
+  return success();
+}
+
+void registerCpuDialects(DialectRegistry &registry) {
+  registry.insert<func::FuncDialect, LLVM::LLVMDialect, scf::SCFDialect, vector::VectorDialect>();
+  registerBuiltinDialectTranslation(registry);
+  registerLLVMDialectTranslation(registry);
+}
+
+} // namespace gpipe

@@ -1,0 +1,329 @@
+// Lowers fused kernels to loops over vectors.
+
+#include "Codegen/Cpu/Vectorize.h"
+
+#include "Codegen/RowPasses.h"
+#include "gpipe/Fusion/ScalarOps.h"
+#include "gpipe/Passes.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace gpipe {
+#define GEN_PASS_DEF_VECTORIZEKERNELSPASS
+#include "gpipe/Passes.h.inc"
+
+namespace {
+
+/// A cache line of floats: one AVX-512 register, or two or four narrower ones. It is the same on
+/// every processor, so that sums have the same order everywhere.
+constexpr int64_t kLanes = 16;
+/// Without a row, an item is up to this many elements of the last axis.
+constexpr int64_t kItemLength = 4096;
+
+using Values = SmallVector<Value>;
+
+/// Every scalar of the body becomes a vector along one axis of the space.
+class KernelVectorizer {
+public:
+  KernelVectorizer(pipe::KernelOp kernel, OpBuilder &module)
+      : kernel(kernel), space(kernel.getSpace()), passes(planRowPasses(kernel)),
+        parallelRank(kernel.getParallelSpace().size()),
+        alongRow(kernel.getRowRank() > 0 && !readsAcrossRows(kernel)),
+        vectorAxis(alongRow ? space.size() - 1 : parallelRank - 1), b(kernel.getLoc(), module),
+        coordinates(space.size()) {}
+
+  void build() {
+    int64_t itemLength = kernel.getRowRank() > 0 ? kLanes : kItemLength;
+    nn::Shape items(kernel.getParallelSpace());
+    if (!alongRow)
+      items.back() = llvm::divideCeilSigned(items.back(), itemLength);
+
+    Block *entry = createFunction(nn::product(items));
+    b.setInsertionPointToStart(entry);
+    for (auto [buffer, pointer] :
+         llvm::zip(kernel.getBody()->getArguments(), entry->getArguments()))
+      vectors[buffer] = pointer;
+    auto range = entry->getArguments().take_back(2);
+    loop(range[0], range[1], 1, {}, [&](Value item, const Values &) {
+      for (size_t axis = parallelRank; axis-- > 0;) {
+        coordinates[axis] = b.create<arith::RemUIOp>(item, index(items[axis]));
+        item = b.create<arith::DivUIOp>(item, index(items[axis]));
+      }
+      if (alongRow)
+        emitPasses();
+      else
+        emitPieceOfAxis(itemLength);
+      return Values();
+    });
+    b.create<func::ReturnOp>();
+  }
+
+private:
+  using LoopBody = function_ref<Values(Value position, const Values &carried)>;
+
+  Block *createFunction(int64_t items) {
+    unsigned buffers = kernel.getBody()->getNumArguments();
+    SmallVector<Type> parameters(buffers, LLVM::LLVMPointerType::get(b.getContext()));
+    parameters.append(2, b.getI64Type());
+    auto function = b.create<func::FuncOp>(kernel.getSymName(), b.getFunctionType(parameters, {}));
+    for (unsigned buffer = 0; buffer < buffers; ++buffer)
+      function.setArgAttr(buffer, LLVM::LLVMDialect::getNoAliasAttrName(), b.getUnitAttr());
+    function->setAttr(kItemsAttribute, b.getI64IntegerAttr(items));
+    function->setAttr(kElementsAttribute, b.getI64IntegerAttr(nn::product(space)));
+    return function.addEntryBlock();
+  }
+
+  //===--- Loops ---===//
+
+  Values loop(Value begin, Value end, int64_t step, const Values &initial, LoopBody body) {
+    auto op = b.create<scf::ForOp>(begin, end, index(step), initial,
+                                   [](OpBuilder &, Location, Value, ValueRange) {});
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPointToStart(op.getBody());
+    b.create<scf::YieldOp>(body(op.getInductionVar(), Values(op.getRegionIterArgs())));
+    return op.getResults();
+  }
+
+  int64_t wholeVectorsEnd() const { return space[vectorAxis] / kLanes * kLanes; }
+
+  /// Runs `body` on the last, partial, vector of the vector axis.
+  Values onTail(const Values &carried, LoopBody body) {
+    SmallVector<bool> active(kLanes);
+    std::fill_n(active.begin(), space[vectorAxis] % kLanes, true);
+    tailMask = b.create<arith::ConstantOp>(b.getBoolVectorAttr(active));
+    Values results = body(index(wholeVectorsEnd()), carried);
+    tailMask = {};
+    return results;
+  }
+
+  /// One item, where vectors run across rows. Its coordinate on that axis counts pieces so far.
+  void emitPieceOfAxis(int64_t length) {
+    auto body = [&](Value position, const Values &) {
+      coordinates[vectorAxis] = position;
+      emitPasses();
+      return Values();
+    };
+    Value begin = b.create<arith::MulIOp>(coordinates[vectorAxis], index(length));
+    Value end = b.create<arith::AddIOp>(begin, index(length));
+    if (wholeVectorsEnd() > 0)
+      loop(begin, b.create<arith::MinSIOp>(end, index(wholeVectorsEnd())), kLanes, {}, body);
+    if (wholeVectorsEnd() == space[vectorAxis])
+      return;
+    auto ifLast = b.create<scf::IfOp>(
+        b.create<arith::CmpIOp>(arith::CmpIPredicate::sge, end, index(space[vectorAxis])), false);
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPointToStart(ifLast.thenBlock());
+    onTail({}, body);
+  }
+
+  /// Visits the row from `axis` inward, and returns the partial results of the pass's reductions.
+  Values sweepRow(size_t axis, const RowPass &pass, Values partials) {
+    if (axis == space.size())
+      return emitElement(pass, std::move(partials));
+    auto body = [&](Value position, const Values &carried) {
+      coordinates[axis] = position;
+      return sweepRow(axis + 1, pass, carried);
+    };
+    if (axis != vectorAxis)
+      return loop(index(0), index(space[axis]), 1, partials, body);
+    if (wholeVectorsEnd() > 0)
+      partials = loop(index(0), index(wholeVectorsEnd()), kLanes, partials, body);
+    return wholeVectorsEnd() < space[axis] ? onTail(partials, body) : partials;
+  }
+
+  void emitPasses() {
+    for (const RowPass &pass : passes) {
+      for (Operation *op : pass.once)
+        emit(op);
+      if (pass.each.empty())
+        continue;
+      SmallVector<pipe::ReduceOp> reductions;
+      Values identities;
+      for (Operation *op : pass.each)
+        if (auto reduce = dyn_cast<pipe::ReduceOp>(op)) {
+          reductions.push_back(reduce);
+          identities.push_back(buildConstant(b, vectorOf(reduce.getType()),
+                                             nn::identityOf(reduce.getKind(), reduce.getType())));
+        }
+      for (auto [reduce, partial] : llvm::zip(reductions, sweepRow(parallelRank, pass, identities)))
+        vectors[reduce] = alongRow ? combineLanes(reduce.getKind(), partial) : partial;
+    }
+  }
+
+  Values emitElement(const RowPass &pass, Values partials) {
+    Value *partial = partials.begin();
+    for (Operation *op : pass.each) {
+      auto reduce = dyn_cast<pipe::ReduceOp>(op);
+      if (!reduce) {
+        emit(op);
+        continue;
+      }
+      Value next =
+          buildBinary(b, nn::combinerOf(reduce.getKind()), *partial, vectors.at(reduce.getInput()));
+      *partial = tailMask ? b.create<arith::SelectOp>(tailMask, next, *partial) : next;
+      ++partial;
+    }
+    return partials;
+  }
+
+  /// Leaves the combination of all lanes in each of them.
+  Value combineLanes(nn::Reduction kind, Value lanes) {
+    for (int64_t distance = kLanes / 2; distance > 0; distance /= 2) {
+      auto partners =
+          llvm::map_to_vector(llvm::seq(kLanes), [&](int64_t lane) { return lane ^ distance; });
+      lanes = buildBinary(b, nn::combinerOf(kind), lanes,
+                          b.create<vector::ShuffleOp>(lanes, lanes, partners));
+    }
+    return lanes;
+  }
+
+  //===--- Ops ---===//
+
+  void emit(Operation *op) {
+    if (auto store = dyn_cast<pipe::StoreOp>(op))
+      return emitStore(store);
+    VectorType type = vectorOf(op->getResult(0).getType());
+    vectors[op->getResult(0)] =
+        TypeSwitch<Operation *, Value>(op)
+            .Case([&](pipe::LoadOp load) { return emitLoad(load); })
+            .Case([&](pipe::IndexOp position) { return laneOffsets(position.getAccess(), type); })
+            .Case([&](arith::ConstantOp constant) {
+              return b.create<arith::ConstantOp>(
+                  DenseElementsAttr::get(type, Attribute(constant.getValue())));
+            })
+            .Default([&](Operation *scalar) {
+              Operation *wide = b.clone(*scalar);
+              wide->setOperands(llvm::map_to_vector(scalar->getOperands(),
+                                                    [&](Value x) { return vectors.at(x); }));
+              wide->getResult(0).setType(type);
+              return wide->getResult(0);
+            });
+  }
+
+  Value emitLoad(pipe::LoadOp load) {
+    Type element = storedType(load.getType());
+    VectorType type = vectorOf(element);
+    auto alignment = static_cast<uint32_t>(nn::bytesOf(element));
+    int64_t stride = load.getAccess().getStrides()[vectorAxis];
+    Value mask = load.getGuard() ? vectors.at(load.getGuard()) : tailMask;
+    if (load.getGuard() && tailMask)
+      mask = b.create<arith::AndIOp>(mask, tailMask);
+
+    Value loaded, zeros = buildConstant(b, type, {});
+    if (stride == 0 && !load.getGuard())
+      loaded = b.create<vector::BroadcastOp>(
+          type, b.create<LLVM::LoadOp>(element, firstLane(load), alignment));
+    else if (stride == 1 && !mask)
+      loaded = b.create<LLVM::LoadOp>(type, firstLane(load), alignment);
+    else if (stride == 1)
+      loaded = b.create<LLVM::MaskedLoadOp>(type, firstLane(load), mask, zeros, alignment, false);
+    else
+      loaded = b.create<LLVM::masked_gather>(type, allLanes(load), mask ? mask : allTrue(), zeros,
+                                             alignment);
+    return load.getType() == element
+               ? loaded
+               : b.create<arith::CmpIOp>(arith::CmpIPredicate::ne, loaded, zeros);
+  }
+
+  void emitStore(pipe::StoreOp store) {
+    Type element = storedType(store.getValue().getType());
+    auto alignment = static_cast<uint32_t>(nn::bytesOf(element));
+    int64_t stride = store.getAccess().getStrides()[vectorAxis];
+    Value value = vectors.at(store.getValue());
+    if (element != store.getValue().getType())
+      value = b.create<arith::ExtUIOp>(vectorOf(element), value);
+
+    if (stride == 0)
+      b.create<LLVM::StoreOp>(b.create<vector::ExtractOp>(value, 0), firstLane(store), alignment);
+    else if (stride == 1 && !tailMask)
+      b.create<LLVM::StoreOp>(value, firstLane(store), alignment);
+    else if (stride == 1)
+      b.create<LLVM::MaskedStoreOp>(value, firstLane(store), tailMask, alignment);
+    else
+      b.create<LLVM::masked_scatter>(value, allLanes(store), tailMask ? tailMask : allTrue(),
+                                     alignment);
+  }
+
+  //===--- Addresses ---===//
+
+  Value firstOffset(pipe::AccessAttr access) {
+    Value offset = index(access.getOffset());
+    for (auto [coordinate, stride] : llvm::zip(coordinates, access.getStrides()))
+      if (stride != 0)
+        offset =
+            b.create<arith::AddIOp>(offset, b.create<arith::MulIOp>(coordinate, index(stride)));
+    return offset;
+  }
+
+  Value laneSteps(pipe::AccessAttr access, VectorType type) {
+    auto steps = llvm::map_to_vector(llvm::seq(kLanes), [&](int64_t lane) {
+      return APInt(64, lane * access.getStrides()[vectorAxis], true)
+          .trunc(type.getElementTypeBitWidth());
+    });
+    return b.create<arith::ConstantOp>(DenseElementsAttr::get(type, steps));
+  }
+
+  Value laneOffsets(pipe::AccessAttr access, VectorType type) {
+    Value first = firstOffset(access);
+    if (first.getType() != type.getElementType())
+      first = b.create<arith::TruncIOp>(type.getElementType(), first);
+    return b.create<arith::AddIOp>(b.create<vector::BroadcastOp>(type, first),
+                                   laneSteps(access, type));
+  }
+
+  template <typename Op>
+  Value firstLane(Op op) {
+    Value buffer = vectors.at(op.getBuffer());
+    return b.create<LLVM::GEPOp>(buffer.getType(),
+                                 storedType(op.getBuffer().getType().getElementType()), buffer,
+                                 ValueRange(firstOffset(op.getAccess())));
+  }
+
+  template <typename Op>
+  Value allLanes(Op op) {
+    Value first = firstLane(op);
+    return b.create<LLVM::GEPOp>(vectorOf(first.getType()),
+                                 storedType(op.getBuffer().getType().getElementType()), first,
+                                 ValueRange(laneSteps(op.getAccess(), vectorOf(b.getI64Type()))));
+  }
+
+  static VectorType vectorOf(Type element) { return VectorType::get(kLanes, element); }
+  Type storedType(Type element) { return element.isInteger(1) ? b.getI8Type() : element; }
+  Value index(int64_t value) { return buildConstant(b, b.getI64Type(), {value}); }
+  Value allTrue() { return buildConstant(b, vectorOf(b.getI1Type()), {1}); }
+
+  pipe::KernelOp kernel;
+  ArrayRef<int64_t> space;
+  SmallVector<RowPass, 4> passes;
+  size_t parallelRank;
+  bool alongRow;
+  size_t vectorAxis;
+  ImplicitLocOpBuilder b;
+  /// Of the first lane.
+  Values coordinates;
+  Value tailMask;
+  DenseMap<Value, Value> vectors;
+};
+
+struct VectorizeKernels : impl::VectorizeKernelsPassBase<VectorizeKernels> {
+  void runOnOperation() override {
+    Block &body = *getOperation().getBody();
+    OpBuilder builder(&getContext());
+    for (Operation &op : llvm::make_early_inc_range(body)) {
+      builder.setInsertionPoint(&op);
+      if (auto kernel = dyn_cast<pipe::KernelOp>(op))
+        KernelVectorizer(kernel, builder).build();
+      op.erase();
+    }
+  }
+};
+
+} // namespace
+} // namespace gpipe

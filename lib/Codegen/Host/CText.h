@@ -1,0 +1,23 @@
+// Spells values in C, for the tables of the runtime's `program.h`.
+
+#pragma once
+
+#include "llvm/ADT/ArrayRef.h"
+#include "llvm/ADT/StringRef.h"
+
+#include <string>
+
+namespace gpipe {
+
+/// A literal that holds any bytes, and is safe inside a `//` comment too.
+std::string cString(llvm::StringRef bytes);
+
+/// As in "1, 2, 3".
+std::string cNumbers(llvm::ArrayRef<int64_t> numbers);
+
+/// A `GPIPE_LIST` of `type`, with an item a line.
+std::string cList(llvm::StringRef type, llvm::ArrayRef<std::string> items);
+/// A `GPIPE_LIST` of `gpipe_int`, on one line.
+std::string cList(llvm::ArrayRef<int64_t> numbers);
+
+} // namespace gpipe

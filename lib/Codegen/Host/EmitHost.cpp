@@ -1,0 +1,265 @@
+// Prints each stage as a C function of launches, and all else as the runtime's constant tables.
+
+#include "Codegen/Host/CText.h"
+#include "gpipe/Codegen/Emitters.h"
+#include "nn/Numbers.h"
+#include "pipe/Pipe.h"
+
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/SetVector.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
+#include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using llvm::formatv;
+
+namespace gpipe {
+namespace {
+
+using Items = SmallVector<std::string, 0>;
+using RoutineNumbers = llvm::StringMap<int64_t>;
+
+std::string enumerator(StringRef name) { return "GPIPE_" + name.upper(); }
+
+std::string describeTensor(StringRef name, Type element, ArrayRef<int64_t> shape) {
+  char kind = element.isInteger(1) ? 'b' : 'i';
+  return formatv("{{{0}, '{1}', {2}, {3}}", cString(name), isa<FloatType>(element) ? 'f' : kind,
+                 nn::bytesOf(element), cList(shape));
+}
+
+int64_t axisOrNone(IntegerAttr axis) { return axis ? axis.getInt() : -1; }
+
+/// In memory's form, with a byte for each boolean and a splat written out.
+std::string contentsOf(nn::ConstantOp constant) {
+  SmallVector<nn::Number> numbers = nn::toNumbers(cast<DenseElementsAttr>(constant.getValue()));
+  std::string bytes;
+  for (int64_t index = 0; index < nn::sizeOf(constant); ++index) {
+    const nn::Number &number = numbers[index % std::ssize(numbers)];
+    const void *element =
+        nn::isFloat(constant) ? static_cast<const void *>(&number.real) : &number.integer;
+    bytes.append(static_cast<const char *>(element), nn::bytesOf(nn::elementOf(constant)));
+  }
+  return bytes;
+}
+
+std::string describeResident(Value tensor, int64_t offset) {
+  if (auto constant = tensor.getDefiningOp<nn::ConstantOp>())
+    return formatv("{{{0}, GPIPE_CONSTANT, {1}, .contents = {2}}",
+                   describeTensor("", nn::elementOf(tensor), nn::shapeOf(tensor)), offset,
+                   cString(contentsOf(constant)));
+  auto weight = tensor.getDefiningOp<nn::WeightOp>();
+  return formatv("{{{0}, {1}, {2}, .permutation = {3}}",
+                 describeTensor(weight.getName(), nn::elementOf(tensor), nn::shapeOf(tensor)),
+                 enumerator(stringifyEnum(weight.getRole())), offset,
+                 cList(weight.getPermutation().value_or(ArrayRef<int64_t>())));
+}
+
+std::string describeLibraryCall(pipe::LibraryOp call) {
+  StringRef member = llvm::StringSwitch<StringRef>(call.getFunction())
+                         .Case("matmul", "matmul")
+                         .Cases("gather", "scatter_add", "lookup")
+                         .Default("window");
+  auto fields = llvm::map_range(call.getParameters(), [](NamedAttribute parameter) {
+    std::string value = TypeSwitch<Attribute, std::string>(parameter.getValue())
+                            .Case([](IntegerAttr number) { return llvm::itostr(number.getInt()); })
+                            .Case([](DenseI64ArrayAttr list) { return "{" + cNumbers(list) + "}"; })
+                            .Case([](StringAttr text) { return cString(text); });
+    return formatv(".{0} = {1}", parameter.getName().strref(), value).str();
+  });
+  return formatv("{{{0}, .{1} = {{{2}}}", enumerator(call.getFunction()), member,
+                 llvm::join(fields, ", "));
+}
+
+std::string addressOf(Value buffer) {
+  pipe::Slot slot = pipe::slotOf(buffer).value();
+  return formatv("frame[{0}] + {1}", slot.frame, slot.offset);
+}
+
+/// Prints a program's stage functions, and gathers its tables on the way.
+class ProgramPrinter {
+public:
+  ProgramPrinter(pipe::ProgramOp program, size_t number, const RoutineNumbers &routineNumbers,
+                 raw_ostream &os)
+      : program(program), index(program), routineNumbers(routineNumbers), os(os) {
+    bool isPlain = llvm::all_of(program.getSymName(), llvm::isAlpha);
+    prefix = isPlain ? program.getSymName().str() : formatv("program{0}", number).str();
+  }
+
+  /// Returns the program's `gpipe_pipeline`.
+  std::string print() {
+    Items ranks;
+    for (pipe::RankOp rank : index.ranks)
+      ranks.push_back(printRank(rank));
+    return formatv("{{{0}, .batch = {1}, .micro_batch_size = {2}, .micro_batches = {3},\n"
+                   " .inputs = {4},\n .outputs = {5},\n .ranks = {6}}",
+                   cString(program.getSymName()), program.getBatch().value_or(1),
+                   program.getMicroBatchSize(), program.getMicroBatches(),
+                   cList("gpipe_port", inputs), cList("gpipe_port", outputs),
+                   cList("gpipe_rank", ranks));
+  }
+
+private:
+  struct RankTables {
+    Items stages, transfers;
+    /// By offset, since a rank's stages share them.
+    llvm::MapVector<int64_t, std::string> residents;
+    llvm::SetVector<int64_t> routines;
+    DenseMap<pipe::StageKind, size_t> stageNumbers;
+    DenseMap<int, size_t> transferNumbers;
+  };
+
+  std::string printRank(pipe::RankOp rank) {
+    RankTables tables;
+    for (auto stage : program.getOps<pipe::StageOp>())
+      if (stage.getRank() == rank.getRank())
+        printStage(stage, tables);
+    for (pipe::TransferOp transfer : index.transfers)
+      if (transfer.getSource() == rank.getRank() || transfer.getTarget() == rank.getRank())
+        addTransfer(transfer, transfer.getSource() == rank.getRank(), tables);
+
+    Items actions;
+    for (Operation &action : *rank.getBody()) {
+      auto add = [&](size_t subject, int microBatch) {
+        actions.push_back(formatv("{{{0}, {1}, {2}}", enumerator(action.getName().stripDialect()),
+                                  subject, microBatch));
+      };
+      TypeSwitch<Operation *>(&action)
+          .Case([&](pipe::RunOp run) {
+            add(tables.stageNumbers.at(run.getKind()), run.getMicroBatch());
+          })
+          .Case<pipe::PostOp, pipe::WaitOp>([&](auto op) {
+            add(tables.transferNumbers.at(op.getTransfer()), op.getMicroBatch());
+          });
+    }
+
+    auto frames = llvm::to_vector(rank.getFramesAttr().getValues<int64_t>());
+    return formatv("{{.arena_bytes = {0}, .sums_offset = {1}, .sums_bytes = {2},\n .frames = {3},\n"
+                   " .residents = {4},\n .routines = {5},\n .stages = {6},\n .transfers = {7},\n"
+                   " .actions = {8}}",
+                   rank.getArenaBytesAttr().getInt(), frames[pipe::kSumFrame],
+                   rank.getSumBytes().value_or(0), cList(frames),
+                   cList("gpipe_resident", Items(llvm::make_second_range(tables.residents))),
+                   cList(tables.routines.getArrayRef()), cList("gpipe_stage", tables.stages),
+                   cList("gpipe_transfer", tables.transfers), cList("gpipe_action", actions));
+  }
+
+  static void addTransfer(pipe::TransferOp transfer, bool sends, RankTables &tables) {
+    Items buffers;
+    for (Value buffer :
+         sends ? ValueRange(transfer.getInputs()) : ValueRange(transfer.getResults())) {
+      pipe::Slot slot = pipe::slotOf(buffer).value();
+      buffers.push_back(formatv("{{{0}, {1}, {2}}", slot.frame, slot.offset, nn::bytesOf(buffer)));
+    }
+    tables.transferNumbers[transfer.getId()] = tables.transfers.size();
+    tables.transfers.push_back(formatv("{{.sends = {0}, .peer = {1}, .buffers = {2}}", int{sends},
+                                       sends ? transfer.getTarget() : transfer.getSource(),
+                                       cList("gpipe_buffer", buffers)));
+  }
+
+  void printStage(pipe::StageOp stage, RankTables &tables) {
+    tables.stageNumbers[stage.getKind()] = tables.stages.size();
+    tables.stages.push_back(
+        formatv("{0}_{1}_{2}", prefix, stringifyEnum(stage.getKind()), stage.getRank()));
+    os << "static void " << tables.stages.back()
+       << "(gpipe_context *context, char *const *frame) {\n";
+    for (Operation &op : *stage.getBody())
+      TypeSwitch<Operation *>(&op)
+          .Case([&](pipe::LaunchOp launch) { printLaunch(launch, tables); })
+          .Case([&](nn::InputOp input) { printInput(input); })
+          .Case([&](pipe::OutputOp output) { printOutput(output); })
+          .Case<nn::WeightOp, nn::ConstantOp>([&](auto resident) {
+            int64_t offset = pipe::slotOf(resident).value().offset;
+            if (nn::sizeOf(resident) > 0 && !tables.residents.contains(offset))
+              tables.residents[offset] = describeResident(resident, offset);
+          });
+    os << "}\n\n";
+  }
+
+  void printLaunch(pipe::LaunchOp launch, RankTables &tables) {
+    SmallVector<StringRef> nodes = nn::nodeNames(launch.getLoc());
+    if (!nodes.empty())
+      os << "  // " << llvm::join(llvm::map_range(nodes, cString), ", ") << "\n";
+    Items buffers(llvm::map_range(launch.getInputs(), addressOf));
+    llvm::append_range(buffers, llvm::map_range(launch.getResults(), addressOf));
+    tables.routines.insert(routineNumbers.at(launch.getRoutine()));
+    os << formatv("  gpipe_launch(context, {0}, (void *[]){{{1}});\n", launch.getRoutine(),
+                  llvm::join(buffers, ", "));
+  }
+
+  void printInput(nn::InputOp input) {
+    std::string port =
+        formatv("{{{0}, .batch_axis = {1}, .source = {2}, .classes = {3}}",
+                describeTensor(input.getName(), nn::elementOf(input), nn::shapeOf(input)),
+                axisOrNone(input.getBatchAxisAttr()), enumerator(stringifyEnum(input.getSource())),
+                input.getClasses().value_or(0));
+    size_t number = llvm::find(inputs, port) - inputs.begin();
+    if (number == inputs.size())
+      inputs.push_back(port);
+    os << formatv("  gpipe_read_input(context, {0}, {1});\n", number, addressOf(input));
+  }
+
+  void printOutput(pipe::OutputOp output) {
+    os << formatv("  gpipe_write_output(context, {0}, {1});\n", outputs.size(),
+                  addressOf(output.getValue()));
+    outputs.push_back(formatv(
+        "{{{0}, .batch_axis = {1}}",
+        describeTensor(output.getName(), nn::elementOf(output.getValue()), output.getShape()),
+        axisOrNone(output.getBatchAxisAttr())));
+  }
+
+  pipe::ProgramOp program;
+  pipe::ProgramIndex index;
+  const RoutineNumbers &routineNumbers;
+  raw_ostream &os;
+  std::string prefix;
+  Items inputs, outputs;
+};
+
+LogicalResult checkAllocated(ModuleOp module) {
+  WalkResult walk = module.walk<WalkOrder::PreOrder>([](Operation *op) -> WalkResult {
+    auto program = dyn_cast<pipe::ProgramOp>(op);
+    auto rank = dyn_cast<pipe::RankOp>(op);
+    if (isa<nn::ModelOp>(op) || (program && program.getOps<pipe::RankOp>().empty()) ||
+        (rank && (!rank.getFrames() || !rank.getArenaBytes())) ||
+        (isa_and_present<pipe::ProgramOp, pipe::StageOp>(op->getParentOp()) &&
+         !llvm::all_of(op->getResults(), [](Value x) { return pipe::slotOf(x).has_value(); })))
+      return op->emitOpError("is not ready to emit; run --gpipe-pipeline first");
+    return WalkResult::advance();
+  });
+  return failure(walk.wasInterrupted());
+}
+
+} // namespace
+
+LogicalResult emitHost(ModuleOp module, StringRef description, raw_ostream &os) {
+  if (failed(checkAllocated(module)))
+    return failure();
+  os << "// Generated by gpipe.\n\n#include \"gpipe/program.h\"\n\nenum {\n";
+  RoutineNumbers routineNumbers;
+  Items routines, pipelines;
+  int kernels = 0;
+  for (auto routine : module.getOps<pipe::Routine>()) {
+    StringRef name = SymbolTable::getSymbolName(routine);
+    os << "  " << name << ",\n";
+    routineNumbers[name] = std::ssize(routines);
+    auto call = dyn_cast<pipe::LibraryOp>(*routine);
+    routines.push_back(call ? describeLibraryCall(call)
+                            : formatv("{{GPIPE_KERNEL, .kernel = {0}}", kernels++).str());
+  }
+  os << "  routine_count\n};\n\n";
+
+  for (auto program : module.getOps<pipe::ProgramOp>())
+    pipelines.push_back(ProgramPrinter(program, pipelines.size(), routineNumbers, os).print());
+
+  auto mixer = module->getAttrOfType<StringAttr>(nn::kSampleMixer);
+  os << formatv("static const gpipe_program program = {{\n.routines = {0},\n.pipelines = {1},\n"
+                ".sample_mixer = {2},\n.description = {3}};\n\n",
+                cList("gpipe_routine", routines), cList("gpipe_pipeline", pipelines),
+                cString(mixer ? mixer.getValue() : ""), cString(description));
+  os << "int main(int argc, char **argv) { return gpipe_main(&program, argc, argv); }\n";
+  return success();
+}
+
+} // namespace gpipe

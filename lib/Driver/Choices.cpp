@@ -1,0 +1,94 @@
+#include "Driver/Choices.h"
+
+#include "formats/Error.h"
+
+#include "llvm/Support/MathExtras.h"
+#include "llvm/Support/Threading.h"
+
+#include <algorithm>
+#include <dlfcn.h>
+
+namespace gpipe {
+namespace {
+
+constexpr int64_t kDefaultBatch = 8;
+/// Keeps the bubble under a fifth of the step.
+constexpr int64_t kMicroBatchesForStage = 4;
+/// Further cores go to the stages' thread teams, which have no bubble.
+constexpr int kMostDefaultCpuStages = 2;
+
+/// Asks the driver, if there is one, so that CUDA_VISIBLE_DEVICES counts.
+int countGpus() {
+  void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  if (!driver)
+    return 0;
+  auto initialize = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
+  auto getCount = reinterpret_cast<int (*)(int *)>(dlsym(driver, "cuDeviceGetCount"));
+  int count = 0;
+  return initialize && getCount && initialize(0) == 0 && getCount(&count) == 0 ? count : 0;
+}
+
+Target chooseTarget(const std::string &name) {
+  if (name == "cuda-emulated")
+    return Target::CudaEmulated;
+  return name == "cuda" || (name.empty() && countGpus() > 0) ? Target::Cuda : Target::Cpu;
+}
+
+int countDevices(Target target) {
+  if (target == Target::Cuda)
+    return std::max(countGpus(), 1);
+  return std::min<int>(llvm::hardware_concurrency().compute_thread_count(), kMostDefaultCpuStages);
+}
+
+int64_t chooseBatch(const CompileOptions &options, const Signature &signature) {
+  if (options.batch > 0 && signature.boundBatch.value_or(options.batch) != options.batch)
+    throw UsageError("--batch and --dim give the batch different sizes");
+  if (signature.boundBatch == 0)
+    throw UsageError("--dim gives the batch a size of 0");
+  if (options.batch > 0)
+    return options.batch;
+  int64_t pieces = std::max<int64_t>(options.microBatches, 1);
+  return signature.fixedBatch.value_or(
+      signature.boundBatch.value_or(llvm::divideCeilSigned(kDefaultBatch, pieces) * pieces));
+}
+
+/// A graph with a fixed batch can only be run as it is, once for each micro-batch.
+void checkFixedBatch(const CompileOptions &options, const Signature &signature, int64_t batch,
+                     int64_t fixed) {
+  if (batch != fixed && std::ranges::none_of(signature.inputs, [](const BoundInput &x) {
+        return x.batchAxis.has_value();
+      }))
+    throw Error("the model's inputs have no batch axis in common, so --batch cannot change them");
+  if (options.microBatches > 0 && options.microBatches != llvm::divideCeilSigned(batch, fixed))
+    throw Error("the model was exported with a fixed batch of ", fixed,
+                ", which cannot be split; use --batch ", fixed * options.microBatches,
+                ", or export it with a dynamic batch axis");
+}
+
+} // namespace
+
+Choices choose(const CompileOptions &options, const Signature &signature, bool splits) {
+  Choices choices{chooseTarget(options.target), options.stages, chooseBatch(options, signature)};
+  if (choices.stages == 0)
+    choices.stages = countDevices(choices.target);
+
+  if (signature.fixedBatch) {
+    checkFixedBatch(options, signature, choices.batch, *signature.fixedBatch);
+    choices.microBatchSize = *signature.fixedBatch;
+  } else {
+    if (options.microBatches > choices.batch)
+      throw UsageError("a batch of ", choices.batch, " cannot make ", options.microBatches,
+                       " micro-batches");
+    int64_t pieces = splits && choices.stages > 1 ? kMicroBatchesForStage * choices.stages : 1;
+    choices.microBatchSize = llvm::divideCeilSigned(
+        choices.batch, options.microBatches > 0 ? options.microBatches : pieces);
+  }
+
+  // With one micro-batch, stages take turns. That still spreads a model over GPUs' memory.
+  if (options.stages == 0 && choices.target != Target::Cuda &&
+      choices.microBatchSize >= choices.batch)
+    choices.stages = 1;
+  return choices;
+}
+
+} // namespace gpipe

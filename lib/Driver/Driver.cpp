@@ -1,0 +1,161 @@
+#include "gpipe/Driver/Driver.h"
+
+#include "Driver/Toolchain.h"
+#include "formats/Error.h"
+#include "formats/Safetensors.h"
+#include "gpipe/Codegen/Emitters.h"
+#include "gpipe/Import/Import.h"
+#include "gpipe/Passes.h"
+#include "gpipe/Report/Plan.h"
+
+#include "mlir/Pass/PassManager.h"
+
+#include <set>
+
+using namespace mlir;
+
+namespace gpipe {
+namespace {
+
+/// A model, from its file through the whole pipeline. Diagnostics become exceptions here.
+class PlannedModel {
+public:
+  explicit PlannedModel(const CompileOptions &options)
+      : file(options.model), context(allDialects(), MLIRContext::Threading::DISABLED),
+        keepFirstError(&context, [this](Diagnostic &diagnostic) { note(diagnostic); }) {
+    import(options);
+    PassManager passes(&context);
+    buildPipeline(passes, {.loss = options.loss,
+                           .optimizer = {options.optimizer},
+                           .plan = {.stages = choices.stages,
+                                    .atMost = options.stages == 0,
+                                    .device = choices.target == Target::Cpu ? "cpu" : "gpu"},
+                           // 1F1B has GPipe's bubble, and holds fewer micro-batches.
+                           .schedule = {options.schedule == "auto" ? "1f1b" : options.schedule,
+                                        choices.batch}});
+    check(passes.run(*module));
+    summary = summarizePlan(*module);
+  }
+
+  /// The stored tensors that the program reads.
+  std::vector<LazyArray> weights() {
+    std::set<std::string> names;
+    module->walk([&](nn::WeightOp weight) {
+      if (weight.getRole() != nn::WeightRole::OptimizerState)
+        names.insert(weight.getName().str());
+    });
+    std::vector<LazyArray> arrays;
+    arrays.reserve(names.size());
+    for (const std::string &name : names)
+      arrays.push_back({name, file.typeOf(name), [this, name] { return file.read(name).bytes; }});
+    return arrays;
+  }
+
+  /// Consumes the module.
+  void build(const fs::path &program) {
+    std::string host, kernels;
+    llvm::raw_string_ostream hostStream(host), kernelStream(kernels);
+    check(emitHost(*module, formatPlan(summary), hostStream));
+    if (choices.target == Target::Cpu) {
+      PassManager passes(&context);
+      passes.addPass(createVectorizeKernelsPass());
+      check(passes.run(*module));
+      check(emitCpuObject(*module, kernelStream));
+    } else {
+      check(emitCuda(*module, kernelStream));
+    }
+    buildProgram(choices.target, host, kernels, program);
+  }
+
+  OnnxFile file;
+  Choices choices{};
+  PlanSummary summary;
+
+private:
+  void import(const CompileOptions &options) {
+    DimensionBindings bindings = parseDimensionBindings(options.dimensions);
+    std::optional<ArrayFile> example;
+    if (!options.example.empty())
+      example.emplace(options.example);
+    Signature signature = bindInputs(file.inputs(), bindings, example ? &*example : nullptr);
+
+    for (bool splits : {true, false}) {
+      choices = choose(options, signature, splits);
+      module = importOnnx(context, file, signature, choices.microBatchSize,
+                          {options.freeze, options.unfreeze});
+      if (!(*module)->hasAttr(nn::kSampleMixer) || choices.microBatchSize == choices.batch)
+        return;
+    }
+    throw Error("the batch cannot be split, since its samples are not independent at ",
+                (*module)->getAttrOfType<StringAttr>(nn::kSampleMixer).str(), "; use --batch ",
+                signature.fixedBatch.value_or(choices.batch), " --micro-batches 1");
+  }
+
+  void note(Diagnostic &diagnostic) {
+    if (diagnostic.getSeverity() != DiagnosticSeverity::Error || !firstError.empty())
+      return;
+    SmallVector<StringRef> nodes = nn::nodeNames(diagnostic.getLocation());
+    firstError = (nodes.empty() ? "" : "node " + quote(nodes.back()) + ": ") + diagnostic.str();
+  }
+
+  void check(LogicalResult result) const {
+    if (failed(result))
+      throw Error(firstError);
+  }
+
+  MLIRContext context;
+  std::string firstError;
+  ScopedDiagnosticHandler keepFirstError;
+  OwningOpRef<ModuleOp> module;
+};
+
+void refuseToOverwriteInputs(const CompileOptions &options, const fs::path &output) {
+  for (const fs::path &input : {options.model, options.example})
+    if (std::error_code ignored; fs::equivalent(input, output, ignored))
+      throw UsageError("writing ", quote(output.string()),
+                       " would destroy an input; choose another name");
+}
+
+/// The plan's file, if one is asked for, written but not yet committed.
+std::unique_ptr<OutputFile> stagePlan(const CompileOptions &options, const PlanSummary &summary) {
+  if (options.plan.empty())
+    return nullptr;
+  refuseToOverwriteInputs(options, options.plan);
+  auto file = std::make_unique<OutputFile>(options.plan);
+  file->append(formatPlanAsJson(summary));
+  return file;
+}
+
+} // namespace
+
+void planModel(const CompileOptions &options, std::ostream &out) {
+  PlannedModel model(options);
+  if (std::unique_ptr<OutputFile> plan = stagePlan(options, model.summary))
+    plan->commit();
+  out << formatPlan(model.summary);
+}
+
+void compileModel(const CompileOptions &options, std::ostream &out) {
+  PlannedModel model(options);
+  checkTargetIsBuilt(model.choices.target);
+  fs::path programPath = options.output.empty() ? options.model.stem() : options.output;
+  fs::path weightsPath = programPath.string() + ".weights";
+  refuseToOverwriteInputs(options, programPath);
+  refuseToOverwriteInputs(options, weightsPath);
+
+  PendingPath program(programPath);
+  std::unique_ptr<OutputFile> plan = stagePlan(options, model.summary);
+  OutputFile weights(weightsPath);
+  writeSafetensors(weights, model.weights());
+  out << formatPlan(model.summary) << std::flush;
+  model.build(program.path());
+
+  weights.commit();
+  program.commit();
+  if (plan)
+    plan->commit();
+  out << "\nWrote " << quote(programPath.string()) << " and " << quote(weightsPath.string())
+      << ".\n";
+}
+
+} // namespace gpipe

@@ -1,0 +1,42 @@
+# Records how gpipe-compile builds a program for each target, in ToolchainCommands.h.
+
+find_package(dnnl 3 REQUIRED CONFIG)
+find_package(ZLIB REQUIRED)
+
+# libraries(VARIABLE STATIC target... SHARED file...): a target's link flags, with their rpaths.
+function(libraries variable)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "STATIC;SHARED")
+  set(flags -Wl,--start-group)
+  foreach(target IN LISTS ARG_STATIC ITEMS gpipe_runtime_core gpipe_formats)
+    list(APPEND flags "$<TARGET_FILE:${target}>")
+    add_dependencies(gpipe_runtimes ${target})
+  endforeach()
+  list(APPEND flags -Wl,--end-group)
+  # zlib first: its folder has the C++ library that the compiler came with.
+  foreach(file IN ITEMS "$<TARGET_FILE:ZLIB::ZLIB>" ${ARG_SHARED})
+    list(APPEND flags "${file}" -Xlinker -rpath -Xlinker "$<PATH:GET_PARENT_PATH,${file}>")
+  endforeach()
+  set(${variable} ${flags} -pthread PARENT_SCOPE)
+endfunction()
+add_custom_target(gpipe_runtimes)
+
+set(runtime_headers "${PROJECT_SOURCE_DIR}/runtime/include")
+# Host code only makes calls, so optimising it would gain nothing. The runtime's errors cross it.
+set(compile_host "${CMAKE_C_COMPILER}" -std=c11 -O0 -fexceptions -fPIC "-I${runtime_headers}")
+libraries(cpu_libraries STATIC gpipe_runtime_cpu SHARED "$<TARGET_FILE:DNNL::dnnl>")
+list(APPEND cpu_libraries -fopenmp)
+
+if(GPIPE_HAS_CUDA)
+  set(compile_cuda ${GPIPE_NVCC_COMMAND} "-I${runtime_headers}")
+  libraries(cuda_libraries STATIC gpipe_runtime_cuda gpipe_runtime_cuda_kernels SHARED ${GPIPE_CUDA_LIBRARIES})
+
+  list(TRANSFORM GPIPE_CUDA_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE cuda_headers)
+  list(REMOVE_DUPLICATES cuda_headers)
+  set(compile_emulated "${CMAKE_CXX_COMPILER}" -std=c++20 -O1 -fPIC "-I${runtime_headers}" ${cuda_headers}
+    -include gpipe/emulated.h -x c++)
+  libraries(emulated_libraries STATIC gpipe_runtime_cuda gpipe_emulator)
+endif()
+
+file(READ "${CMAKE_CURRENT_LIST_DIR}/ToolchainCommands.h.in" header)
+string(CONFIGURE "${header}" header @ONLY)
+file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/generated/gpipe/ToolchainCommands.h" CONTENT "${header}")

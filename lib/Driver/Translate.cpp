@@ -1,0 +1,64 @@
+#include "gpipe/Driver/Translate.h"
+
+#include "formats/Error.h"
+#include "gpipe/Codegen/Emitters.h"
+#include "gpipe/Import/Import.h"
+#include "gpipe/Passes.h"
+
+#include "mlir/Parser/Parser.h"
+#include "llvm/Support/SourceMgr.h"
+
+using namespace mlir;
+
+namespace gpipe {
+namespace {
+
+void import(MLIRContext &context, const TranslateOptions &options, raw_ostream &os) {
+  if (options.input == "-")
+    throw UsageError("--import-onnx needs the model's path, to find its external data");
+  OnnxFile file(options.input);
+  Signature signature = bindInputs(file.inputs(), parseDimensionBindings(options.dimensions));
+  int64_t batch =
+      signature.fixedBatch.value_or(signature.boundBatch.value_or(options.microBatchSize));
+  importOnnx(context, file, signature, batch)
+      ->print(os, OpPrintingFlags().enableDebugInfo(options.printLocations));
+}
+
+void emit(MLIRContext &context, const TranslateOptions &options, raw_ostream &os) {
+  auto text = llvm::MemoryBuffer::getFileOrSTDIN(options.input);
+  if (!text)
+    throw Error("cannot read ", quote(options.input), ": ", text.getError().message());
+  llvm::SourceMgr sources;
+  sources.AddNewSourceBuffer(std::move(*text), SMLoc());
+  SourceMgrDiagnosticHandler printDiagnostics(sources, &context);
+  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
+  auto emitModule = [&] {
+    if (options.translation == Translation::EmitHost)
+      return emitHost(*module, /*description=*/"", os);
+    return options.translation == Translation::EmitCuda ? emitCuda(*module, os)
+                                                        : emitCpuObject(*module, os);
+  };
+  if (!module || failed(emitModule()))
+    throw Error("the IR cannot be translated");
+}
+
+} // namespace
+
+void translate(const TranslateOptions &options) {
+  MLIRContext context(allDialects(), MLIRContext::Threading::DISABLED);
+  std::string result;
+  llvm::raw_string_ostream os(result);
+  if (options.translation == Translation::ListOnnxOps)
+    printSupportedOps(os);
+  else if (options.translation == Translation::ImportOnnx)
+    import(context, options, os);
+  else
+    emit(context, options, os);
+
+  if (options.output == "-")
+    llvm::outs() << result;
+  else
+    writeFile(options.output, result);
+}
+
+} // namespace gpipe

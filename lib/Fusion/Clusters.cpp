@@ -1,0 +1,169 @@
+// Ops are visited last to first, and each joins the first cluster that reads it, if it fits. A
+// cluster stands where its last op does, so every other reader comes later and no cycle can form.
+
+#include "Clusters.h"
+
+#include "LibraryCalls.h"
+
+using namespace mlir;
+
+namespace gpipe {
+namespace {
+
+using namespace nn;
+
+/// Bounds the registers, the arguments and the compile time of one kernel.
+constexpr size_t kMostOpsInKernel = 96;
+
+int64_t reducedLength(Operation *op) {
+  return isa<ReduceOp>(op) ? domainOf(op) / sizeOf(op->getResult(0)) : 1;
+}
+
+/// Refines `space` by every index map that `op` uses.
+bool refineByReads(Space &space, Operation *op) {
+  int64_t repeats = space.size() / domainOf(op);
+  auto refine = [&](const Layout &layout) { return space.refine(layout.repeatEach(repeats)); };
+  if (auto pad = dyn_cast<PadOp>(op)) {
+    PaddedRead read = describePad(pad).value();
+    return refine(read.layout) &&
+           llvm::all_of(read.bounds, [&](const auto &bound) { return refine(bound.position); });
+  }
+  return llvm::all_of(op->getOperands(), [&](Value operand) { return refine(layoutOf(operand)); });
+}
+
+class Clusterer {
+public:
+  explicit Clusterer(Block &body) {
+    for (Operation &op : body)
+      noteRowLength(&op);
+    for (Operation &op : llvm::reverse(body))
+      if (!isSource(&op) && !isView(&op))
+        place(&op);
+  }
+
+  std::vector<Cluster> takeInOrder() {
+    emitted.resize(clusters.size());
+    for (size_t index : llvm::reverse(llvm::seq(clusters.size())))
+      emit(index);
+    return std::move(ordered);
+  }
+
+private:
+  /// Records the length of the rows that a value has one element for, if it stems from a reduction.
+  void noteRowLength(Operation *op) {
+    if (isa<ReduceOp>(op))
+      rowLengths[op] = reducedLength(op);
+    if (!isElementwise(op))
+      return;
+    for (Value operand : op->getOperands()) {
+      Value input = viewedTensor(operand);
+      if (int64_t length = rowLengths.lookup(input.getDefiningOp());
+          length && sizeOf(input) == domainOf(op))
+        rowLengths[op] = length;
+    }
+  }
+
+  void place(Operation *op) {
+    SmallVector<OpOperand *> readers;
+    if (op->getNumResults() == 1)
+      readers = readersOf(op->getResult(0));
+    // Clusters are numbered as they start, so the first in the model has the highest number.
+    std::optional<size_t> first;
+    for (OpOperand *reader : readers)
+      if (phaseOf(reader->getOwner()) == phaseOf(op))
+        first = std::max(first.value_or(0), clusterOf.at(reader->getOwner()));
+    if (first &&
+        (isFusable(op) ? joinKernel(op, *first, readers) : joinAccumulation(op, readers))) {
+      clusters[*first].ops.push_back(op);
+      clusterOf[op] = *first;
+      return;
+    }
+    clusterOf[op] = clusters.size();
+    Cluster &cluster = clusters.emplace_back(
+        Cluster{{op}, Space(isFusable(op) ? domainOf(op) : 1), reducedLength(op)});
+    if (isFusable(op)) {
+      cluster.space.addEdge(cluster.rowLength);
+      refineByReads(cluster.space, op);
+    }
+  }
+
+  static bool joinAccumulation(Operation *op, ArrayRef<OpOperand *> readers) {
+    return canAccumulateInPlace(op) && readers.size() == 1 &&
+           isa<AccumulateOp>(readers[0]->getOwner()) &&
+           layoutOf(readers[0]->get()) == Layout::contiguous(sizeOf(op->getResult(0)));
+  }
+
+  /// Reshapes the cluster's space to take `op`, if it can.
+  bool joinKernel(Operation *op, size_t index, ArrayRef<OpOperand *> readers) {
+    Cluster &cluster = clusters[index];
+    if (!isFusable(cluster.ops.back()) || cluster.ops.size() >= kMostOpsInKernel)
+      return false;
+    Space space = cluster.space;
+    int64_t rowLength = cluster.rowLength, size = sizeOf(op->getResult(0));
+
+    // Inside a kernel, a value is read only at the point or in the row that computes it.
+    for (OpOperand *reader : readers) {
+      Operation *user = reader->getOwner();
+      if (clusterOf.at(user) != index)
+        continue;
+      int64_t repeats = domainOf(user) / size;
+      if (isa<PadOp>(user) || repeats == 0 ||
+          layoutOf(reader->get()) != Layout::contiguous(size).repeatEach(repeats))
+        return false;
+      if (repeats == 1)
+        continue;
+      if (rowLength == 1 && rowLengths.lookup(op) == repeats)
+        rowLength = repeats;
+      if (repeats != rowLength || domainOf(user) != space.size())
+        return false;
+    }
+
+    if (reducedLength(op) > 1 && rowLength == 1) {
+      rowLength = reducedLength(op);
+      space.extend(rowLength);
+    }
+    if (isa<ReduceOp>(op) && (domainOf(op) != space.size() || reducedLength(op) != rowLength))
+      return false;
+    if (!space.addEdge(rowLength) || !refineByReads(space, op))
+      return false;
+    cluster.space = space;
+    cluster.rowLength = rowLength;
+    return true;
+  }
+
+  /// Only a cluster of another phase can be out of order, so this recursion stays shallow.
+  void emit(size_t index) {
+    if (emitted[index])
+      return;
+    emitted[index] = true;
+    Cluster &cluster = clusters[index];
+    std::reverse(cluster.ops.begin(), cluster.ops.end());
+    for (Operation *op : cluster.ops)
+      for (Value operand : op->getOperands())
+        if (auto producer = clusterOf.find(viewedTensor(operand).getDefiningOp());
+            producer != clusterOf.end())
+          emit(producer->second);
+    ordered.push_back(std::move(cluster));
+  }
+
+  DenseMap<Operation *, int64_t> rowLengths;
+  DenseMap<Operation *, size_t> clusterOf;
+  std::vector<Cluster> clusters, ordered;
+  std::vector<bool> emitted;
+};
+
+} // namespace
+
+bool isFusable(Operation *op) {
+  return isElementwise(op) || isa<ReduceOp, PadOp, AccumulateOp, AssignOp>(op);
+}
+
+int64_t domainOf(Operation *op) {
+  return sizeOf(isa<PadOp>(op) ? op->getResult(0) : op->getOperand(0));
+}
+
+std::vector<Cluster> findClusters(ModelOp model) {
+  return Clusterer(*model.getBody()).takeInOrder();
+}
+
+} // namespace gpipe

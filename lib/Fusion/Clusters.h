@@ -1,0 +1,27 @@
+// Chooses which ops share a launch.
+
+#pragma once
+
+#include "Layout.h"
+
+namespace gpipe {
+
+/// The ops of one launch: a fused kernel, a library call with its accumulation, or an output.
+struct Cluster {
+  /// In the model's order.
+  llvm::SmallVector<mlir::Operation *> ops;
+  /// Each op runs either at every point of the space, or once for each row.
+  Space space;
+  int64_t rowLength = 1;
+};
+
+/// Whether an op can be part of a generated kernel.
+bool isFusable(mlir::Operation *op);
+
+/// How many times an op's scalar form runs.
+int64_t domainOf(mlir::Operation *op);
+
+/// Covers every op but sources and views. A cluster comes after those that it reads.
+std::vector<Cluster> findClusters(nn::ModelOp model);
+
+} // namespace gpipe

@@ -1,0 +1,159 @@
+// Replaces each model by a program that launches its clusters.
+
+#include "KernelBuilder.h"
+#include "LegalizeViews.h"
+#include "LibraryCalls.h"
+#include "gpipe/Passes.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+
+namespace gpipe {
+#define GEN_PASS_DEF_FUSEPASS
+#include "gpipe/Passes.h.inc"
+
+namespace {
+
+/// Keeps one copy of each distinct routine, at the top of the module.
+class RoutineTable {
+public:
+  explicit RoutineTable(ModuleOp module) : builder(OpBuilder::atBlockBegin(module.getBody())) {}
+
+  StringAttr intern(OwningOpRef<Operation *> routine) {
+    std::string text;
+    llvm::raw_string_ostream stream(text);
+    routine->print(stream, OpPrintingFlags().useLocalScope().assumeVerified());
+    auto [entry, isNew] = names.try_emplace(text);
+    if (isNew) {
+      StringRef stem = SymbolTable::getSymbolName(*routine);
+      entry->second = builder.getStringAttr(stem + "_" + Twine(names.size() - 1));
+      SymbolTable::setSymbolName(*routine, entry->second);
+      builder.insert(routine.release());
+    }
+    return entry->second;
+  }
+
+private:
+  OpBuilder builder;
+  llvm::StringMap<StringAttr> names;
+};
+
+BuiltRoutine buildLibraryCall(const Cluster &cluster) {
+  Operation *op = cluster.ops.front();
+  LibraryCall call = describeLibraryCall(op, /*accumulates=*/cluster.ops.size() > 1);
+  BuiltRoutine built;
+  built.results = {cluster.ops.back()->getResult(0)};
+  int64_t bytes = nn::bytesOf(op->getResult(0));
+  for (Value operand : op->getOperands()) {
+    built.inputs.push_back(nn::viewedTensor(operand));
+    bytes += nn::bytesOf(operand);
+  }
+  // A lookup touches only the entries that it names.
+  if (isa<nn::GatherOp, nn::ScatterAddOp>(op))
+    bytes = 2 * nn::bytesOf(isa<nn::GatherOp>(op) ? op->getResult(0) : op->getOperand(0));
+  OpBuilder builder(op->getContext());
+  built.routine = builder
+                      .create<pipe::LibraryOp>(
+                          builder.getUnknownLoc(), call.function, call.function,
+                          call.parameters.getDictionary(op->getContext()), call.flops, bytes)
+                      .getOperation();
+  return built;
+}
+
+/// Covers the views that the cluster reads through, so that the plan can place their nodes too.
+Location locationOf(const Cluster &cluster) {
+  SmallVector<Location> locations;
+  for (Operation *op : cluster.ops) {
+    for (Value operand : op->getOperands())
+      for (Operation *view = operand.getDefiningOp(); nn::isView(view);
+           view = view->getOperand(0).getDefiningOp())
+        locations.push_back(view->getLoc());
+    locations.push_back(op->getLoc());
+  }
+  return FusedLoc::get(cluster.ops.front()->getContext(), locations);
+}
+
+DenseI64ArrayAttr originsOf(const Cluster &cluster) {
+  SmallVector<int64_t> origins;
+  for (Operation *op : cluster.ops)
+    if (std::optional<int64_t> origin = nn::originOf(op);
+        origin && !llvm::is_contained(origins, *origin))
+      origins.push_back(*origin);
+  return origins.empty() ? nullptr
+                         : DenseI64ArrayAttr::get(cluster.ops.front()->getContext(), origins);
+}
+
+class ProgramBuilder {
+public:
+  ProgramBuilder(nn::ModelOp model, RoutineTable &routines) : builder(model), routines(routines) {
+    auto program = builder.create<pipe::ProgramOp>(model.getLoc(), model.getSymName(),
+                                                   static_cast<int64_t>(model.getMicroBatchSize()));
+    builder.setInsertionPointToEnd(program.getBody());
+  }
+
+  void add(const Cluster &cluster) {
+    Operation *last = cluster.ops.back();
+    if (auto output = dyn_cast<nn::OutputOp>(last)) {
+      builder.create<pipe::OutputOp>(locationOf(cluster), nn::phaseOf(output), output.getName(),
+                                     bufferOf(nn::viewedTensor(output.getValue())),
+                                     nn::shapeOf(output.getValue()), output.getBatchAxisAttr());
+      return;
+    }
+    BuiltRoutine built =
+        nn::isLibraryCall(cluster.ops.front()) ? buildLibraryCall(cluster) : buildKernel(cluster);
+    auto inputs = llvm::map_to_vector(built.inputs, [&](Value tensor) { return bufferOf(tensor); });
+    auto launch = builder.create<pipe::LaunchOp>(
+        locationOf(cluster), ValueRange(built.results).getTypes(), nn::phaseOf(last),
+        routines.intern(std::move(built.routine)), inputs, isa<nn::AccumulateOp>(last),
+        originsOf(cluster), IntegerAttr(), FloatAttr());
+    buffers.map(built.results, launch.getResults());
+  }
+
+private:
+  Value bufferOf(Value tensor) {
+    if (!buffers.contains(tensor))
+      builder.clone(*tensor.getDefiningOp(), buffers); // A source.
+    return buffers.lookup(tensor);
+  }
+
+  OpBuilder builder;
+  RoutineTable &routines;
+  IRMapping buffers;
+};
+
+LogicalResult checkReadyToFuse(nn::ModelOp model) {
+  for (Operation &op : *model.getBody()) {
+    if (nn::isSource(&op) || nn::isView(&op))
+      continue;
+    if (isa<nn::DescendOp>(op))
+      return op.emitOpError("cannot be fused; run --nn-apply-optimizer first");
+    if (!isFusable(&op) && !nn::isLibraryCall(&op) && !isa<nn::OutputOp>(op))
+      return op.emitOpError("cannot be fused; run --nn-decompose first");
+    if (!hasLegalOperands(&op))
+      return op.emitOpError("cannot read its operands; run --nn-legalize-views first");
+  }
+  return success();
+}
+
+struct Fuse : impl::FusePassBase<Fuse> {
+  void runOnOperation() override {
+    auto models = llvm::to_vector(getOperation().getOps<nn::ModelOp>());
+    if (!llvm::all_of(models, [](nn::ModelOp model) { return succeeded(checkReadyToFuse(model)); }))
+      return signalPassFailure();
+    RoutineTable routines(getOperation());
+    for (nn::ModelOp model : models) {
+      nn::eraseDeadOps(*model.getBody());
+      ProgramBuilder program(model, routines);
+      for (const Cluster &cluster : findClusters(model))
+        program.add(cluster);
+    }
+    for (nn::ModelOp model : models)
+      model.erase();
+  }
+};
+
+} // namespace
+} // namespace gpipe

@@ -1,0 +1,25 @@
+// Describes `nn` ops as calls into the runtime's libraries.
+
+#pragma once
+
+#include "nn/NN.h"
+
+namespace gpipe {
+
+struct LibraryCall {
+  llvm::StringRef function;
+  mlir::NamedAttrList parameters;
+  int64_t flops = 0;
+};
+
+/// Whether the library can read an operand as it lies. A matrix may be strided or transposed;
+/// anything else must be contiguous.
+bool isReadableByLibrary(mlir::OpOperand &operand);
+
+/// Whether the library can add the op's result to its output buffer, instead of overwriting it.
+bool canAccumulateInPlace(mlir::Operation *op);
+
+/// The call's buffers are the tensors that the op's operands view, and then its result.
+LibraryCall describeLibraryCall(mlir::Operation *op, bool accumulates);
+
+} // namespace gpipe

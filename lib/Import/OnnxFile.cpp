@@ -1,0 +1,262 @@
+#include "gpipe/Import/OnnxFile.h"
+
+#include "formats/Error.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+#include <onnx/onnx_pb.h>
+
+namespace gpipe {
+namespace {
+
+using onnx::TensorProto;
+
+constexpr int64_t kOldestOpset = 7;
+constexpr size_t kMaxRank = 32;
+
+void parseModel(const Bytes &bytes, onnx::ModelProto &model) {
+  if (bytes.size() == 0)
+    throw Error("it is empty");
+  if (bytes.text().starts_with("version https://git-lfs"))
+    throw Error("it is a Git LFS pointer; fetch the model itself with `git lfs pull`");
+  if (bytes.text().starts_with("PK") || bytes.text().starts_with("\x80"))
+    throw Error("it is not an ONNX model, and looks like a PyTorch checkpoint; export the model "
+                "with torch.onnx.export");
+  if (bytes.size() > std::numeric_limits<int>::max())
+    throw Error("it is over Protobuf's limit of 2 GiB; export the model with external data");
+  // Every writer starts with the IR version, which is field 1.
+  bool startsLikeOnnx = bytes.text().starts_with('\x08');
+  if (!model.ParseFromString(bytes.text()) || !model.has_graph())
+    throw Error(startsLikeOnnx ? "the ONNX model is truncated or damaged"
+                               : "it is not an ONNX model");
+}
+
+int64_t findDefaultOpset(const onnx::ModelProto &model) {
+  for (const onnx::OperatorSetIdProto &opset : model.opset_import()) {
+    if (!opset.domain().empty() && opset.domain() != "ai.onnx")
+      continue;
+    if (opset.version() < kOldestOpset)
+      throw Error("it uses opset ", opset.version(), ", and the oldest supported is ", kOldestOpset,
+                  "; upgrade it with onnx.version_converter");
+    return opset.version();
+  }
+  if (model.opset_import().empty())
+    throw Error("the ONNX model is truncated or damaged: it names no opset");
+  return kOldestOpset;
+}
+
+ModelInput describeInput(const onnx::ValueInfoProto &info) {
+  const onnx::TypeProto::Tensor &type = info.type().tensor_type();
+  if (!type.has_shape())
+    throw Error("it is not a tensor of known rank");
+  ModelInput input{info.name(), elementTypeFromOnnx(type.elem_type())};
+  for (const onnx::TensorShapeProto::Dimension &dimension : type.shape().dim()) {
+    if (dimension.has_dim_value() && dimension.dim_value() >= 0)
+      input.dimensions.push_back({.size = dimension.dim_value()});
+    else if (!dimension.dim_param().empty())
+      input.dimensions.push_back({.symbol = dimension.dim_param()});
+    else
+      input.dimensions.push_back({.symbol = concat(info.name(), ":", input.dimensions.size())});
+  }
+  return input;
+}
+
+ArrayType typeOfTensor(const TensorProto &tensor) {
+  ArrayType type{elementTypeFromOnnx(tensor.data_type()),
+                 {tensor.dims().begin(), tensor.dims().end()}};
+  if (type.shape.size() > kMaxRank)
+    throw Error("it has more than ", kMaxRank, " axes");
+  type.elementCount(); // Throws on an impossible shape.
+  return type;
+}
+
+/// A tensor that is not raw bytes keeps its elements in the field for their type.
+template <typename Stored, typename Field>
+Bytes readField(const Field &field) {
+  return Bytes::make(field.size() * sizeof(Stored), [&](std::byte *output) {
+    for (auto value : field) {
+      auto element = static_cast<Stored>(value);
+      std::memcpy(output, &element, sizeof(element));
+      output += sizeof(element);
+    }
+  });
+}
+
+Bytes readInline(const TensorProto &tensor) {
+  if (tensor.has_raw_data())
+    return {nullptr, std::as_bytes(std::span(tensor.raw_data()))};
+  switch (tensor.data_type()) {
+  case TensorProto::FLOAT:
+    return readField<float>(tensor.float_data());
+  case TensorProto::INT64:
+    return readField<int64_t>(tensor.int64_data());
+  case TensorProto::INT32:
+    return readField<int32_t>(tensor.int32_data());
+  default:
+    return readField<bool>(tensor.int32_data());
+  }
+}
+
+std::string externalEntry(const TensorProto &tensor, std::string_view key) {
+  for (const onnx::StringStringEntryProto &entry : tensor.external_data())
+    if (entry.key() == key)
+      return entry.value();
+  return "";
+}
+
+uint64_t externalNumber(const TensorProto &tensor, std::string_view key) {
+  std::string text = externalEntry(tensor, key);
+  uint64_t number = 0;
+  auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (!text.empty() && (error != std::errc() || end != text.data() + text.size()))
+    throw Error("its external ", key, " ", quote(text), " is not a number");
+  return number;
+}
+
+/// Runs `action`, and says in any error which tensor it was about.
+template <typename Action>
+auto aboutTensor(const std::string &name, Action action) {
+  try {
+    return action();
+  } catch (const Error &error) {
+    throw Error("tensor ", quote(name), ": ", error.what());
+  }
+}
+
+/// Calls `visit` with the name and the proto of each initializer and Constant node's tensor.
+template <typename Visit>
+void forEachStoredTensor(onnx::GraphProto &graph, Visit visit) {
+  for (TensorProto &tensor : *graph.mutable_initializer())
+    visit(tensor.name(), tensor);
+  for (onnx::NodeProto &node : *graph.mutable_node())
+    if (node.op_type() == "Constant" && node.output_size() == 1 && node.attribute_size() == 1 &&
+        node.attribute(0).has_t())
+      visit(node.output(0), *node.mutable_attribute(0)->mutable_t());
+}
+
+} // namespace
+
+ElementType elementTypeFromOnnx(int64_t dataType) {
+  switch (dataType) {
+  case TensorProto::FLOAT:
+    return {'f', 4};
+  case TensorProto::INT64:
+    return {'i', 8};
+  case TensorProto::INT32:
+    return {'i', 4};
+  case TensorProto::BOOL:
+    return {'b', 1};
+  default:
+    auto number = static_cast<int>(dataType);
+    throw Error("element type ",
+                TensorProto::DataType_IsValid(number) ? TensorProto::DataType_Name(number)
+                                                      : std::to_string(dataType),
+                " is not supported; FLOAT, INT64, INT32 and BOOL are");
+  }
+}
+
+OnnxFile::OnnxFile(fs::path path)
+    : location(std::move(path)), proto(std::make_unique<onnx::ModelProto>()) {
+  Bytes bytes = mapFile(location);
+  try {
+    parseModel(bytes, *proto);
+    defaultOpset = findDefaultOpset(*proto);
+    forEachStoredTensor(*proto->mutable_graph(), [&](const std::string &name, TensorProto &tensor) {
+      if (!tensors.emplace(name, &tensor).second)
+        throw Error("it stores two tensors named ", quote(name));
+    });
+  } catch (const Error &error) {
+    throw Error("cannot read ", quote(location.string()), ": ", error.what());
+  }
+}
+
+OnnxFile::~OnnxFile() = default;
+
+std::vector<ModelInput> OnnxFile::inputs() const {
+  std::vector<ModelInput> inputs;
+  for (const onnx::ValueInfoProto &info : proto->graph().input())
+    if (!tensors.contains(info.name()))
+      inputs.push_back(aboutTensor(info.name(), [&] { return describeInput(info); }));
+  return inputs;
+}
+
+ArrayType OnnxFile::typeOf(const std::string &tensor) const {
+  return aboutTensor(tensor, [&] { return typeOfTensor(*tensors.at(tensor)); });
+}
+
+Array OnnxFile::read(const std::string &tensor) const { return read(*tensors.at(tensor), tensor); }
+
+Array OnnxFile::read(const TensorProto &tensor, const std::string &name) const {
+  return aboutTensor(name, [&] {
+    ArrayType type = typeOfTensor(tensor);
+    Bytes bytes = tensor.data_location() == TensorProto::EXTERNAL
+                      ? readExternal(tensor, type.byteCount())
+                      : readInline(tensor);
+    if (bytes.size() != type.byteCount())
+      throw Error("it has ", bytes.size(), " bytes, and ", type.name(), " takes ",
+                  type.byteCount());
+    return Array{type, bytes};
+  });
+}
+
+Bytes OnnxFile::readExternal(const TensorProto &tensor, uint64_t bytes) const {
+  // Judged by its spelling, not by where links lead: model caches link both files elsewhere.
+  fs::path relative = fs::path(externalEntry(tensor, "location")).lexically_normal();
+  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..")
+    throw Error("its external data ", quote(relative.string()), " is outside the model's folder");
+  fs::path file = location.parent_path() / relative;
+  if (!externalFiles.contains(file))
+    externalFiles.emplace(file, mapFile(file));
+  // Some exporters leave the length out, or write 0.
+  uint64_t length = externalNumber(tensor, "length");
+  uint64_t offset = externalNumber(tensor, "offset");
+  try {
+    return externalFiles.at(file).slice(offset, length == 0 ? bytes : length);
+  } catch (const Error &error) {
+    throw Error("cannot read ", quote(file.string()), ": ", error.what());
+  }
+}
+
+void OnnxFile::writeWith(const ArrayFile &weights, const fs::path &output) const {
+  if (std::ranges::none_of(tensors, [&](auto &entry) { return weights.contains(entry.first); }))
+    throw Error(quote(weights.path().string()), " has none of the tensors of ",
+                quote(location.string()));
+  OutputFile modelFile(output);
+  fs::path dataPath = concat(output.string(), ".data");
+  std::optional<OutputFile> dataFile;
+  uint64_t dataBytes = 0;
+
+  onnx::ModelProto copy = *proto;
+  forEachStoredTensor(*copy.mutable_graph(), [&](const std::string &name, TensorProto &tensor) {
+    bool external = tensor.data_location() == TensorProto::EXTERNAL;
+    if (!external && !weights.contains(name))
+      return;
+    ArrayType type = typeOf(name);
+    Array array = weights.contains(name) ? weights.get(name, type.element) : read(name);
+    if (array.type != type)
+      throw Error("tensor ", quote(name), " is ", type.name(), " in the model, and ",
+                  array.type.name(), " in ", quote(weights.path().string()));
+    tensor.clear_float_data();
+    tensor.clear_int32_data();
+    tensor.clear_int64_data();
+    tensor.clear_external_data();
+    if (!external)
+      return tensor.set_raw_data(array.bytes.text());
+    for (auto [key, value] : {std::pair{"location", dataPath.filename().string()},
+                              std::pair{"offset", std::to_string(dataBytes)},
+                              std::pair{"length", std::to_string(array.bytes.size())}}) {
+      onnx::StringStringEntryProto *entry = tensor.add_external_data();
+      entry->set_key(key);
+      entry->set_value(value);
+    }
+    (dataFile ? *dataFile : dataFile.emplace(dataPath)).append(array.bytes.span);
+    dataBytes += array.bytes.size();
+  });
+  modelFile.append(copy.SerializeAsString());
+  if (dataFile)
+    dataFile->commit();
+  modelFile.commit();
+}
+
+} // namespace gpipe

@@ -1,0 +1,184 @@
+// ONNX ops that make constants, ask about shapes, or rearrange whole axes.
+
+#include "Node.h"
+
+using namespace mlir;
+
+namespace gpipe {
+namespace {
+
+using nn::rankOf;
+using nn::Shape;
+using nn::shapeOf;
+
+/// The forms of Constant other than `value`, which is a stored tensor.
+Value constant(Node &node) {
+  nn::Builder &b = node.b;
+  if (node.has("value_int"))
+    return b.reshape(b.integers(node.integer("value_int")), {});
+  if (std::optional<Shape> values = node.integers("value_ints"))
+    return b.integers(*values);
+  if (node.has("value_float"))
+    return b.full({}, b.builder.getF32Type(), node.real("value_float", 0));
+  if (!node.has("value_floats"))
+    throw Error("strings and sparse tensors are not supported");
+  SmallVector<float> values = node.reals("value_floats");
+  auto type = RankedTensorType::get(static_cast<int64_t>(values.size()), b.builder.getF32Type());
+  return b.constant(DenseElementsAttr::get(type, ArrayRef<float>(values)));
+}
+
+Value constantOfShape(Node &node) {
+  Value value = node.tensor("value");
+  if (!value)
+    value = node.b.full({}, node.b.builder.getF32Type(), 0);
+  return node.b.broadcast(node.b.reshape(value, {}), checkedShape(node.knownIntegers(0)));
+}
+
+Value range(Node &node) {
+  constexpr double kLongest = 1 << 24;
+  double start = node.knownScalar(0), step = node.knownScalar(2);
+  double count = std::max(std::ceil((node.knownScalar(1) - start) / step), 0.0);
+  if (!(count <= kLongest) || step == 0)
+    throw Error("the range is endless, or longer than ", kLongest);
+  Value steps = node.b.integers(llvm::to_vector(llvm::seq(static_cast<int64_t>(count))));
+  Value offsets = node.b.mul(node.b.cast(steps, nn::elementOf(node.input(0))), node.input(2));
+  return node.b.add(offsets, node.input(0));
+}
+
+Value shape(Node &node) {
+  ArrayRef<int64_t> sizes = shapeOf(node.input(0));
+  int64_t rank = rankOf(node.input(0));
+  auto bound = [&](int64_t axis) {
+    return std::clamp<int64_t>(axis < 0 ? axis + rank : axis, 0, rank);
+  };
+  int64_t start = bound(node.integer("start", 0)), end = bound(node.integer("end", rank));
+  return node.b.integers(sizes.slice(start, std::max<int64_t>(end - start, 0)));
+}
+
+Value reshape(Node &node) {
+  Value x = node.input(0);
+  Shape asked = node.knownIntegers(1), sizes = asked;
+  auto refuse = [&] {
+    return Error("cannot reshape ", formatShape(shapeOf(x)), " to ", formatShape(asked));
+  };
+  int64_t *inferred = nullptr;
+  for (auto [axis, size] : llvm::enumerate(sizes)) {
+    if (size == 0 && node.integer("allowzero", 0) == 0) {
+      if (axis >= shapeOf(x).size())
+        throw refuse();
+      size = shapeOf(x)[axis];
+    } else if (size == -1 && !inferred) {
+      inferred = &size;
+      size = 1;
+    }
+  }
+  if (int64_t rest = nn::product(checkedShape(sizes)); inferred && rest != 0)
+    *inferred = nn::sizeOf(x) / rest;
+  if (nn::product(sizes) != nn::sizeOf(x))
+    throw refuse();
+  return node.b.reshape(x, sizes);
+}
+
+Value flatten(Node &node) {
+  Value x = node.input(0);
+  int64_t axis = node.integer("axis", 1);
+  if (axis != rankOf(x))
+    axis = resolveAxis(axis, rankOf(x));
+  return node.b.reshape(
+      x, {nn::product(shapeOf(x).take_front(axis)), nn::product(shapeOf(x).drop_front(axis))});
+}
+
+Value squeeze(Node &node) {
+  Value x = node.input(0);
+  std::optional<Shape> named = node.integersFrom("axes", 1);
+  Shape axes = resolveAxes(named.value_or(Shape{}), rankOf(x)), kept;
+  for (auto [axis, size] : llvm::enumerate(shapeOf(x))) {
+    bool dropped = axes.empty() ? size == 1 : llvm::is_contained(axes, static_cast<int64_t>(axis));
+    if (!dropped)
+      kept.push_back(size);
+    else if (size != 1)
+      throw Error("axis ", axis, " has size ", size, ", not 1");
+  }
+  return node.b.reshape(x, kept);
+}
+
+Value unsqueeze(Node &node) {
+  Value x = node.input(0);
+  Shape axes = node.integersFrom("axes", 1).value_or(Shape{}), sizes(shapeOf(x));
+  axes = resolveAxes(axes, rankOf(x) + static_cast<int64_t>(axes.size()));
+  llvm::sort(axes);
+  for (int64_t axis : axes)
+    sizes.insert(sizes.begin() + axis, 1);
+  return node.b.reshape(x, sizes);
+}
+
+Value transpose(Node &node) {
+  Value x = node.input(0);
+  Shape reversed(llvm::reverse(llvm::seq(rankOf(x))));
+  Shape permutation = resolveAxes(node.integers("perm").value_or(reversed), rankOf(x));
+  if (permutation.size() != reversed.size())
+    throw Error("perm must name all ", rankOf(x), " axes");
+  return node.b.transpose(x, permutation);
+}
+
+Value expand(Node &node) {
+  Value x = node.input(0);
+  return node.b.broadcast(x, commonShape(shapeOf(x), checkedShape(node.knownIntegers(1))));
+}
+
+Value tile(Node &node) {
+  Value x = node.input(0);
+  Shape repeats = node.knownIntegers(1), single, repeated, merged;
+  if (repeats.size() != shapeOf(x).size())
+    throw Error("it needs one repeat count for each axis");
+  for (auto [size, count] : llvm::zip(shapeOf(x), repeats)) {
+    single.append({1, size});
+    repeated.append({count, size});
+    merged.push_back(nn::product(checkedShape({count, size})));
+  }
+  return node.b.reshape(node.b.broadcast(node.b.reshape(x, single), checkedShape(repeated)),
+                        merged);
+}
+
+Value concatenate(Node &node) {
+  SmallVector<Value> inputs = node.allInputs();
+  int64_t rank = rankOf(inputs.front());
+  if (llvm::any_of(inputs, [&](Value input) { return rankOf(input) != rank; }))
+    throw Error("its inputs differ in rank");
+  return node.b.concat(inputs, resolveAxis(node.integer("axis"), rank));
+}
+
+Value trilu(Node &node) {
+  nn::Builder &b = node.b;
+  Value x = node.inputOfRank(0, 2);
+  ArrayRef<int64_t> matrix = shapeOf(x).take_back(2);
+  Value column = b.positions(matrix, 1, b.builder.getI64Type());
+  Value diagonal = b.sub(column, b.positions(matrix, 0, b.builder.getI64Type()));
+  auto side = node.integer("upper", 1) != 0 ? nn::Predicate::Ge : nn::Predicate::Le;
+  return b.keepIf(node.hasInput(1) ? b.compare(side, diagonal, node.input(1))
+                                   : b.compare(side, diagonal, 0),
+                  x);
+}
+
+} // namespace
+
+void addShapeHandlers(HandlerTable &table) {
+  table.add("Constant", 7, constant, "No strings or sparse tensors");
+  table.add("ConstantOfShape", 9, constantOfShape);
+  table.add("Range", 11, range);
+  table.add("Shape", 7, shape);
+  table.add("Size", 7,
+            [](Node &n) { return n.b.reshape(n.b.integers(nn::sizeOf(n.input(0))), {}); });
+  table.add("Identity", 7, [](Node &n) { return n.input(0); }, "Tensors only");
+  table.add("Reshape", 7, reshape);
+  table.add("Flatten", 7, flatten);
+  table.add("Squeeze", 7, squeeze);
+  table.add("Unsqueeze", 7, unsqueeze);
+  table.add("Transpose", 7, transpose);
+  table.add("Expand", 8, expand);
+  table.add("Tile", 7, tile);
+  table.add("Concat", 7, concatenate);
+  table.add("Trilu", 14, trilu);
+}
+
+} // namespace gpipe

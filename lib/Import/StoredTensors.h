@@ -1,0 +1,28 @@
+// Decides what each tensor stored in a model becomes: a trained weight, a frozen one or a constant.
+
+#pragma once
+
+#include "gpipe/Import/Import.h"
+#include "nn/Builder.h"
+
+namespace gpipe {
+
+mlir::RankedTensorType toTensorType(mlir::MLIRContext *context, const ArrayType &type);
+mlir::DenseElementsAttr toConstant(mlir::MLIRContext *context, const Array &array);
+
+class StoredTensors {
+public:
+  StoredTensors(const OnnxFile &file, const TrainingSelection &selection);
+
+  bool contains(const std::string &name) const { return file.storedTensors().contains(name); }
+  mlir::Value materialize(nn::Builder &b, const std::string &name) const;
+
+private:
+  void applyGlobs(const std::vector<std::string> &globs, const char *flag, nn::WeightRole role);
+
+  const OnnxFile &file;
+  /// Tensors that are weights whatever their size. The others are constants, if they are small.
+  std::map<std::string, nn::WeightRole> roles;
+};
+
+} // namespace gpipe

@@ -1,0 +1,82 @@
+#include "gpipe/Passes.h"
+
+#include "gpipe/Codegen/Emitters.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Transforms/Passes.h"
+
+using namespace mlir;
+
+namespace gpipe {
+namespace {
+
+namespace generated {
+#define GEN_PASS_REGISTRATION
+#include "gpipe/Passes.h.inc"
+} // namespace generated
+
+struct PipelineFlags : PassPipelineOptions<PipelineFlags> {
+  PipelineOptions defaults;
+  Option<std::string> loss{*this, "loss", llvm::cl::desc("cross-entropy or mse; none to infer")};
+  Option<std::string> optimizer{*this, "optimizer", llvm::cl::init(defaults.optimizer.optimizer)};
+  Option<int> stages{*this, "stages", llvm::cl::init(defaults.plan.stages)};
+  Option<std::string> device{*this, "device", llvm::cl::init(defaults.plan.device)};
+  Option<std::string> schedule{*this, "schedule", llvm::cl::init(defaults.schedule.schedule)};
+  Option<int64_t> batch{*this, "batch", llvm::cl::init(defaults.schedule.batch)};
+};
+
+} // namespace
+
+void buildPipeline(OpPassManager &passes, const PipelineOptions &options) {
+  OpPassManager &imported = passes.nest<nn::ModelOp>();
+  imported.addPass(createCanonicalizerPass());
+  imported.addPass(createCSEPass());
+  imported.addPass(createRecognizePass());
+  imported.addPass(createSinkTransposesPass());
+
+  if (!options.loss.empty()) {
+    passes.addPass(createAttachLossPass({options.loss}));
+    OpPassManager &training = passes.nest<nn::ModelOp>();
+    training.addPass(createAutodiffPass());
+    training.addPass(createRecomputeElementwisePass());
+    training.addPass(createApplyOptimizerPass(options.optimizer));
+  }
+
+  OpPassManager &complete = passes.nest<nn::ModelOp>();
+  complete.addPass(createDecomposePass());
+  complete.addPass(createCSEPass());
+  complete.addPass(createLegalizeViewsPass());
+  passes.addPass(createFusePass());
+  passes.addPass(createPlanPass(options.plan));
+
+  OpPassManager &planned = passes.nest<pipe::ProgramOp>();
+  planned.addPass(createPartitionPass());
+  planned.addPass(createSchedulePass(options.schedule));
+  planned.addPass(createOrderTransfersPass());
+  planned.addPass(createAllocatePass());
+}
+
+void registerPasses() {
+  generated::registerPasses();
+  registerCanonicalizerPass();
+  registerCSEPass();
+  PassPipelineRegistration<PipelineFlags>(
+      "gpipe-pipeline", "Runs every pass between importing and emitting",
+      [](OpPassManager &passes, const PipelineFlags &flags) {
+        buildPipeline(passes, {.loss = flags.loss,
+                               .optimizer = {flags.optimizer},
+                               .plan = {.stages = flags.stages, .device = flags.device},
+                               .schedule = {flags.schedule, flags.batch}});
+      });
+}
+
+DialectRegistry allDialects() {
+  DialectRegistry registry;
+  registry.insert<nn::NNDialect, pipe::PipeDialect, arith::ArithDialect, math::MathDialect>();
+  registerCpuDialects(registry);
+  return registry;
+}
+
+} // namespace gpipe

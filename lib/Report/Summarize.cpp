@@ -1,0 +1,72 @@
+// Reads a plan out of the IR.
+
+#include "gpipe/Report/Plan.h"
+#include "pipe/Pipe.h"
+
+#include "llvm/ADT/StringSet.h"
+
+using namespace mlir;
+
+namespace gpipe {
+namespace {
+
+/// A node that spans a cut, or is repeated, counts for the first stage that computes part of it.
+void addForwardStage(pipe::StageOp stage, PlanSummary::Stage &summary, llvm::StringSet<> &seen) {
+  summary.forwardUs = stage.getCostUs();
+  for (Operation &op : *stage.getBody())
+    if (isa<pipe::LaunchOp, pipe::OutputOp>(op))
+      for (StringRef node : nn::nodeNames(op.getLoc()))
+        if (seen.insert(node).second)
+          summary.nodes.push_back(node.str());
+}
+
+void addWeights(pipe::ProgramOp program, PlanSummary &plan) {
+  // A weight that the loss has no gradient for is never updated.
+  llvm::StringSet<> updated, seen;
+  for (auto stage : program.getOps<pipe::StageOp>())
+    if (stage.getKind() == pipe::StageKind::Update)
+      for (auto weight : stage.getOps<nn::WeightOp>())
+        updated.insert(weight.getName());
+  program.walk([&](nn::WeightOp weight) {
+    if (weight.getRole() == nn::WeightRole::OptimizerState || !seen.insert(weight.getName()).second)
+      return;
+    PlanSummary::Tensors &group = updated.contains(weight.getName()) ? plan.trained : plan.frozen;
+    group.names.push_back(weight.getName().str());
+    group.elements += nn::sizeOf(weight);
+  });
+}
+
+} // namespace
+
+PlanSummary summarizePlan(ModuleOp module) {
+  auto program = module.lookupSymbol<pipe::ProgramOp>(nn::kTrainModel);
+  PlanSummary plan{.trains = program != nullptr};
+  if (!program)
+    program = module.lookupSymbol<pipe::ProgramOp>(nn::kInferModel);
+  plan.device = program.getDeviceAttr().str();
+  plan.schedule = program.getScheduleAttr().str();
+  plan.batch = program.getBatchAttr().getInt();
+  plan.microBatchSize = program.getMicroBatchSizeAttr().getInt();
+  plan.microBatches = program.getMicroBatches();
+  plan.stepUs = program.getStepUsAttr().getValueAsDouble();
+  plan.bottleneckUs = program.getBottleneckUsAttr().getValueAsDouble();
+  plan.lowerBoundUs = program.getLowerBoundUsAttr().getValueAsDouble();
+
+  pipe::ProgramIndex index(program);
+  llvm::StringSet<> seenNodes;
+  for (pipe::RankOp rank : index.ranks) {
+    PlanSummary::Stage &stage = plan.stages.emplace_back();
+    stage.peakBytes = rank.getArenaBytesAttr().getInt();
+    if (pipe::StageOp forward = index.stage(rank.getRank(), pipe::StageKind::Forward))
+      addForwardStage(forward, stage, seenNodes);
+    if (pipe::StageOp backward = index.stage(rank.getRank(), pipe::StageKind::Backward))
+      stage.backwardUs = backward.getCostUs();
+  }
+  for (pipe::TransferOp transfer : index.transfers)
+    plan.stages[transfer.getSource()].sentBytes +=
+        transfer.getBytes() * (transfer.isPerStep() ? 1 : plan.microBatches);
+  addWeights(program, plan);
+  return plan;
+}
+
+} // namespace gpipe

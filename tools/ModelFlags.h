@@ -1,0 +1,17 @@
+// The flags that gpipe-compile and gpipe-plan share.
+
+#pragma once
+
+#include "gpipe/Driver/Driver.h"
+
+namespace gpipe {
+
+struct ModelTool {
+  const char *name, *summary, *examples;
+  void (*action)(const CompileOptions &, std::ostream &);
+};
+
+/// Parses the command line, runs the tool, and returns the exit status.
+int runModelTool(const ModelTool &tool, int argc, char **argv);
+
+} // namespace gpipe
