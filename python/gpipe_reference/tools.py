@@ -1,0 +1,78 @@
+"""Runs gpipe's tools and compiled programs, as a user would."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+BIN = Path(__file__).resolve().parents[2] / "build" / "bin"
+TIME_LIMIT = 900
+
+Arrays = dict[str, np.ndarray]
+
+
+def flags(**options: object) -> list[str]:
+    """Spells `micro_batches=2` as `--micro-batches 2`, and `resume=True` as `--resume`."""
+    words = []
+    for name, value in options.items():
+        words.append("--" + name.replace("_", "-"))
+        if value is not True:
+            words.append(str(value))
+    return words
+
+
+def attempt(*command: object, **options: object) -> subprocess.CompletedProcess[str]:
+    words = [*map(str, command), *flags(**options)]
+    return subprocess.run(words, capture_output=True, text=True, timeout=TIME_LIMIT)
+
+
+def run(*command: object, **options: object) -> str:
+    result = attempt(*command, **options)
+    if result.returncode != 0:
+        raise RuntimeError(f"{result.args} exited with {result.returncode}:\n{result.stderr}")
+    return result.stdout
+
+
+def checkpoint_weights(folder: Path) -> Arrays:
+    index = json.loads((folder / "checkpoint.json").read_text())
+    return dict(safetensors.numpy.load_file(folder / index["weights"]))
+
+
+@dataclass
+class Program:
+    path: Path
+
+    @classmethod
+    def compile(cls, model: Path, path: Path, **options: object) -> Program:
+        run(BIN / "gpipe-compile", model, "-o", path, **{"target": "cpu", **options})
+        return cls(path)
+
+    def initial_weights(self) -> Arrays:
+        return dict(safetensors.numpy.load_file(f"{self.path}.weights"))
+
+    def infer(self, data: Path, **options: object) -> Arrays:
+        output = Path(f"{self.path}.npz")
+        run(self.path, "infer", data=data, output=output, **options)
+        with np.load(output) as arrays:
+            return dict(arrays)
+
+    def train_log(self, data: Path, **options: object) -> list[dict[str, Any]]:
+        log = Path(f"{self.path}.jsonl")
+        run(self.path, "train", data=data, log=log, **options)
+        return [json.loads(line) for line in log.read_text().splitlines()]
+
+    def train(self, data: Path, **options: object) -> list[float]:
+        return [line["loss"] for line in self.train_log(data, **options)]
+
+    def gradients(self, data: Path) -> Arrays:
+        """Reads them off one step of SGD, so long that the weights' own rounding is lost in it."""
+        rate, folder = 2.0**20, Path(f"{self.path}.gradients")
+        self.train(data, steps=1, lr=rate, no_shuffle=True, checkpoint=folder)
+        before, after = self.initial_weights(), checkpoint_weights(folder)
+        return {name: (before[name].astype(float) - after[name]) / rate for name in after}

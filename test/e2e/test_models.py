@@ -1,0 +1,113 @@
+"""Real architectures infer and train as PyTorch does, on every plan and target."""
+
+import json
+import urllib.error
+import urllib.request
+
+import numpy as np
+import onnxruntime
+import pytest
+from gpipe_reference.tools import BIN, Program, checkpoint_weights, run
+from graphs import assert_close
+
+
+def compile_for_training(case, path, **options):
+    facts = json.loads((case / "case.json").read_text())
+    options = {"loss": facts["loss"], "batch": facts["batch"], "optimizer": "sgd", **options}
+    return Program.compile(case / "train.onnx", path, **options), facts
+
+
+def assert_gradients_match(actual, expected):
+    """The file holds a tied weight under only one of its names."""
+    stored = [name for name in expected if name in actual]
+    largest = max(np.linalg.norm(gradient) for gradient in expected.values())
+    for name, gradient in expected.items():
+        twin = next(
+            other
+            for other in [name, *stored]
+            if other in actual and np.array_equal(expected[other], gradient)
+        )
+        # Some gradients, such as that of a key's bias, are zero but for rounding.
+        limit = 0.01 * np.linalg.norm(gradient) + 1e-6 * largest
+        assert np.linalg.norm(actual[twin] - gradient) <= limit, name
+    for name in actual.keys() - expected.keys():
+        assert not actual[name].any(), f"{name} must not train"
+
+
+@pytest.mark.parametrize(
+    ("target", "stages"), [("cpu", 1), ("cpu", 2), ("cpu", 4), ("cuda-emulated", 3)]
+)
+def test_matches_pytorch(case, target, stages, tmp_path):
+    data, expected = case / "data.npz", dict(np.load(case / "expected.npz"))
+    program, facts = compile_for_training(case, tmp_path / "train", target=target, stages=stages)
+
+    assert_close(program.infer(data), expected)
+    losses = program.train(data, steps=4, lr=facts["lr"])
+    np.testing.assert_allclose(losses, facts["losses"], rtol=2e-4)
+    assert_gradients_match(program.gradients(data), dict(np.load(case / "gradients.npz")))
+
+    if (case / "model.onnx").exists():
+        folded = Program.compile(
+            case / "model.onnx", tmp_path / "infer", target=target, stages=stages
+        )
+        assert_close(folded.infer(data), expected)
+
+
+def test_every_plan_gives_the_same_bits(case, tmp_path):
+    results = []
+    for stages, schedule in [(1, "1f1b"), (3, "gpipe"), (7, "1f1b")]:
+        folder = tmp_path / f"checkpoint{stages}"
+        program, _ = compile_for_training(
+            case,
+            tmp_path / "train",
+            stages=stages,
+            schedule=schedule,
+            micro_batches=3,
+            optimizer="adamw",
+        )
+        losses = program.train(case / "data.npz", steps=3, threads=1, checkpoint=folder)
+        weights = {name: array.tobytes() for name, array in checkpoint_weights(folder).items()}
+        results.append((losses, weights))
+    assert results[0] == results[1] == results[2]
+
+
+def test_plan_is_balanced_and_names_each_node_once(case, tmp_path):
+    loss = json.loads((case / "case.json").read_text())["loss"]
+    run(
+        BIN / "gpipe-plan",
+        case / "train.onnx",
+        loss=loss,
+        stages=2,
+        target="cpu",
+        plan=tmp_path / "plan",
+    )
+    plan = json.loads((tmp_path / "plan").read_text())
+
+    loads = [stage["forward_us"] + stage["backward_us"] for stage in plan["stages"]]
+    assert plan["version"] == 1
+    assert len(loads) == 2
+    assert plan["lower_bound_us"] <= plan["bottleneck_us"] <= 1.3 * plan["lower_bound_us"]
+    assert plan["step_us"] >= plan["micro_batches"] * max(loads)
+    nodes = [node for stage in plan["stages"] for node in stage["nodes"]]
+    assert len(nodes) == len(set(nodes)) > 0
+
+
+def test_published_minilm_matches_onnx_runtime(tmp_path):
+    url = "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx"
+    model = tmp_path / "model.onnx"
+    try:
+        with urllib.request.urlopen(url, timeout=300) as response:
+            model.write_bytes(response.read())
+    except urllib.error.URLError as error:
+        pytest.skip(f"huggingface.co does not serve the model: {error}")
+    random = np.random.default_rng(0)
+    inputs = {
+        "input_ids": random.integers(1000, 30000, (11, 27)),
+        "attention_mask": (np.arange(27) < random.integers(3, 28, (11, 1))).astype(np.int64),
+        "token_type_ids": random.integers(0, 2, (11, 27)),
+    }
+    np.savez(tmp_path / "data.npz", **inputs)
+
+    program = Program.compile(model, tmp_path / "minilm", stages=2, dim="sequence_length=27")
+    (expected,) = onnxruntime.InferenceSession(model).run(None, inputs)
+    assert_close(program.infer(tmp_path / "data.npz"), {"last_hidden_state": expected})

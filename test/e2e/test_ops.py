@@ -1,0 +1,212 @@
+"""Each ONNX op gives ONNX Runtime's answers, and the gradients of finite differences.
+
+A test puts many ops in one model, since most of its time goes to compiling.
+"""
+
+import numpy as np
+import pytest
+from gpipe_reference.tools import BIN, run
+from graphs import Graph, check_gradients, check_inference
+from onnx import TensorProto, numpy_helper
+
+INT64_MAX, INT64_MIN = 2**63 - 1, -(2**63)
+
+
+def elementwise(g, tensor):
+    def x():
+        return tensor(g.normal(3, 19))
+
+    def positive():
+        return tensor(np.abs(g.normal(3, 19)) + 0.5)
+
+    for op in ["Neg", "Abs", "Relu", "Exp", "Tanh", "Erf", "Sigmoid", "Sin", "Cos", "LeakyRelu"]:
+        yield g.op(op, x())
+    for op in ["Elu", "Selu", "HardSigmoid", "HardSwish", "Softplus", "Mish", "Gelu", "Dropout"]:
+        yield g.op(op, x())
+    for op in ["Log", "Sqrt", "Reciprocal"]:
+        yield g.op(op, positive())
+    for op in ["Add", "Sub", "Mul", "Max", "Min", "Sum", "Mean", "PRelu"]:
+        yield g.op(op, x(), tensor(g.normal(3, 1)))
+    for exponent in [3.0, 0.5, -0.5, 1.7, x()]:
+        yield g.op("Pow", positive(), exponent)
+    yield g.op("Div", tensor(g.normal(19)), positive())
+    yield g.op("Gelu", x(), approximate="tanh")
+    yield g.op("Clip", x(), -0.5, 0.7)
+    yield g.op("Clip", x(), "", 0.2)
+    yield g.op("Where", g.normal(3, 1) > 0, x(), tensor(g.normal(19)))
+
+
+def movement(g, tensor):
+    def x():
+        return tensor(g.normal(4, 6, 5))
+
+    yield g.op("Reshape", g.op("Transpose", x(), perm=[2, 0, 1]), [0, -1, 3])
+    yield g.op("Transpose", g.op("Reshape", g.op("Transpose", x()), [4, 5, 6]), perm=[1, 0, 2])
+    yield g.op("Squeeze", g.op("Unsqueeze", g.op("Flatten", x(), axis=-1), [-1, 0]), [0])
+    yield g.op("Expand", tensor(g.normal(3, 1)), [2, 1, 4])
+    yield g.op("Tile", x(), [2, 1, 3])
+    yield g.op("Concat", x(), tensor(g.normal(4, 1, 5)), x(), axis=-2)
+    yield g.op("Slice", x(), [1, -1], [INT64_MAX, INT64_MIN], [2, 1], [2, -3])
+    yield from g.op("Split", x(), axis=2, num_outputs=2, outputs=2)
+    yield g.op("SequenceAt", g.op("SplitToSequence", x(), axis=1, keepdims=0), -2)
+    yield g.op("Gather", x(), g.input(np.array([[0, -1, 5], [2, 2, 0]])), axis=1)
+    yield g.op("Gather", x(), -2, axis=2)
+    yield g.op("GatherElements", x(), g.input(g.random.integers(-6, 6, (3, 2, 5))), axis=1)
+    yield g.op("GatherND", x(), g.input(g.random.integers(-5, 5, (4, 3, 1))), batch_dims=1)
+    yield g.op("Trilu", x(), 1, upper=0)
+    yield g.op("Pad", x(), [1, 0, -1, 0, 2, 3], 1.5)
+    for mode in ["reflect", "edge", "wrap"]:
+        yield g.op("Pad", x(), [0, 2, 1, 0, 1, 3], mode=mode)
+
+
+def reductions(g, tensor):
+    def x():
+        return tensor(g.normal(3, 4, 21))
+
+    def channels():
+        return tensor(g.normal(4))
+
+    for op in ["Sum", "Mean", "Max", "Min", "LogSumExp", "SumSquare", "L1", "L2"]:
+        yield g.op("Reduce" + op, x(), [-1])
+        yield g.op("Reduce" + op, x(), [0, 1], keepdims=0)
+    yield g.op("ReduceSum", x(), [0, 2])
+    yield g.op("ReduceMean", tensor(g.normal(2, 1500)), [1])
+    yield g.op("ReduceMax", x())
+    for op in ["Softmax", "LogSoftmax"]:
+        yield g.op(op, x())
+        yield g.op(op, x(), axis=1)
+    yield g.op("GlobalAveragePool", x())
+    yield g.op("GlobalMaxPool", x())
+    yield g.op("LayerNormalization", x(), tensor(g.normal(4, 21)), tensor(g.normal(4, 21)), axis=1)
+    yield g.op("InstanceNormalization", x(), channels(), channels())
+    yield g.op("GroupNormalization", x(), channels(), channels(), num_groups=2)
+    yield g.op("BatchNormalization", x(), channels(), channels(), g.normal(4), g.normal(4) ** 2)
+
+
+def layers(g, tensor):
+    def t(*shape):
+        return tensor(g.normal(*shape))
+
+    for lhs, rhs in [
+        ((2, 3, 5), (5, 4)),
+        ((5,), (2, 5, 3)),
+        ((3, 5), (5,)),
+        ((2, 1, 3, 4, 5), (3, 1, 5, 2)),
+    ]:
+        yield g.op("MatMul", t(*lhs), t(*rhs))
+    yield g.op("Gemm", t(5, 3), t(4, 5), t(4), transA=1, transB=1, alpha=0.5, beta=2.0)
+    yield g.op("Conv", t(2, 3, 9), t(4, 3, 2), t(4), strides=[2], pads=[2, 1])
+    yield g.op("Conv", t(2, 4, 7, 6), t(6, 2, 3, 2), group=2, dilations=[2, 1], pads=[1, 0, 1, 0])
+    yield g.op("Conv", t(1, 5, 6, 6), t(5, 1, 3, 3), group=5, strides=[2, 2], auto_pad="SAME_LOWER")
+    yield g.op("Conv", t(1, 2, 4, 5, 3), t(3, 2, 2, 3, 1), auto_pad="SAME_UPPER")
+    yield g.op(
+        "ConvTranspose", t(2, 4, 3, 4), t(4, 3, 3, 3), t(6), group=2, strides=[2, 3],
+        pads=[1, 0, 2, 1], output_padding=[0, 2],
+    )  # fmt: skip
+    yield g.op(
+        "MaxPool",
+        t(2, 3, 7, 8),
+        kernel_shape=[3, 2],
+        strides=[2, 2],
+        pads=[1, 0, 1, 1],
+        ceil_mode=1,
+    )
+    yield g.op("MaxPool", t(1, 35, 9), kernel_shape=[2], dilations=[3])
+    for counted in (0, 1):
+        yield g.op(
+            "AveragePool", t(1, 2, 4, 5, 6), kernel_shape=[2, 3, 3], strides=[1, 2, 2],
+            pads=[1, 1, 0, 0, 1, 2], count_include_pad=counted,
+        )  # fmt: skip
+
+
+def discrete(g, tensor):
+    def integers(dtype=np.int64):
+        return tensor(g.random.integers(-9, 9, (3, 19)).astype(dtype))
+
+    def flags():
+        return tensor(g.normal(3, 19) > 0)
+
+    special = np.array([np.nan, np.inf, -np.inf, 0, 0.5, 1.5, -2.5], np.float32)
+    for op in ["Floor", "Ceil", "Round", "IsNaN", "IsInf", "Exp", "Sigmoid", "Tanh", "Erf"]:
+        yield g.op(op, tensor(special))
+    for op in ["Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"]:
+        yield g.op(op, integers(), integers())
+        yield g.op(op, tensor(special), 0.5)
+    for op in ["And", "Or", "Xor"]:
+        yield g.op(op, g.op("Not", flags()), flags())
+    for op in ["Add", "Sub", "Mul", "Max", "Min"]:
+        yield g.op(op, integers(np.int32), g.op("Abs", integers(np.int32)))
+    divisors = tensor(g.random.choice([-4, -1, 1, 3], (3, 19)))
+    yield g.op("Div", integers(), divisors)
+    yield g.op("Mod", integers(), divisors)
+    yield g.op("Mod", integers(), divisors, fmod=1)
+    yield g.op("Sign", g.op("Neg", integers()))
+    for op in ["ArgMax", "ArgMin"]:
+        yield g.op(op, integers(np.int32), axis=1, keepdims=0)
+        yield g.op(op, integers(np.int32), select_last_index=1)
+    yield g.op("ReduceSum", integers(), [1])
+    yield g.op("ReduceMin", flags(), [0])
+    for to in [TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL]:
+        for source in [integers(), flags(), tensor(g.normal(5) * 4)]:
+            yield g.op("Cast", source, to=to)
+    shaped = tensor(g.normal(2, 3, 4))
+    yield g.op("Range", g.op("Size", shaped), 3, -4)
+    yield g.op(
+        "ConstantOfShape",
+        g.op("Shape", shaped, start=1),
+        value=numpy_helper.from_array(np.array([7])),
+    )
+    yield g.op("CastLike", g.op("Identity", shaped), integers())
+    yield g.op("Slice", shaped, [2], [1], [1])
+
+
+DIFFERENTIABLE = [elementwise, movement, reductions, layers]
+
+
+@pytest.mark.parametrize("family", [*DIFFERENTIABLE, discrete])
+def test_kernels(family, target, tmp_path):
+    g = Graph()
+    check_inference(g.output(*family(g, g.input)), tmp_path, target=target, stages=1)
+
+
+@pytest.mark.parametrize("family", [*DIFFERENTIABLE, discrete])
+def test_constant_folding(family, tmp_path):
+    g = Graph()
+    check_inference(g.output(*family(g, lambda array: array)), tmp_path, stages=1)
+
+
+@pytest.mark.parametrize("family", DIFFERENTIABLE)
+def test_gradients(family, target, tmp_path):
+    g = Graph()
+    results = [g.op("Reshape", result, [-1]) for result in family(g, g.weight)]
+    check_gradients(g.output(g.op("Concat", *results, axis=0)), tmp_path, target=target, stages=2)
+
+
+def test_old_opset_takes_attributes_and_flattens_softmax(tmp_path):
+    g = Graph(opset=9)
+    x = g.input(g.normal(2, 3, 4))
+    g.output(
+        g.op("Softmax", x),
+        g.op("Clip", x, min=-0.3),
+        g.op("Slice", x, starts=[1], ends=[3], axes=[2]),
+        g.op("Pad", x, pads=[0, 1, 0, 0, 0, 2], value=2.0),
+        g.op("Unsqueeze", g.op("ReduceSum", x, axes=[1], keepdims=0), axes=[0]),
+    )
+    check_inference(g, tmp_path)
+
+
+def test_rms_normalization(tmp_path):
+    g = Graph(opset=23)
+    result = g.op("RMSNormalization", g.weight(g.normal(3, 20)), g.weight(g.normal(20)))
+    check_gradients(g.output(result), tmp_path)
+
+
+def test_the_manual_lists_the_ops_that_import_and_all_are_tested():
+    table = run(BIN / "gpipe-translate", "--list-onnx-ops")
+    assert table in (BIN.parents[1] / "docs" / "onnx.md").read_text()
+
+    g = Graph()
+    for family in [*DIFFERENTIABLE, discrete]:
+        list(family(g, g.input))
+    tested = {node.op_type for node in g.nodes} | {"RMSNormalization"}
+    assert {row.split()[1] for row in table.splitlines()[2:]} == tested

@@ -1,0 +1,62 @@
+// RUN: gpipe-opt "%s" --split-input-file --verify-diagnostics
+
+pipe.kernel @k space [2, 4] row_rank 0 {
+^bb0(%in: memref<8xf32>):
+  // expected-error @+1 {{reaches elements 1 to 8 of a buffer of 8}}
+  %x = pipe.load %in <1 + [4, 1]> : memref<8xf32>
+}
+
+// -----
+pipe.kernel @k space [8] row_rank 0 {
+^bb0(%in: memref<8xf32>):
+  %x = pipe.load %in <0 + [1]> : memref<8xf32>
+  // expected-error @+1 {{needs a kernel with a row}}
+  %sum = pipe.reduce sum %x : f32
+}
+
+// -----
+// expected-error @+1 {{must be named by a C identifier}}
+pipe.kernel @"k();" space [8] row_rank 0 {
+^bb0(%in: memref<8xf32>):
+}
+
+// -----
+pipe.kernel @k space [8] row_rank 0 {
+^bb0(%in: memref<8xf32>):
+}
+pipe.program @infer micro_batch_size 1 {
+  %x = nn.input data "x" : tensor<4xf32>
+  // expected-error @+1 {{does not match the buffers of @k}}
+  pipe.launch forward @k(%x) : (tensor<4xf32>) -> ()
+}
+
+// -----
+pipe.program @forgotten_transfer micro_batch_size 1 attributes {ranks = 2 : i32} {
+  %a = pipe.stage forward on 0() : () -> tensor<4xf32> {
+    %x = nn.input data "x" : tensor<4xf32>
+    pipe.yield %x : tensor<4xf32>
+  }
+  // expected-error @+1 {{on rank 1 has input 0 from rank 0 without a transfer}}
+  pipe.stage forward on 1(%a) : (tensor<4xf32>) -> () {
+  ^bb0(%x: tensor<4xf32>):
+    pipe.yield
+  }
+}
+
+// -----
+pipe.program @transfer_to_itself micro_batch_size 1 attributes {ranks = 1 : i32} {
+  %a = pipe.stage forward on 0() : () -> tensor<4xf32> {
+    %x = nn.input data "x" : tensor<4xf32>
+    pipe.yield %x : tensor<4xf32>
+  }
+  // expected-error @+1 {{must change ranks}}
+  %b = pipe.transfer 0 to 0(%a) : tensor<4xf32>
+}
+
+// -----
+pipe.program @unknown_action micro_batch_size 1 attributes {ranks = 1 : i32} {
+  pipe.rank 0 {
+    // expected-error @+1 {{names no stage or transfer of rank 0}}
+    pipe.run backward micro_batch 0
+  }
+}
