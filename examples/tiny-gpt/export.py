@@ -34,13 +34,13 @@ class TinyGpt(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.embedding = nn.Parameter(torch.randn(BYTES, WIDTH) / 20)
+        self.table = nn.Parameter(torch.randn(BYTES, WIDTH) / 20)
         self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH) / 20)
         self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = nn.functional.embedding(tokens, self.embedding) + self.positions
-        return self.blocks(x) @ self.embedding.T
+        x = nn.functional.embedding(tokens, self.table) + self.positions
+        return self.blocks(x) @ self.table.T
 
 
 def main() -> None:

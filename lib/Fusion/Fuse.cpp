@@ -89,6 +89,7 @@ DenseI64ArrayAttr originsOf(const Cluster &cluster) {
 class ProgramBuilder {
 public:
   ProgramBuilder(nn::ModelOp model, RoutineTable &routines) : builder(model), routines(routines) {
+    builder.setInsertionPointAfter(model);
     auto program = builder.create<pipe::ProgramOp>(model.getLoc(), model.getSymName(),
                                                    static_cast<int64_t>(model.getMicroBatchSize()));
     builder.setInsertionPointToEnd(program.getBody());

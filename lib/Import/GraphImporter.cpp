@@ -64,6 +64,11 @@ std::vector<const NodeProto *> sortNodes(const onnx::GraphProto &graph) {
       if (!output.empty() && !producers.try_emplace(output, index).second)
         throw Error("two nodes produce ", quote(output));
 
+  for (const onnx::TensorProto &tensor : graph.initializer())
+    if (producers.contains(tensor.name()))
+      throw Error(quote(tensor.name()), " names both a weight and a node's output; rename the "
+                                        "weight, and export the model again");
+
   std::vector<std::vector<int>> consumers(graph.node_size());
   std::vector<int> waitingFor(graph.node_size());
   std::priority_queue<int, std::vector<int>, std::greater<>> ready;

@@ -75,6 +75,23 @@ Value findExtreme(Node &node, Reduction kind) {
   return dropReducedAxes(node, found, {axis});
 }
 
+/// Doubles the span of each partial sum in turn, so it takes a logarithmic number of kernels.
+Value cumulativeSum(Node &node) {
+  nn::Builder &b = node.b;
+  Value x = node.input(0);
+  int64_t axis = resolveAxis(node.knownInteger(1), rankOf(x)), length = shapeOf(x)[axis];
+  bool reverse = node.integer("reverse", 0) != 0;
+  auto shifted = [&](int64_t distance) {
+    Value kept = b.slice(x, axis, reverse ? distance : 0, length - distance);
+    return b.pad(kept, axis, reverse ? 0 : distance, reverse ? distance : 0);
+  };
+  if (node.integer("exclusive", 0) != 0 && length > 0)
+    x = shifted(1);
+  for (int64_t distance = 1; distance < length; distance *= 2)
+    x = b.add(x, shifted(distance));
+  return x;
+}
+
 /// Applies `function` to rows that are made of the axes from `axis` on.
 Value overTrailingAxes(nn::Builder &b, Value x, int64_t axis, function_ref<Value(Value)> function) {
   if (nn::sizeOf(x) == 0)
@@ -192,6 +209,7 @@ void addReductionHandlers(HandlerTable &table) {
             }}})
     table.add(op, 7, [reducer](Node &n) { return reduce(n, reducer); });
 
+  table.add("CumSum", 11, cumulativeSum, "The axis must be known at compile time");
   table.add("ArgMax", 7, [](Node &n) { return findExtreme(n, Reduction::Max); });
   table.add("ArgMin", 7, [](Node &n) { return findExtreme(n, Reduction::Min); });
   table.add("GlobalAveragePool", 7, [](Node &n) { return globalPool(n, mean); });

@@ -2,6 +2,8 @@
 
 #include "cpu/Routines.h"
 
+#include <array>
+#include <bit>
 #include <dnnl.hpp>
 #include <omp.h>
 
@@ -105,65 +107,88 @@ Call reorder(const memory::desc &from, const memory::desc &to) {
           {DNNL_ARG_FROM, DNNL_ARG_TO}};
 }
 
-/// Runs `convolve` on a filter that is first repacked as its kernel prefers.
-Routine withPackedFilter(const Call &convolve, const memory::desc &plain,
-                         const memory::desc &packed) {
-  Call pack = reorder(plain, packed);
-  size_t filterBytes = aligned(packed.get_size());
+/// Runs a primitive of two inputs and a result.
+Routine runDirectly(const Call &call) {
   return {[=](void *const *buffers, std::byte *workspace) {
-            pack({buffers[1], workspace, workspace + filterBytes});
-            convolve({buffers[0], workspace, buffers[2], workspace + filterBytes});
+            call({buffers[0], buffers[1], buffers[2], workspace});
           },
-          filterBytes + std::max(pack.scratch(), convolve.scratch())};
+          call.scratch()};
 }
 
-} // namespace
+/// Likewise, after repacking the second input as the primitive prefers.
+Routine runOnPackedWeights(const Call &call, const memory::desc &plain,
+                           const memory::desc &packed) {
+  Call pack = reorder(plain, packed);
+  size_t packedBytes = aligned(packed.get_size());
+  return {[=](void *const *buffers, std::byte *workspace) {
+            pack({buffers[1], workspace, workspace + packedBytes});
+            call({buffers[0], workspace, buffers[2], workspace + packedBytes});
+          },
+          packedBytes + std::max(pack.scratch(), call.scratch())};
+}
 
-Routine prepareMatmul(const gpipe_matmul &p) {
+/// Rows that lie a multiple of 2 KiB apart share a few cache sets, which costs a third of the
+/// speed. oneDNN copies such a matrix by itself only if the distance is a power of two.
+bool gainsFromPacking(const gpipe_matmul &p) {
+  constexpr gpipe_int kAliasingElements = 512, kFewestRows = 64, kMostElements = 8 << 20;
+  return !p.b_transposed && p.b_leading % kAliasingElements == 0 &&
+         !std::has_single_bit(static_cast<uint64_t>(p.b_leading)) && p.m >= kFewestRows &&
+         p.k * p.n <= kMostElements;
+}
+
+/// The product of one pair of matrices.
+Routine prepareProduct(const gpipe_matmul &p) {
   dnnl::primitive_attr attributes = borrowingScratch();
   if (p.accumulate) {
     dnnl::post_ops addToResult;
     addToResult.append_sum();
     attributes.set_post_ops(addToResult);
   }
+  bool packs = gainsFromPacking(p);
+  memory::desc b = matrix(p.k, p.n, p.b_transposed, p.b_leading);
+  dnnl::matmul::primitive_desc description(
+      engine(), matrix(p.m, p.k, p.a_transposed, p.a_leading),
+      packs ? memory::desc(b.get_dims(), kFloat, memory::format_tag::any) : b,
+      matrix(p.m, p.n, 0, p.n), attributes);
+  Call call(description, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST});
+  return packs ? runOnPackedWeights(call, b, description.weights_desc()) : runDirectly(call);
+}
 
+} // namespace
+
+Routine prepareMatmul(const gpipe_matmul &p) {
   // Threads take whole matrices if there are enough; otherwise oneDNN splits each. Looping here
   // keeps strided batches on oneDNN's fast kernels.
   int threads = omp_get_max_threads();
   gpipe_int matrices = p.batch[0] * p.batch[1];
-  int lanes = matrices >= threads ? threads : 1;
-  omp_set_num_threads(threads / lanes);
-  dnnl::matmul::primitive_desc description(engine(), matrix(p.m, p.k, p.a_transposed, p.a_leading),
-                                           matrix(p.k, p.n, p.b_transposed, p.b_leading),
-                                           matrix(p.m, p.n, 0, p.n), attributes);
-  std::vector<Call> calls;
-  calls.reserve(lanes);
-  for (int lane = 0; lane < lanes; ++lane)
-    calls.push_back({description, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST}});
+  std::vector<Routine> lanes(matrices >= threads ? threads : 1);
+  omp_set_num_threads(lanes.size() == 1 ? threads : 1);
+  for (Routine &lane : lanes)
+    lane = prepareProduct(p);
   omp_set_num_threads(threads);
 
-  size_t scratch = calls.front().scratch();
+  size_t laneBytes = lanes.front().workspaceBytes;
   return {[=](void *const *buffers, std::byte *workspace) {
             auto multiply = [&](gpipe_int index, int lane) {
               auto at = [&](void *buffer, gpipe_int offset, const gpipe_int *strides) {
                 return static_cast<float *>(buffer) + offset + index / p.batch[1] * strides[0] +
                        index % p.batch[1] * strides[1];
               };
-              calls[lane]({at(buffers[0], p.a_offset, p.a_batch_strides),
-                           at(buffers[1], p.b_offset, p.b_batch_strides),
-                           static_cast<float *>(buffers[2]) + index * p.m * p.n,
-                           workspace + lane * scratch});
+              std::array<void *, 3> operands{at(buffers[0], p.a_offset, p.a_batch_strides),
+                                             at(buffers[1], p.b_offset, p.b_batch_strides),
+                                             static_cast<float *>(buffers[2]) + index * p.m * p.n};
+              lanes[lane].run(operands.data(), workspace + lane * laneBytes);
             };
-            if (lanes == 1) {
+            if (lanes.size() == 1) {
               for (gpipe_int index = 0; index < matrices; ++index)
                 multiply(index, 0);
               return;
             }
-#pragma omp parallel for num_threads(lanes)
+#pragma omp parallel for num_threads(lanes.size())
             for (gpipe_int index = 0; index < matrices; ++index)
               multiply(index, omp_get_thread_num());
           },
-          lanes * scratch};
+          lanes.size() * laneBytes};
 }
 
 Routine prepareConvolution(gpipe_function function, const gpipe_window &window) {
@@ -173,15 +198,15 @@ Routine prepareConvolution(gpipe_function function, const gpipe_window &window) 
       engine(), dnnl::prop_kind::forward_training, kDirect, s.input, s.anyFilter, s.output,
       s.strides, s.gaps, s.padding, s.padding, borrowingScratch());
   if (function == GPIPE_CONV)
-    return withPackedFilter({forward, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST}}, s.filter,
-                            forward.weights_desc());
+    return runOnPackedWeights({forward, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST}}, s.filter,
+                              forward.weights_desc());
 
   if (function == GPIPE_CONV_INPUT_GRAD) {
     dnnl::convolution_backward_data::primitive_desc backward(
         engine(), kDirect, s.input, s.anyFilter, s.output, s.strides, s.gaps, s.padding, s.padding,
         forward, borrowingScratch());
-    return withPackedFilter({backward, {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC}},
-                            s.filter, backward.weights_desc());
+    return runOnPackedWeights({backward, {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC}},
+                              s.filter, backward.weights_desc());
   }
 
   dnnl::convolution_backward_weights::primitive_desc backward(

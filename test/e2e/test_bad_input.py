@@ -69,6 +69,12 @@ def test_a_damaged_model_never_crashes_the_compiler(tmp_path):
         assert result.returncode in (0, 1), result.stderr
 
 
+def test_a_weight_with_the_name_of_a_result(tmp_path):
+    g = Graph()
+    g.output(g.op("Relu", g.weight(g.normal(2), "Relu0_0"))).save(tmp_path)
+    assert_not_compiled(tmp_path, "'Relu0_0' names both a weight and a node's output", flags=())
+
+
 def test_all_unsupported_ops_are_listed(tmp_path):
     g = Graph()
     first = g.op("Det", g.input(g.normal(2, 2)), name="determinant")

@@ -75,6 +75,8 @@ def reductions(g, tensor):
     for op in ["Softmax", "LogSoftmax"]:
         yield g.op(op, x())
         yield g.op(op, x(), axis=1)
+    yield g.op("CumSum", x(), -1)
+    yield g.op("CumSum", x(), 1, exclusive=1, reverse=1)
     yield g.op("GlobalAveragePool", x())
     yield g.op("GlobalMaxPool", x())
     yield g.op("LayerNormalization", x(), tensor(g.normal(4, 21)), tensor(g.normal(4, 21)), axis=1)
@@ -94,6 +96,9 @@ def layers(g, tensor):
         ((2, 1, 3, 4, 5), (3, 1, 5, 2)),
     ]:
         yield g.op("MatMul", t(*lhs), t(*rhs))
+    # Rows 1,536 apart, which the CPU repacks.
+    wide = g.op("Slice", t(5, 1536), [3], [20], [1])
+    yield g.op("MatMul", t(64, 5), wide)
     yield g.op("Gemm", t(5, 3), t(4, 5), t(4), transA=1, transB=1, alpha=0.5, beta=2.0)
     yield g.op("Conv", t(2, 3, 9), t(4, 3, 2), t(4), strides=[2], pads=[2, 1])
     yield g.op("Conv", t(2, 4, 7, 6), t(6, 2, 3, 2), group=2, dilations=[2, 1], pads=[1, 0, 1, 0])
@@ -112,11 +117,11 @@ def layers(g, tensor):
         ceil_mode=1,
     )
     yield g.op("MaxPool", t(1, 35, 9), kernel_shape=[2], dilations=[3])
-    for counted in (0, 1):
-        yield g.op(
-            "AveragePool", t(1, 2, 4, 5, 6), kernel_shape=[2, 3, 3], strides=[1, 2, 2],
-            pads=[1, 1, 0, 0, 1, 2], count_include_pad=counted,
-        )  # fmt: skip
+    window = {"kernel_shape": [2, 3, 3], "strides": [1, 2, 2], "pads": [1, 1, 0, 0, 1, 2]}
+    yield g.op("AveragePool", t(1, 2, 4, 5, 6), **window)
+    # Only 2-D: in 3-D, ONNX Runtime 1.24 miscounts uneven padding.
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1], "ceil_mode": 1}
+    yield g.op("AveragePool", t(1, 2, 5, 6), count_include_pad=1, **window)
 
 
 def discrete(g, tensor):
@@ -127,8 +132,9 @@ def discrete(g, tensor):
         return tensor(g.normal(3, 19) > 0)
 
     special = np.array([np.nan, np.inf, -np.inf, 0, 0.5, 1.5, -2.5], np.float32)
-    for op in ["Floor", "Ceil", "Round", "IsNaN", "IsInf", "Exp", "Sigmoid", "Tanh", "Erf"]:
+    for op in ["Floor", "Ceil", "Round", "IsNaN", "IsInf", "Exp", "Sigmoid", "Tanh"]:
         yield g.op(op, tensor(special))
+    yield g.op("Erf", tensor(special[1:]))  # ONNX Runtime turns NaN into 1 here.
     for op in ["Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"]:
         yield g.op(op, integers(), integers())
         yield g.op(op, tensor(special), 0.5)

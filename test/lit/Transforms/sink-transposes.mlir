@@ -1,7 +1,5 @@
 // RUN: gpipe-opt "%s" --nn-sink-transposes | FileCheck "%s"
 
-#window = #nn.window<size [1] strides [1] dilations [1] padding [0]>
-
 // CHECK-LABEL: @between_layers
 // CHECK: %[[W:.*]] = nn.weight trained "w" transposed [0, 2, 1] : tensor<3x1x3xf32>
 // CHECK: %[[CONV:.*]] = nn.conv %{{.*}}, %[[W]]
@@ -12,12 +10,14 @@ nn.model @between_layers micro_batch_size 2 {
   %x = nn.input data "x" : tensor<2x8x3xf32>
   %w = nn.weight trained "w" : tensor<3x3x1xf32>
   %filter = nn.transpose %w [0, 2, 1] : tensor<3x3x1xf32> -> tensor<3x1x3xf32>
-  %0 = nn.conv %x, %filter #window groups 1 : tensor<2x8x3xf32>, tensor<3x1x3xf32> -> tensor<2x8x3xf32>
+  %0 = nn.conv %x, %filter <size [1] strides [1] dilations [1] padding [0]>
+      groups 1 : tensor<2x8x3xf32>, tensor<3x1x3xf32> -> tensor<2x8x3xf32>
   %1 = nn.transpose %0 [0, 2, 1] : tensor<2x8x3xf32> -> tensor<2x3x8xf32>
   %2 = nn.unary relu %1 : tensor<2x3x8xf32>
   %3 = nn.concat %2, %1 axis 1 : tensor<2x3x8xf32>, tensor<2x3x8xf32> -> tensor<2x6x8xf32>
   %4 = nn.transpose %3 [0, 2, 1] : tensor<2x6x8xf32> -> tensor<2x8x6xf32>
-  %5 = nn.pool max %4 #window : tensor<2x8x6xf32> -> tensor<2x8x6xf32>
+  %5 = nn.pool max %4 <size [1] strides [1] dilations [1] padding [0]>
+      : tensor<2x8x6xf32> -> tensor<2x8x6xf32>
   nn.output "y" %5 : tensor<2x8x6xf32>
 }
 
