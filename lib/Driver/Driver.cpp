@@ -2,6 +2,7 @@
 
 #include "Driver/Toolchain.h"
 #include "formats/Error.h"
+#include "formats/Overwriting.h"
 #include "formats/Safetensors.h"
 #include "gpipe/Codegen/Emitters.h"
 #include "gpipe/Import/Import.h"
@@ -10,6 +11,7 @@
 
 #include "mlir/Pass/PassManager.h"
 
+#include <csignal>
 #include <set>
 
 using namespace mlir;
@@ -109,18 +111,31 @@ private:
   OwningOpRef<ModuleOp> module;
 };
 
-void refuseToOverwriteInputs(const CompileOptions &options, const fs::path &output) {
-  for (const fs::path &input : {options.model, options.example})
-    if (std::error_code ignored; fs::equivalent(input, output, ignored))
-      throw UsageError("writing ", quote(output.string()),
-                       " would destroy an input; choose another name");
-}
+/// Holds back Ctrl-C and SIGTERM while it lives, so that unfinished files are removed first.
+class DeferredSignals {
+public:
+  DeferredSignals() {
+    for (int signal : {SIGINT, SIGTERM})
+      std::signal(signal, [](int number) { received = number; });
+  }
+  ~DeferredSignals() {
+    for (int signal : {SIGINT, SIGTERM})
+      std::signal(signal, SIG_DFL);
+    if (pending())
+      std::raise(received);
+  }
+
+  static bool pending() { return received != 0; }
+
+private:
+  static inline volatile std::sig_atomic_t received = 0;
+};
 
 /// The plan's file, if one is asked for, written but not yet committed.
 std::unique_ptr<OutputFile> stagePlan(const CompileOptions &options, const PlanSummary &summary) {
   if (options.plan.empty())
     return nullptr;
-  refuseToOverwriteInputs(options, options.plan);
+  refuseToOverwrite({options.model, options.example}, {options.plan});
   auto file = std::make_unique<OutputFile>(options.plan);
   file->append(formatPlanAsJson(summary));
   return file;
@@ -140,9 +155,9 @@ void compileModel(const CompileOptions &options, std::ostream &out) {
   checkTargetIsBuilt(model.choices.target);
   fs::path programPath = options.output.empty() ? options.model.stem() : options.output;
   fs::path weightsPath = programPath.string() + ".weights";
-  refuseToOverwriteInputs(options, programPath);
-  refuseToOverwriteInputs(options, weightsPath);
+  refuseToOverwrite({options.model, options.example}, {programPath, weightsPath});
 
+  DeferredSignals signals;
   PendingPath program(programPath);
   std::unique_ptr<OutputFile> plan = stagePlan(options, model.summary);
   OutputFile weights(weightsPath);
@@ -150,6 +165,8 @@ void compileModel(const CompileOptions &options, std::ostream &out) {
   out << formatPlan(model.summary) << std::flush;
   model.build(program.path());
 
+  if (DeferredSignals::pending())
+    return;
   weights.commit();
   program.commit();
   if (plan)

@@ -22,8 +22,8 @@ public:
     if (auto input = dyn_cast<InputOp>(op))
       if (std::optional<uint64_t> axis = input.getBatchAxis())
         strides[input] = innerSize(input, static_cast<int64_t>(*axis));
-    if (op->getNumResults() == 0)
-      return true;
+    if (auto output = dyn_cast<OutputOp>(op))
+      return !strides.contains(output.getValue()) || holdsSamplesInTurn(output);
     for (OpOperand &operand : op->getOpOperands()) {
       if (!strides.contains(operand.get()) || isLookupAlongBatch(operand))
         continue;
@@ -37,6 +37,13 @@ public:
 private:
   static int64_t innerSize(Value tensor, int64_t axis) {
     return product(shapeOf(tensor).drop_front(axis + 1));
+  }
+
+  /// The runtime joins micro-batches along the batch axis, so each sample must be one piece of it.
+  bool holdsSamplesInTurn(OutputOp output) const {
+    std::optional<uint64_t> axis = output.getBatchAxis();
+    return axis && strides.at(output.getValue()) * batch ==
+                       product(shapeOf(output.getValue()).drop_front(*axis));
   }
 
   /// The one axis that holds the whole batch.

@@ -140,7 +140,10 @@ public:
     }
   }
 
-  void addOutput(const std::string &name) {
+  void addOutput(const onnx::ValueInfoProto &output) {
+    const std::string &name = output.name();
+    if (output.type().tensor_type().elem_type() == onnx::TensorProto::DOUBLE)
+      throw Error("output ", quote(name), " is a double, which is not supported");
     Value value = lookup(name).tensor;
     if (!value)
       throw Error("output ", quote(name), " is a sequence, and only tensors can be outputs");
@@ -153,6 +156,9 @@ private:
   void check(Operation *op) {
     for (Value result : op->getResults())
       checkedShape(nn::Shape(nn::shapeOf(result)));
+    if (nn::isLibraryCall(op) && nn::sizeOf(op->getResult(0)) > 0 &&
+        llvm::any_of(op->getOperands(), [](Value x) { return nn::sizeOf(x) == 0; }))
+      throw Error("it cannot compute a result from an empty input");
     if (succeeded(op->getName().verifyInvariants(op)))
       return;
     if (nn::isElementwise(op) && op->getNumOperands() > 1) {
@@ -210,7 +216,7 @@ nn::ModelOp importGraph(ModuleOp module, const OnnxFile &file, const StoredTenso
   llvm::StringSet<> outputs;
   for (const onnx::ValueInfoProto &output : graph.output())
     if (outputs.insert(output.name()).second)
-      importer.addOutput(output.name());
+      importer.addOutput(output);
   nn::eraseDeadOps(*model.getBody());
   return model;
 }

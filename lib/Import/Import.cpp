@@ -34,10 +34,12 @@ nn::OutputOp markBatchAxes(nn::ModelOp model, nn::ModelOp probe) {
     size_t axis = llvm::mismatch(shape, otherShape).first - shape.begin();
     if (shape.size() == otherShape.size() && shape[axis] % batch == 0 &&
         shape[axis] * probeBatch == otherShape[axis] * batch &&
-        shape.drop_front(axis + 1) == otherShape.drop_front(axis + 1))
+        shape.drop_front(axis + 1) == otherShape.drop_front(axis + 1)) {
       output.setBatchAxis(axis);
-    else
+      other.setBatchAxis(axis);
+    } else {
       unexplained = output;
+    }
   }
   return unexplained;
 }

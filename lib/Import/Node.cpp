@@ -65,6 +65,11 @@ nn::Shape Node::knownIntegers(size_t index) const {
                              [](nn::Number number) { return number.integer; });
 }
 
+SmallVector<float> Node::knownReals(size_t index) const {
+  return llvm::map_to_vector(knownNumbers(floatInput(index), index),
+                             [](nn::Number number) { return number.real; });
+}
+
 int64_t Node::knownInteger(size_t index) const {
   knownScalar(index); // Checks that there is one element.
   return knownIntegers(index).front();
@@ -170,7 +175,7 @@ const HandlerTable &HandlerTable::get() {
   static const HandlerTable table = [] {
     HandlerTable all;
     for (auto addFamily : {addElementwiseHandlers, addShapeHandlers, addIndexingHandlers,
-                           addReductionHandlers, addLayerHandlers})
+                           addReductionHandlers, addLayerHandlers, addResizeHandlers})
       addFamily(all);
     return all;
   }();

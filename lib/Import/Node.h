@@ -45,6 +45,7 @@ public:
   /// The elements of an input that must be known at compile time.
   nn::Shape knownIntegers(size_t index) const;
   int64_t knownInteger(size_t index) const;
+  llvm::SmallVector<float> knownReals(size_t index) const;
   double knownScalar(size_t index) const;
   /// A list that older opsets give as an attribute, and newer ones as an input.
   std::optional<nn::Shape> integersFrom(const char *attribute, size_t index) const;
@@ -102,5 +103,6 @@ void addShapeHandlers(HandlerTable &table);
 void addIndexingHandlers(HandlerTable &table);
 void addReductionHandlers(HandlerTable &table);
 void addLayerHandlers(HandlerTable &table);
+void addResizeHandlers(HandlerTable &table);
 
 } // namespace gpipe

@@ -62,9 +62,15 @@ ModelInput describeInput(const onnx::ValueInfoProto &info) {
   return input;
 }
 
+/// PyTorch's older exporter writes Python's numbers as doubles, and casts them before use.
+bool isDoubleScalar(const TensorProto &tensor) {
+  return tensor.data_type() == TensorProto::DOUBLE && tensor.dims().empty();
+}
+
 ArrayType typeOfTensor(const TensorProto &tensor) {
-  ArrayType type{elementTypeFromOnnx(tensor.data_type()),
-                 {tensor.dims().begin(), tensor.dims().end()}};
+  ArrayType type{
+      elementTypeFromOnnx(isDoubleScalar(tensor) ? TensorProto::FLOAT : tensor.data_type()),
+      {tensor.dims().begin(), tensor.dims().end()}};
   if (type.shape.size() > kMaxRank)
     throw Error("it has more than ", kMaxRank, " axes");
   type.elementCount(); // Throws on an impossible shape.
@@ -89,6 +95,8 @@ Bytes readInline(const TensorProto &tensor) {
   switch (tensor.data_type()) {
   case TensorProto::FLOAT:
     return readField<float>(tensor.float_data());
+  case TensorProto::DOUBLE:
+    return readField<double>(tensor.double_data());
   case TensorProto::INT64:
     return readField<int64_t>(tensor.int64_data());
   case TensorProto::INT32:
@@ -189,14 +197,16 @@ Array OnnxFile::read(const std::string &tensor) const { return read(*tensors.at(
 
 Array OnnxFile::read(const TensorProto &tensor, const std::string &name) const {
   return aboutTensor(name, [&] {
-    ArrayType type = typeOfTensor(tensor);
+    ArrayType wanted = typeOfTensor(tensor), type = wanted;
+    if (isDoubleScalar(tensor))
+      type.element.bytes = sizeof(double);
     Bytes bytes = tensor.data_location() == TensorProto::EXTERNAL
                       ? readExternal(tensor, type.byteCount())
                       : readInline(tensor);
     if (bytes.size() != type.byteCount())
       throw Error("it has ", bytes.size(), " bytes, and ", type.name(), " takes ",
                   type.byteCount());
-    return Array{type, bytes};
+    return convert({type, bytes}, wanted.element);
   });
 }
 
@@ -232,6 +242,8 @@ void OnnxFile::writeWith(const ArrayFile &weights, const fs::path &output) const
     bool external = tensor.data_location() == TensorProto::EXTERNAL;
     if (!external && !weights.contains(name))
       return;
+    if (isDoubleScalar(tensor))
+      throw Error("tensor ", quote(name), " is a double, which cannot be written back");
     ArrayType type = typeOf(name);
     Array array = weights.contains(name) ? weights.get(name, type.element) : read(name);
     if (array.type != type)

@@ -68,10 +68,11 @@ StoredTensors::StoredTensors(const OnnxFile &file, const TrainingSelection &sele
   std::set<std::string> statistics = operandsOf(graph, {"BatchNormalization"}, 3);
   std::set<std::string> layerWeights =
       operandsOf(graph, {"MatMul", "Gemm", "Conv", "ConvTranspose"}, 1);
+  std::set<std::string> scales = operandsOf(graph, {"Resize"}, 1);
 
   for (const onnx::TensorProto &tensor : graph.initializer()) {
     const std::string &name = tensor.name();
-    if (tensor.data_type() != onnx::TensorProto::FLOAT)
+    if (tensor.data_type() != onnx::TensorProto::FLOAT || scales.contains(name))
       continue;
     auto mark = marks.find(name);
     if (statistics.contains(name) || (mark != marks.end() && mark->second != "PARAMETER"))

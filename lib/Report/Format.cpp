@@ -31,6 +31,8 @@ std::string count(int64_t number, llvm::StringRef one, llvm::StringRef many) {
 }
 
 std::string describe(const PlanSummary::Tensors &tensors) {
+  if (tensors.names.empty())
+    return "none";
   return count(std::ssize(tensors.names), "tensor", "tensors") + " of " +
          count(tensors.elements, "value", "values");
 }
@@ -52,7 +54,7 @@ std::string formatPlan(const PlanSummary &plan) {
                 count(std::ssize(plan.stages), "stage", "stages"), plan.batch,
                 count(plan.microBatches, "micro-batch", "micro-batches"), plan.microBatchSize);
   if (plan.trains)
-    os << formatv(", schedule {0}\nTrains {1}; {2} stay frozen", plan.schedule,
+    os << formatv(", schedule {0}\nTrained: {1}. Frozen: {2}.", plan.schedule,
                   describe(plan.trained), describe(plan.frozen));
 
   constexpr const char *kRow = "{0,5}  {1,9}  {2,9}  {3,10}  {4,11}  {5}\n";

@@ -2,6 +2,7 @@
 
 #include "core/CommandLine.h"
 #include "core/Commands.h"
+#include "formats/Overwriting.h"
 
 #include <cmath>
 
@@ -70,6 +71,7 @@ int runProgram(const gpipe_program &program, int argc, char **argv) {
   return runCommandLine(app, argc, argv, [&] {
     if (options.weights.empty())
       options.weights = fs::read_symlink("/proc/self/exe").string() + ".weights";
+    refuseToOverwrite({options.data, options.weights}, {output, options.log});
     if (inferCommand->parsed()) {
       infer(program, options, output);
     } else if (trainCommand->parsed()) {

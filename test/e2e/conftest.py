@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from gpipe_reference.tools import BIN
 
 
@@ -48,6 +49,7 @@ def target(request):
 def write_case(name, folder):
     """Exports a model with PyTorch's output, gradients and losses over four steps of SGD."""
     import torch  # Here, since importing it takes seconds that most tests need not wait.
+
     from gpipe_reference import models
 
     workload = models.build(getattr(models, name))

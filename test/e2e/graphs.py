@@ -3,8 +3,9 @@
 import numpy as np
 import onnx
 import onnxruntime
-from gpipe_reference.tools import Program
 from onnx import helper, numpy_helper
+
+from gpipe_reference.tools import Program
 
 
 class Graph:
@@ -97,7 +98,7 @@ def check_inference(graph, folder, **options):
 
 
 def check_gradients(graph, folder, **options):
-    """Compares each weight's gradient under mse with finite differences of ONNX Runtime's output."""
+    """Compares each weight's gradient under mse with ONNX Runtime's finite differences."""
 
     def first_output(**weights):
         return next(iter(graph.expected(**weights).values())).astype(float)

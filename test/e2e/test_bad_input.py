@@ -2,12 +2,15 @@
 
 import io
 import os
+import signal
+import subprocess
 import zipfile
 
 import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+
 from gpipe_reference.tools import BIN, Program, attempt
 from graphs import Graph, assert_close, check_gradients
 
@@ -161,6 +164,18 @@ def test_the_model_is_never_overwritten(tmp_path):
     assert_refused(tmp_path, command, "would destroy an input", status=2)
 
 
+def test_an_interrupted_compiler_leaves_nothing(tmp_path):
+    model, data = embedder().save(tmp_path)
+    command = [BIN / "gpipe-compile", model, "-o", tmp_path / "program", "--example", data]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()  # The plan comes while the files are being written.
+        process.terminate()
+        status = process.wait(timeout=60)
+    written = {path.name for path in tmp_path.iterdir()} - {model.name, data.name}
+    assert status in (0, -signal.SIGTERM)
+    assert written in (set(), {"program", "program.weights"})
+
+
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     folder = tmp_path_factory.mktemp("embedder")
@@ -233,8 +248,12 @@ def test_damaged_data_is_refused_or_harmless(program, save, tmp_path):
 def test_data_reads_the_same_however_it_was_saved(program, tmp_path):
     g = embedder()
     tokens, scale = g.data["tokens"], g.data["scale"]
-    np.savez(tmp_path / "odd.npz", tokens=np.asfortranarray(tokens.astype(">i4")), scale=scale.astype(float),
-             notes=np.array([{"unused": "and pickled"}]))  # fmt: skip
+    np.savez(
+        tmp_path / "odd.npz",
+        tokens=np.asfortranarray(tokens.astype(">i4")),
+        scale=scale.astype(float),
+        notes=np.array([{"unused": "and pickled"}]),
+    )
     safetensors.numpy.save_file(g.data, tmp_path / "data.safetensors")
     (tmp_path / "folder").mkdir()
     with zipfile.ZipFile(tmp_path / "large.npz", "w", zipfile.ZIP_DEFLATED) as archive:
@@ -245,6 +264,12 @@ def test_data_reads_the_same_however_it_was_saved(program, tmp_path):
                 member.write(stream.getvalue())
     for name in ["odd.npz", "data.safetensors", "folder", "large.npz"]:
         assert_close(program.infer(tmp_path / name), g.expected())
+
+
+def test_the_data_is_never_overwritten(program, tmp_path):
+    _, data = embedder().save(tmp_path)
+    command = [program.path, "infer", "--data", data, "--output", data]
+    assert_refused(tmp_path, command, "would destroy an input", status=2)
 
 
 def test_wrong_weights(program, tmp_path):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from gpipe_reference.tools import BIN, Program, attempt
 from graphs import Graph, assert_close, check_inference
 
@@ -13,6 +14,14 @@ def test_batch_on_an_inner_axis_beside_an_input_without_one(target, tmp_path):
     rows = g.op("Reshape", g.op("Transpose", y, perm=[1, 0, 2]), [-1, 2])
     g.output(y, rows, x)
     check_inference(g, tmp_path, target=target, example=tmp_path / "data.npz", batch=4, stages=2)
+
+
+def test_an_output_that_interleaves_samples_is_not_split(tmp_path):
+    g = Graph()
+    by_position = g.op("Transpose", g.op("Tanh", g.batched(g.normal(8, 4, 2))), perm=[1, 0, 2])
+    check_inference(g.output(g.op("Reshape", by_position, [-1, 2])), tmp_path)
+    result = attempt(BIN / "gpipe-plan", tmp_path / "model.onnx", micro_batches=2)
+    assert "not independent at output" in result.stderr
 
 
 def test_a_fixed_batch_runs_once_for_each_micro_batch(tmp_path):

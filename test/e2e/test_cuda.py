@@ -4,6 +4,7 @@ import subprocess
 
 import numpy as np
 import pytest
+
 import test_ops
 from gpipe_reference.tools import Program, attempt, run
 from graphs import Graph, assert_close

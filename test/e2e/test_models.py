@@ -7,6 +7,7 @@ import urllib.request
 import numpy as np
 import onnxruntime
 import pytest
+
 from gpipe_reference.tools import BIN, Program, checkpoint_weights, run
 from graphs import assert_close
 

@@ -5,9 +5,10 @@ A test puts many ops in one model, since most of its time goes to compiling.
 
 import numpy as np
 import pytest
+from onnx import TensorProto, numpy_helper
+
 from gpipe_reference.tools import BIN, run
 from graphs import Graph, check_gradients, check_inference
-from onnx import TensorProto, numpy_helper
 
 INT64_MAX, INT64_MIN = 2**63 - 1, -(2**63)
 
@@ -55,6 +56,11 @@ def movement(g, tensor):
     yield g.op("GatherND", x(), g.input(g.random.integers(-5, 5, (4, 3, 1))), batch_dims=1)
     yield g.op("Trilu", x(), 1, upper=0)
     yield g.op("Pad", x(), [1, 0, -1, 0, 2, 3], 1.5)
+    for mode in ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]:
+        where = {"coordinate_transformation_mode": mode}
+        yield g.op("Resize", x(), "", [1.0, 2.0, 0.7], mode="linear", **where)
+        yield g.op("Resize", x(), "", "", [4, 1, 12], nearest_mode="floor", **where)
+    yield g.op("Resize", x(), "", [3.0, 2.0], axes=[2, 1])
     for mode in ["reflect", "edge", "wrap"]:
         yield g.op("Pad", x(), [0, 2, 1, 0, 1, 3], mode=mode)
 
@@ -163,6 +169,9 @@ def discrete(g, tensor):
         value=numpy_helper.from_array(np.array([7])),
     )
     yield g.op("CastLike", g.op("Identity", shaped), integers())
+    yield g.op(
+        "Cast", g.op("Constant", value=numpy_helper.from_array(np.array(0.1))), to=TensorProto.FLOAT
+    )
     yield g.op("Slice", shaped, [2], [1], [1])
 
 

@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+
 from gpipe_reference.tools import BIN, Program, attempt, checkpoint_weights, run
 from graphs import Graph, assert_close
 

@@ -17,12 +17,12 @@ namespace gpipe::cuda {
 /// Unlike fmaxf and fminf, these propagate NaN.
 template <typename T>
 __device__ __forceinline__ T maximum(T a, T b) {
-  return a > b || a != a ? a : b;
+  return a > b || a != a ? a : b; // NOLINT(misc-redundant-expression): it finds NaN.
 }
 
 template <typename T>
 __device__ __forceinline__ T minimum(T a, T b) {
-  return a < b || a != a ? a : b;
+  return a < b || a != a ? a : b; // NOLINT(misc-redundant-expression): it finds NaN.
 }
 
 template <typename T>
