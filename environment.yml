@@ -1,4 +1,4 @@
-# The toolchain that ./dev installs: everything needed to build, test and lint gpipe.
+# The toolchain: what it takes to build gpipe, and to run its unit and lit tests.
 channels: [conda-forge]
 dependencies:
   - mlir=21.1.8
@@ -20,7 +20,3 @@ dependencies:
   - cli11
   - gtest
   - python=3.12
-  - clang-tools=21
-  - clang-21 # For the built-in headers that clang-tidy needs.
-  - ruff
-  - shellcheck

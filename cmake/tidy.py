@@ -33,6 +33,7 @@ def fingerprint(command: list[str], file: str) -> str:
     """Covers the preprocessed file, with its comments since they can hold NOLINT."""
     text = subprocess.run([*command, "-E", "-C", "-P", file], capture_output=True).stdout
     text += " ".join(command).encode() + (ROOT / ".clang-tidy").read_bytes()
+    text += (ROOT / "environments" / "lint.yml").read_bytes()
     return hashlib.sha256(text.replace(bytes(ROOT), b"")).hexdigest()
 
 
@@ -45,6 +46,9 @@ def check(entry: dict[str, str], cache: Path) -> bool:
     prefix, target = Path(compiler).parent.parent, Path(compiler).name.removesuffix("-g++")
     flags += [f"--target={target}", f"--gcc-toolchain={prefix}"]
     flags += [f"--sysroot={prefix / target / 'sysroot'}"]
+    # Only GCC has omp.h, whose one attribute that Clang lacks is dropped here.
+    flags += [f"-idirafter{folder}" for folder in prefix.glob(f"lib/gcc/{target}/*/include")]
+    flags += ["-D__malloc__(deallocator)=__malloc__"]
     result = subprocess.run(
         ["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True
     )
