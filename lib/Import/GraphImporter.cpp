@@ -27,9 +27,9 @@ std::string nameOf(const NodeProto &node) {
 }
 
 /// Names go into JSON, C strings and archives, none of which can hold every sequence of bytes.
-const std::string &checkedName(const std::string &name) {
-  if (name.find('\0') != std::string::npos || !llvm::json::isUTF8(name))
-    throw Error("the name ", quote(llvm::json::fixUTF8(name + "\xff")), " is not valid text");
+StringRef checkedName(StringRef name) {
+  if (name.contains('\0') || !llvm::json::isUTF8(name))
+    throw Error("the name ", quote(name), " is not valid text");
   return name;
 }
 
@@ -181,7 +181,7 @@ private:
       if (!stored.contains(name))
         throw Error("nothing in the graph defines ", quote(name));
       b.location = b.builder.getUnknownLoc();
-      return values[name] = {stored.materialize(b, checkedName(name))};
+      return values[name] = {stored.materialize(b, checkedName(name).str())};
     }
     if (!found->second.tensor && !found->second.sequence)
       throw Error(quote(name), " is an optional output of its op, which is not supported");

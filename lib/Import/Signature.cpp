@@ -17,14 +17,14 @@ bool namesTheBatch(llvm::StringRef symbol) {
          llvm::all_of(symbol, [](char c) { return llvm::isAlnum(c) || c == '_' || c == '-'; });
 }
 
-/// The axis whose symbol says so. Failing that axis 0, if it is symbolic and its symbol does not
-/// stand for another axis elsewhere.
-std::optional<size_t> findBatchAxis(const ModelInput &input, const std::set<std::string> &inner) {
+/// The axis whose symbol says so. Failing that axis 0, if it is symbolic and its symbol is not
+/// among `others`, which stand for something else.
+std::optional<size_t> findBatchAxis(const ModelInput &input, const std::set<std::string> &others) {
   for (auto [axis, dimension] : llvm::enumerate(input.dimensions))
     if (namesTheBatch(dimension.symbol))
       return axis;
   if (input.dimensions.empty() || input.dimensions[0].symbol.empty() ||
-      inner.contains(input.dimensions[0].symbol))
+      others.contains(input.dimensions[0].symbol))
     return std::nullopt;
   return 0;
 }
@@ -77,14 +77,14 @@ DimensionBindings parseDimensionBindings(const std::vector<std::string> &flags) 
 
 Signature bindInputs(const std::vector<ModelInput> &inputs, const DimensionBindings &bindings,
                      const ArrayFile *example) {
-  std::set<std::string> symbols, innerSymbols;
+  std::set<std::string> symbols, otherSymbols;
   DimensionBindings sizes = bindings;
   for (const ModelInput &input : inputs) {
     for (auto [axis, dimension] : llvm::enumerate(input.dimensions)) {
       if (!dimension.symbol.empty())
         symbols.insert(dimension.symbol);
       if (axis > 0)
-        innerSymbols.insert(dimension.symbol);
+        otherSymbols.insert(dimension.symbol);
     }
     if (example)
       bindFromExample(input, *example, sizes);
@@ -94,11 +94,16 @@ Signature bindInputs(const std::vector<ModelInput> &inputs, const DimensionBindi
       throw Error("--dim names ", quote(name), ", which no input has; the model's dimensions are ",
                   symbols.empty() ? "all fixed" : join(symbols, quote));
 
+  // Where the model names its batch, another symbol that the user binds is something else.
+  if (llvm::any_of(symbols, namesTheBatch))
+    for (const auto &[name, size] : bindings)
+      otherSymbols.insert(name);
+
   Signature signature;
   std::set<std::string> unbound;
   for (const ModelInput &input : inputs) {
     BoundInput &bound = signature.inputs.emplace_back(
-        BoundInput{input.name, {input.element}, findBatchAxis(input, innerSymbols)});
+        BoundInput{input.name, {input.element}, findBatchAxis(input, otherSymbols)});
     for (auto [axis, dimension] : llvm::enumerate(input.dimensions)) {
       const std::string &symbol = dimension.symbol;
       if (axis == bound.batchAxis && bindings.contains(symbol))

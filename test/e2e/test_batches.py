@@ -16,6 +16,13 @@ def test_batch_on_an_inner_axis_beside_an_input_without_one(target, tmp_path):
     check_inference(g, tmp_path, target=target, example=tmp_path / "data.npz", batch=4, stages=2)
 
 
+def test_a_bound_leading_dimension_is_not_the_batch(tmp_path):
+    g = Graph()
+    keys = g.input(g.normal(5, 3), dims=["keys", 3])
+    g.output(g.op("Gemm", g.batched(g.normal(11, 3)), keys, transB=1))
+    check_inference(g, tmp_path, dim="keys=5")
+
+
 def test_an_output_that_interleaves_samples_is_not_split(tmp_path):
     g = Graph()
     by_position = g.op("Transpose", g.op("Tanh", g.batched(g.normal(8, 4, 2))), perm=[1, 0, 2])

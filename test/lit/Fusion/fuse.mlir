@@ -62,3 +62,10 @@ nn.model @columns micro_batch_size 1 {
   // expected-error @+1 {{cannot read its operands; run --nn-legalize-views first}}
   %y = nn.reduce sum %x : tensor<4x4xf32> -> tensor<1x4xf32>
 }
+
+// -----
+nn.model @descend micro_batch_size 1 {
+  %w = nn.weight trained "w" : tensor<4xf32>
+  // expected-error @+1 {{cannot be fused; run --nn-apply-optimizer first}}
+  nn.descend %w along %w : tensor<4xf32>
+}

@@ -55,3 +55,26 @@ pipe.program @backwards micro_batch_size 1 attributes {ranks = 2 : i32} {
 pipe.program @unplanned micro_batch_size 1 {
   %x = nn.input data "x" : tensor<4xf32>
 }
+
+// -----
+pipe.library @f "matmul" {} flops 0 bytes 0
+pipe.program @unplaced micro_batch_size 1 attributes {ranks = 2 : i32} {
+  %a = pipe.launch forward @f() {rank = 0 : i32} : () -> tensor<4xf32>
+  // expected-error @+1 {{needs a rank, since it reads a launch that has one}}
+  %b = pipe.launch forward @f(%a) : (tensor<4xf32>) -> tensor<4xf32>
+}
+
+// -----
+pipe.library @f "matmul" {} flops 0 bytes 0
+pipe.program @too_far micro_batch_size 1 attributes {ranks = 2 : i32} {
+  // expected-error @+1 {{is on a rank that the program does not have}}
+  %a = pipe.launch forward @f() {rank = 2 : i32} : () -> tensor<4xf32>
+}
+
+// -----
+// expected-error @+1 {{is partitioned already}}
+pipe.program @twice micro_batch_size 1 attributes {ranks = 1 : i32} {
+  pipe.stage forward on 0() : () -> () {
+    pipe.yield
+  }
+}

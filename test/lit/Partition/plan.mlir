@@ -2,6 +2,8 @@
 // RUN: gpipe-opt "%s" --pipe-plan="stages=9 at-most" | FileCheck "%s" --check-prefix=FEWER
 // RUN: not gpipe-opt "%s" --pipe-plan=stages=9 2>&1 | FileCheck "%s" --check-prefix=MANY
 // RUN: not gpipe-opt "%s" --pipe-plan=device=abacus 2>&1 | FileCheck "%s" --check-prefix=DEVICE
+// RUN: not gpipe-opt "%s" --pipe-plan=stages=0 2>&1 | FileCheck "%s" --check-prefix=NONE
+// RUN: not gpipe-opt "%s" --pipe-schedule 2>&1 | FileCheck "%s" --check-prefix=EARLY
 
 // With their launches, these take 100 and 300 microseconds on the nominal core.
 pipe.library @light "matmul" {} flops 5940000 bytes 0
@@ -18,6 +20,8 @@ pipe.library @heavy "matmul" {} flops 17940000 bytes 0
 // CHECK: pipe.launch input_gradient @heavy{{.*}} rank = 0
 // FEWER: ranks = 3
 // MANY: the model cannot fill 9 stages: it compiles to 3 kernels
+// NONE: a pipeline needs at least one stage
+// EARLY: has no stages; run --pipe-partition first
 // DEVICE: unknown device 'abacus'
 pipe.program @train micro_batch_size 1 {
   %x = nn.input data "x" : !t

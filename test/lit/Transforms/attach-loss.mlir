@@ -39,3 +39,14 @@ nn.model @infer micro_batch_size 2 {
   %x = nn.input data "labels" : tensor<2xf32>
   nn.output "y" %x : tensor<2xf32>
 }
+
+// -----
+// expected-error @+1 {{the model has no output to attach a loss to}}
+nn.model @infer micro_batch_size 2 {
+  %x = nn.input data "x" : tensor<2xf32>
+}
+
+// -----
+// expected-error @+1 {{has no model @infer}}
+module {
+}
