@@ -29,7 +29,11 @@ Owned<cudaStream_t> makeStream() {
   return own(cudaStreamCreateWithPriority, cudaStreamDestroy, cudaStreamNonBlocking, 0);
 }
 
-Owned<void *> makeBuffer(size_t bytes) { return own(cudaMalloc, cudaFree, bytes); }
+Owned<void *> makeBuffer(size_t bytes) {
+  void *memory = nullptr;
+  check(cudaMalloc(&memory, bytes));
+  return {memory, cudaFree};
+}
 
 /// The emulator's device memory is the host's, so a test can look at it.
 int &firstInt(const Owned<void *> &buffer) { return *static_cast<int *>(buffer.get()); }
