@@ -58,7 +58,7 @@ public:
     case GPIPE_KERNEL:
       return {[&](Buffers b, std::byte *) { runKernel(gpipe_cpu_kernels[routine.kernel], b); }};
     case GPIPE_MATMUL:
-      return prepareMatmul(routine.matmul);
+      return prepareMatmul(routine.matmul, exchange);
     case GPIPE_CONV:
     case GPIPE_CONV_INPUT_GRAD:
     case GPIPE_CONV_FILTER_GRAD:
@@ -103,8 +103,8 @@ private:
 class CpuPlatform final : public Platform {
 public:
   CpuPlatform(int ranks, int threads)
-      : threads(threads > 0 ? threads : std::max(omp_get_num_procs() / ranks, 1)), exchange(ranks) {
-  }
+      : threads(threads > 0 ? threads : std::max(omp_get_num_procs() / ranks, 1)),
+        exchange(ranks, /*helps=*/ranks <= omp_get_num_procs()) {}
 
   std::unique_ptr<Device> openDevice(int rank) override {
     omp_set_num_threads(threads);

@@ -1,5 +1,6 @@
 // Matrix products and convolutions, through oneDNN.
 
+#include "cpu/Exchange.h"
 #include "cpu/Routines.h"
 
 #include <array>
@@ -136,8 +137,8 @@ bool gainsFromPacking(const gpipe_matmul &p) {
          p.k * p.n <= kMostElements;
 }
 
-/// The product of one pair of matrices.
-Routine prepareProduct(const gpipe_matmul &p) {
+/// The product of one pair of matrices, into rows that lie `resultLeading` apart.
+Routine prepareProduct(const gpipe_matmul &p, gpipe_int resultLeading) {
   dnnl::primitive_attr attributes = borrowingScratch();
   if (p.accumulate) {
     dnnl::post_ops addToResult;
@@ -149,46 +150,92 @@ Routine prepareProduct(const gpipe_matmul &p) {
   dnnl::matmul::primitive_desc description(
       engine(), matrix(p.m, p.k, p.a_transposed, p.a_leading),
       packs ? memory::desc(b.get_dims(), kFloat, memory::format_tag::any) : b,
-      matrix(p.m, p.n, 0, p.n), attributes);
+      matrix(p.m, p.n, 0, resultLeading), attributes);
   Call call(description, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST});
   return packs ? runOnPackedWeights(call, b, description.weights_desc()) : runDirectly(call);
 }
 
+/// One thread's share of a matmul: a block of the result, in a range of the batch's matrices.
+/// Looping over those here keeps strided batches on oneDNN's fast kernels.
+struct Piece {
+  gpipe_matmul block;
+  gpipe_int firstMatrix, endMatrix, resultOffset = 0;
+  Routine product;
+
+  /// Divides the batch if it is large enough. Otherwise divides the rows if `a` is transposed, and
+  /// else the columns, so that no two pieces repack the same transposed matrix.
+  Piece(const gpipe_matmul &whole, int number, int count)
+      : block(whole), firstMatrix(0), endMatrix(whole.batch[0] * whole.batch[1]) {
+    auto narrow = [&](gpipe_int &size) {
+      gpipe_int start = size * number / count;
+      size = size * (number + 1) / count - start;
+      return start;
+    };
+    if (endMatrix >= count) {
+      firstMatrix = narrow(endMatrix);
+      endMatrix += firstMatrix;
+    } else if (whole.a_transposed) {
+      gpipe_int row = narrow(block.m);
+      block.a_offset += row;
+      resultOffset = row * whole.n;
+    } else {
+      resultOffset = narrow(block.n);
+      block.b_offset += resultOffset * (whole.b_transposed ? whole.b_leading : 1);
+    }
+    product = prepareProduct(block, whole.n);
+  }
+
+  void run(const gpipe_matmul &whole, void *const *buffers, std::byte *workspace) const {
+    for (gpipe_int index = firstMatrix; index < endMatrix; ++index) {
+      auto at = [&](void *buffer, gpipe_int offset, const gpipe_int *strides) {
+        return static_cast<float *>(buffer) + offset + index / whole.batch[1] * strides[0] +
+               index % whole.batch[1] * strides[1];
+      };
+      std::array<void *, 3> operands{at(buffers[0], block.a_offset, block.a_batch_strides),
+                                     at(buffers[1], block.b_offset, block.b_batch_strides),
+                                     static_cast<float *>(buffers[2]) + index * whole.m * whole.n +
+                                         resultOffset};
+      product.run(operands.data(), workspace);
+    }
+  }
+};
+
+/// A team takes whole matrices if there are enough; otherwise oneDNN splits each. A lone thread
+/// halves a large product, so that a waiting rank can help. It does so whether or not one ever
+/// will, since the bits must not depend on the plan.
+int countPieces(const gpipe_matmul &p, int threads) {
+  constexpr gpipe_int kFewestProducts = 16 << 20, kShortestSide = 64;
+  gpipe_int matrices = p.batch[0] * p.batch[1];
+  if (threads > 1)
+    return matrices >= threads ? threads : 1;
+  bool large = matrices * p.m * p.n * p.k >= kFewestProducts;
+  return large && (matrices > 1 || (p.a_transposed ? p.m : p.n) >= kShortestSide) ? 2 : 1;
+}
+
 } // namespace
 
-Routine prepareMatmul(const gpipe_matmul &p) {
-  // Threads take whole matrices if there are enough; otherwise oneDNN splits each. Looping here
-  // keeps strided batches on oneDNN's fast kernels.
-  int threads = omp_get_max_threads();
-  gpipe_int matrices = p.batch[0] * p.batch[1];
-  std::vector<Routine> lanes(matrices >= threads ? threads : 1);
-  omp_set_num_threads(lanes.size() == 1 ? threads : 1);
-  for (Routine &lane : lanes)
-    lane = prepareProduct(p);
+Routine prepareMatmul(const gpipe_matmul &p, Exchange &exchange) {
+  int threads = omp_get_max_threads(), count = countPieces(p, threads);
+  omp_set_num_threads(count == 1 ? threads : 1);
+  std::vector<Piece> pieces;
+  size_t pieceBytes = 0;
+  for (int number = 0; number < count; ++number)
+    pieceBytes = std::max(pieceBytes, pieces.emplace_back(p, number, count).product.workspaceBytes);
   omp_set_num_threads(threads);
 
-  size_t laneBytes = lanes.front().workspaceBytes;
-  return {[=](void *const *buffers, std::byte *workspace) {
-            auto multiply = [&](gpipe_int index, int lane) {
-              auto at = [&](void *buffer, gpipe_int offset, const gpipe_int *strides) {
-                return static_cast<float *>(buffer) + offset + index / p.batch[1] * strides[0] +
-                       index % p.batch[1] * strides[1];
-              };
-              std::array<void *, 3> operands{at(buffers[0], p.a_offset, p.a_batch_strides),
-                                             at(buffers[1], p.b_offset, p.b_batch_strides),
-                                             static_cast<float *>(buffers[2]) + index * p.m * p.n};
-              lanes[lane].run(operands.data(), workspace + lane * laneBytes);
+  return {[=, &exchange](void *const *buffers, std::byte *workspace) {
+            auto runPiece = [&](int number) {
+              pieces[number].run(p, buffers, workspace + number * pieceBytes);
             };
-            if (lanes.size() == 1) {
-              for (gpipe_int index = 0; index < matrices; ++index)
-                multiply(index, 0);
-              return;
-            }
-#pragma omp parallel for num_threads(lanes.size())
-            for (gpipe_int index = 0; index < matrices; ++index)
-              multiply(index, omp_get_thread_num());
+            if (count == 1)
+              return runPiece(0);
+            if (threads == 1)
+              return exchange.share(std::cref(runPiece));
+#pragma omp parallel for
+            for (int number = 0; number < count; ++number)
+              runPiece(number);
           },
-          lanes.size() * laneBytes};
+          count * pieceBytes};
 }
 
 Routine prepareConvolution(gpipe_function function, const gpipe_window &window) {

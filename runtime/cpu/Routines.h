@@ -18,7 +18,9 @@ namespace gpipe::runtime::cpu {
 /// With fewer elements than this, waking a team costs more than it saves.
 inline constexpr int64_t kParallelFrom = 16384;
 
-Routine prepareMatmul(const gpipe_matmul &matmul);
+class Exchange;
+
+Routine prepareMatmul(const gpipe_matmul &matmul, Exchange &exchange);
 Routine prepareConvolution(gpipe_function function, const gpipe_window &window);
 
 void pool(const gpipe_window &window, const float *input, float *output);

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from gpipe_reference.tools import BIN, Program, attempt, checkpoint_weights, run
-from graphs import Graph, assert_close
+from graphs import Graph, assert_close, check_gradients
 
 SAMPLES, BATCH, CLASSES = 13, 8, 5
 
@@ -64,6 +64,23 @@ def test_optimizer_matches_pytorch_over_short_and_uneven_batches(classifier, opt
     report = json.loads(run(program.path, "eval", data=classifier.data_path, weights=saved))
     whole = pytorch_loss(classifier, weights, slice(None)).item()
     assert report == {"loss": pytest.approx(whole, rel=1e-5), "samples": SAMPLES}
+
+
+def test_products_that_ranks_share_keep_their_bits(tmp_path):
+    """These are large enough to be halved: by columns, by rows and by matrices."""
+    g = Graph()
+    x = g.batched(g.normal(4, 256, 257))
+    x = g.op("Tanh", g.op("MatMul", x, g.weight(g.normal(257, 301) / 16)))
+    x = g.op("Tanh", g.op("MatMul", x, g.weight(g.normal(301, 384) / 16)))
+    g.output(g.op("MatMul", g.op("Reshape", x, [0, 3, 256, 128]), g.weight(g.normal(3, 128, 200))))
+    check_gradients(g, tmp_path, stages=2, batch=4, micro_batches=4)
+
+    runs = []
+    for stages in (1, 2):
+        options = {"loss": "mse", "stages": stages, "batch": 4, "micro_batches": 4}
+        program = Program.compile(tmp_path / "model.onnx", tmp_path / "program", **options)
+        runs.append(program.train(tmp_path / "data.npz", steps=5, threads=1))
+    assert runs[0] == runs[1]
 
 
 def test_without_valid_labels_loss_and_gradient_are_zero(classifier, tmp_path):
