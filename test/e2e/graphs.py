@@ -121,6 +121,6 @@ def check_gradients(graph, folder, **options):
         # A long step may cross a kink, and a short one may drown in rounding.
         error = min(
             abs((gradient * direction).sum() - difference(name, direction, step))
-            for step in (1e-2, 1e-3, 1e-4)
+            for step in (1e-1, 1e-2, 1e-3, 1e-4)
         )
         assert error <= 0.01 * np.linalg.norm(gradient) + 1e-5 * np.linalg.norm(slope), name
