@@ -13,6 +13,11 @@ include_directories("${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/diale
 # The compiler spends its time inside MLIR and LLVM, which are optimised already.
 add_compile_options($<$<CONFIG:Release>:-O1>)
 
+# LLVM's default is no RTTI, and a class that has it cannot derive from one that has none.
+if(NOT LLVM_ENABLE_RTTI)
+  add_compile_options(-fno-rtti)
+endif()
+
 # Without this flag, ccache cannot cache a file that uses a precompiled header.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options(-fpch-preprocess)

@@ -56,6 +56,11 @@ gpipe_mlir_library(gpipe_passes
        MLIRArithToLLVM MLIRControlFlowToLLVM MLIRFuncToLLVM MLIRMathToLLVM MLIRMathTransforms
        MLIRSCFToControlFlow MLIRUBToLLVM MLIRVectorToLLVM
        MLIRBuiltinToLLVMIRTranslation MLIRLLVMToLLVMIRTranslation MLIRTargetLLVMIRExport)
+# MLIR brings all of a shared LLVM, and of a static one only the parts that it uses itself.
+if(NOT LLVM_LINK_LLVM_DYLIB)
+  llvm_map_components_to_libnames(code_generator nativecodegen passes)
+  target_link_libraries(gpipe_passes PUBLIC ${code_generator})
+endif()
 
 # A plan's text, JSON and page need no IR.
 find_package(nlohmann_json 3.11 REQUIRED)
