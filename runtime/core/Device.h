@@ -178,9 +178,9 @@ public:
   virtual std::unique_ptr<Device> openDevice(int rank, std::function<void()> poll) = 0;
   /// Devices can read and write this memory in place.
   virtual Memory allocateHost(size_t bytes) = 0;
-  /// For a rank whose own work has ended. It counts `working` down, and may stay to help the others
-  /// until that is 0.
-  virtual void finishWork(std::atomic<size_t> &working, bool helps) {}
+  /// For a rank whose own work has ended. It counts `working` down. If it `stays`, it may help the
+  /// others until that is 0.
+  virtual void finishWork(std::atomic<size_t> &working, bool stays) {}
   /// Makes every present and future wait throw `Aborted`. Any thread may call it. Between
   /// processes, `Processes::fail` does that.
   virtual void abort() = 0;

@@ -46,10 +46,10 @@ void Executor::runRanksAndHelp(const std::function<void(int)> &job) {
     try {
       job(rank);
     } catch (...) {
-      session.platform.finishWork(working, /*helps=*/false); // The others may be waiting for it.
+      session.platform.finishWork(working, /*stays=*/false); // The others may be waiting for it.
       throw;
     }
-    session.platform.finishWork(working, /*helps=*/true);
+    session.platform.finishWork(working, /*stays=*/true);
   });
 }
 

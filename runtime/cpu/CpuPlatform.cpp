@@ -158,8 +158,8 @@ public:
     return std::make_unique<CpuDevice>(*communicators[rank], exchange, options);
   }
   Memory allocateHost(size_t bytes) override { return allocatePages(bytes); }
-  void finishWork(std::atomic<size_t> &working, bool helps) override {
-    exchange.finishWork(working, helps);
+  void finishWork(std::atomic<size_t> &working, bool stays) override {
+    exchange.finishWork(working, stays);
   }
   void abort() override {
     if (!neighbours)
