@@ -10,6 +10,7 @@ namespace gpipe {
 namespace {
 
 using Json = nlohmann::json;
+using Range = std::array<uint64_t, 2>;
 
 constexpr const char *kMetadata = "__metadata__";
 constexpr const char *kVersionKey = "gpipe_version", *kVersion = "1";
@@ -34,12 +35,43 @@ ElementType parseElementType(std::string_view name) {
 }
 
 /// The library would round a fraction, or read a boolean as 1.
-template <typename Numbers>
-Numbers wholeNumbers(const Json &list) {
+template <typename Number>
+std::vector<Number> wholeNumbers(const Json &list) {
   if (!list.is_array() ||
       !std::all_of(list.begin(), list.end(), std::mem_fn(&Json::is_number_unsigned)))
     throw Error("its safetensors header is malformed");
-  return list.get<Numbers>();
+  return list.get<std::vector<Number>>();
+}
+
+Range parseRange(const Json &list) {
+  auto offsets = wholeNumbers<uint64_t>(list);
+  if (offsets.size() != 2 || offsets[0] > offsets[1])
+    throw Error("its safetensors header is malformed");
+  return {offsets[0], offsets[1]};
+}
+
+/// The format gives each byte of the data to one tensor. It has no checksum, so nothing else shows
+/// that data has shifted, or that a repeated name hides a tensor.
+void checkRanges(std::vector<std::pair<Range, std::string>> tensors, uint64_t dataBytes) {
+  uint64_t covered = 0;
+  auto expectNextAt = [&](uint64_t offset) {
+    if (offset > covered)
+      throw Error("bytes ", covered, " to ", offset,
+                  " of its data belong to no tensor: it is damaged, or has one name twice");
+  };
+  std::ranges::sort(tensors);
+  for (const auto &[range, name] : tensors) {
+    if (range[0] == range[1])
+      continue;
+    if (range[1] > dataBytes)
+      throw Error("it is cut short: tensor ", quote(name), " needs ", range[1],
+                  " bytes of data, and there are ", dataBytes);
+    if (range[0] < covered)
+      throw Error("tensor ", quote(name), " overlaps another, which the format forbids");
+    expectNextAt(range[0]);
+    covered = range[1];
+  }
+  expectNextAt(dataBytes);
 }
 
 } // namespace
@@ -48,6 +80,7 @@ ArrayFile::Loaders listSafetensors(const Bytes &file) {
   Bytes header = file.slice(8, file.integer(0, 8));
   Bytes data = file.slice(8 + header.size(), file.size() - 8 - header.size());
   ArrayFile::Loaders loaders;
+  std::vector<std::pair<Range, std::string>> ranges;
   try {
     Json entries = Json::parse(header.text());
     for (const auto &[name, entry] : entries.items()) {
@@ -56,9 +89,10 @@ ArrayFile::Loaders listSafetensors(const Bytes &file) {
           throw Error("a later gpipe wrote it; upgrade to read it");
         continue;
       }
-      loaders[name] = [data, dtype = entry.at("dtype").get<std::string>(),
-                       shape = wholeNumbers<std::vector<int64_t>>(entry.at("shape")),
-                       range = wholeNumbers<std::array<uint64_t, 2>>(entry.at("data_offsets"))] {
+      Range range = parseRange(entry.at("data_offsets"));
+      ranges.emplace_back(range, name);
+      loaders[name] = [data, range, dtype = entry.at("dtype").get<std::string>(),
+                       shape = wholeNumbers<int64_t>(entry.at("shape"))] {
         ArrayType type{parseElementType(dtype), shape};
         if (range[1] - range[0] != type.byteCount())
           throw Error("it has ", range[1] - range[0], " bytes, and ", type.name(), " takes ",
@@ -69,6 +103,7 @@ ArrayFile::Loaders listSafetensors(const Bytes &file) {
   } catch (const Json::exception &) {
     throw Error("its safetensors header is malformed");
   }
+  checkRanges(std::move(ranges), data.size());
   return loaders;
 }
 

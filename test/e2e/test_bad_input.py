@@ -252,6 +252,29 @@ def test_damaged_data_is_refused_or_harmless(program, save, tmp_path):
             assert_close(dict(np.load(tmp_path / "out.npz")), expected)
 
 
+@pytest.mark.parametrize(
+    ("damage", "phrase"),
+    [
+        (lambda file: file[:-1], "cut short"),
+        (lambda file: file + b"\0", "belong to no tensor"),
+        # The header's last space becomes data, and every number shifts by a byte.
+        (lambda file: bytes([file[0] - 1]) + file[1:], "belong to no tensor"),
+        (lambda file: file.replace(b'"spare"', b'"scale"'), "one name twice"),
+        (lambda file: file.replace(b"[216,240]", b"[192,216]"), "overlaps another"),
+        (lambda file: file.replace(b"[216,240]", b"[240,216]"), "malformed"),
+    ],
+)
+def test_safetensors_that_its_own_library_refuses(damage, phrase, program, tmp_path):
+    arrays = embedder().data
+    whole = safetensors.numpy.save(arrays | {"spare": -arrays["scale"]})
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.numpy.load(damage(whole))
+    data = tmp_path / "data.safetensors"
+    data.write_bytes(damage(whole))
+    command = [program.path, "infer", "--data", data, "--output", tmp_path / "out.npz"]
+    assert_refused(tmp_path, command, "data.safetensors", phrase)
+
+
 def test_data_reads_the_same_however_it_was_saved(program, tmp_path):
     g = embedder()
     tokens, scale = g.data["tokens"], g.data["scale"]
