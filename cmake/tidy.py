@@ -22,14 +22,14 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def compiler_and_flags(entry: dict[str, str]) -> list[str]:
-    """Leaves out the files, and what Clang cannot read: GCC's precompiled header and own flags."""
+    """Leaves out the files, GCC's precompiled header and own flags, and flags for code alone."""
     words = shlex.split(entry["command"])
     words = words[: words.index("-o")]
     for index, word in enumerate(words):
         if word.endswith("cmake_pch.hxx"):
             words[index - 1 : index + 1] = ["", ""]
-    gcc_only = r"-[fW].*pch.*|-fno-tree-sra|-Wno-tsan|--param=.*"
-    return [word for word in words if word and not re.fullmatch(gcc_only, word)]
+    unwanted = r"-[fW].*pch.*|-fno-tree-sra|-Wno-tsan|--param=.*|-O.|-fPI[CE]"
+    return [word for word in words if word and not re.fullmatch(unwanted, word)]
 
 
 def fingerprint(command: list[str], file: str) -> str:
@@ -56,7 +56,7 @@ def clang_flags(compiler: str, *flags: str) -> tuple[str, ...]:
 
 
 class Preludes:
-    """Precompiles tidy_prelude.h on demand, once for each set of macros."""
+    """Precompiles tidy_prelude.h on demand, once for each set of flags that changes it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -64,14 +64,16 @@ class Preludes:
         self.lock = threading.Lock()
 
     def flags_to_use(self, flags: tuple[str, ...]) -> list[str]:
-        macros = tuple(flag for flag in flags if flag.startswith("-D"))
+        # Only the sources read the project's own macros.
+        flags = tuple(flag for flag in flags if not flag.upper().startswith("-DGPIPE_"))
+        key = tuple(flag for flag in flags if flag.startswith(("-D", "-f", "-m")))
         with self.lock:
-            if macros not in self.files:
-                file = self.files[macros] = self.folder / f"{len(self.files)}.pch"
+            if key not in self.files:
+                file = self.files[key] = self.folder / f"{len(self.files)}.pch"
                 source = ["-x", "c++-header", str(ROOT / "cmake" / "tidy_prelude.h")]
                 command = ["clang++-22", *flags, "-w", "-fpch-instantiate-templates", *source]
                 subprocess.run([*command, "-o", file], check=True)
-        return ["-include-pch", str(self.files[macros])]
+        return ["-include-pch", str(self.files[key])]
 
 
 def check(entry: dict[str, str], cache: Path, preludes: Preludes) -> bool:
@@ -80,8 +82,9 @@ def check(entry: dict[str, str], cache: Path, preludes: Preludes) -> bool:
     if stamp.exists():
         return True
     flags = clang_flags(*command)
-    uses_mlir = "cmake_pch" in entry["command"]
-    prelude = preludes.flags_to_use(flags) if uses_mlir else []
+    if "cmake_pch" in entry["command"]:
+        flags += ("-DTIDY_WITH_MLIR",)
+    prelude = [] if entry["file"].endswith(".c") else preludes.flags_to_use(flags)
     tidy = ["clang-tidy", "--quiet", entry["file"], "--", *flags, *prelude]
     result = subprocess.run(tidy, capture_output=True, text=True)
     if result.returncode == 0:
