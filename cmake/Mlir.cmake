@@ -23,14 +23,17 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options(-fpch-preprocess)
 endif()
 
-# Parsing MLIR's core headers is most of the cost of a source file, so all share one parse.
+add_custom_target(gpipe_generated)
+
+# Parsing MLIR's core and the nn dialect is much of the cost of a source file, so all share one parse.
 file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/generated/precompiled.cpp" CONTENT "")
 add_library(gpipe_precompiled OBJECT "${PROJECT_BINARY_DIR}/generated/precompiled.cpp")
 target_precompile_headers(gpipe_precompiled PRIVATE
   <mlir/IR/Builders.h> <mlir/IR/BuiltinOps.h> <mlir/IR/IRMapping.h> <mlir/IR/Matchers.h>
   <mlir/IR/OpImplementation.h> <mlir/IR/PatternMatch.h> <mlir/Pass/Pass.h>
   <mlir/Interfaces/InferTypeOpInterface.h> <mlir/Interfaces/SideEffectInterfaces.h>
-  <llvm/ADT/TypeSwitch.h> <llvm/Support/FormatVariadic.h>)
+  <llvm/ADT/TypeSwitch.h> <llvm/Support/FormatVariadic.h> <filesystem> <sstream> <nn/Builder.h>)
+add_dependencies(gpipe_precompiled gpipe_generated)
 
 # gpipe_tablegen(TARGET SOURCE.td OUTPUT_FOLDER  NAME "FLAGS" [NAME "FLAGS" ...])
 function(gpipe_tablegen target source folder)
@@ -45,7 +48,6 @@ function(gpipe_tablegen target source folder)
   add_public_tablegen_target(${target})
   add_dependencies(gpipe_generated ${target})
 endfunction()
-add_custom_target(gpipe_generated)
 
 # gpipe_mlir_library(TARGET SOURCE... [LINK LIBRARY...])
 function(gpipe_mlir_library target)
