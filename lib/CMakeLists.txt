@@ -4,7 +4,7 @@ find_package(ONNX REQUIRED CONFIG)
 gpipe_mlir_library(gpipe_import
   Import/Compositions.cpp Import/DetOp.cpp Import/EinsumOp.cpp Import/GridSampleOp.cpp
   Import/PoolingOps.cpp Import/RecurrentOps.cpp Import/ScatterOps.cpp Import/TopKOp.cpp
-  Import/TrigonometricOps.cpp Import/Window.cpp
+  Import/TrigonometricOps.cpp Import/Window.cpp Import/ControlFlow.cpp
   Import/BatchTracking.cpp Import/ElementwiseOps.cpp Import/GraphImporter.cpp Import/Import.cpp
   Import/IndexingOps.cpp Import/LayerOps.cpp Import/Modules.cpp Import/Node.cpp Import/OnnxFile.cpp
   Import/ReductionOps.cpp Import/ResizeOp.cpp Import/ShapeOps.cpp Import/Signature.cpp

@@ -61,7 +61,7 @@ public:
   int64_t visit(const NodeProto &node, const Opsets &opsets, int depth = 0) {
     Definition definition = definitions.find(node, opsets);
     if (lists && !definition.handler && !definition.local && !definition.standard &&
-        !definition.isIf) {
+        !definition.isControlFlow) {
       std::string domain = domainOf(node.domain());
       unsupported[concat(quote(node.op_type()), " of ",
                          domain.empty() ? "" : "domain " + quote(domain) + ", ", "opset ",
@@ -155,7 +155,7 @@ Definition Definitions::find(const NodeProto &node, const Opsets &opsets) const 
   if (schema && llvm::is_contained(kThroughTheirBodies, op))
     if (const onnx::OpSchema *newest = onnx::OpSchemaRegistry::Schema(op); hasBody(newest))
       return {.standard = newest};
-  return {.isIf = op == "If"};
+  return {.isControlFlow = op == "If" || op == "Loop"};
 }
 
 void Definitions::checkSupported(llvm::ArrayRef<const NodeProto *> nodes,
@@ -231,7 +231,8 @@ std::string describeOp(const NodeProto &node, const Opsets &opsets) {
 
 void printSupportedOps(llvm::raw_ostream &os) {
   std::map<std::string, std::pair<int64_t, const char *>> rows{
-      {"If", {7, "The condition must be known at compile time"}}};
+      {"If", {7, "The condition must be known at compile time"}},
+      {"Loop", {7, "It is unrolled, so its count and conditions must be known at compile time"}}};
   for (const char *op : kThroughTheirBodies) {
     int since = 7;
     while (!onnx::OpSchemaRegistry::Schema(op, since))

@@ -11,7 +11,7 @@ class OpSchema;
 
 namespace gpipe {
 
-/// Functions and branches may lie this deep in each other.
+/// Functions, branches and loops may lie this deep in each other.
 inline constexpr int kDeepestNesting = 64;
 
 /// The version of each domain, with "" for the default one.
@@ -26,7 +26,8 @@ struct Definition {
   const Handler *handler = nullptr;
   const onnx::FunctionProto *local = nullptr;
   const onnx::OpSchema *standard = nullptr;
-  bool isIf = false;
+  /// An If or a Loop.
+  bool isControlFlow = false;
 };
 
 class Definitions {
@@ -36,8 +37,8 @@ public:
   Definition find(const onnx::NodeProto &node, const Opsets &opsets) const;
 
   /// Throws an error that lists every unsupported op of `nodes` and of the functions that they
-  /// call. Also refuses functions that call themselves, or expand beyond reason. A branch is judged
-  /// only if it is taken.
+  /// call. Also refuses functions that call themselves, or expand beyond reason. A branch or a
+  /// loop's body is judged only if it runs.
   void checkSupported(llvm::ArrayRef<const onnx::NodeProto *> nodes, const Opsets &opsets) const;
 
 private:

@@ -67,6 +67,19 @@ StringRef checkedName(StringRef name) {
   return name;
 }
 
+Scope Scope::nested() {
+  return {.opsets = opsets,
+          .parent = this,
+          .depth = depth + 1,
+          .attributes = attributes,
+          .caller = caller,
+          .hidesNames = hidesNames};
+}
+
+std::string Scope::nameFor(const NodeProto &node) const {
+  return hidesNames ? caller : caller + (caller.empty() ? "" : "/") + nameOf(node);
+}
+
 NodeImporter::NodeImporter(nn::ModelOp model, const OnnxFile &file, const StoredTensors &stored)
     : b(model.getBody(), model.getLoc()), definitions(file.model()), file(file), stored(stored),
       captureDiagnostics(model.getContext(),
@@ -121,9 +134,8 @@ void NodeImporter::import(Scope &scope, const NodeProto &node) {
   if (scope.isMainGraph && node.op_type() == "Constant" && node.output_size() == 1 &&
       stored.contains(node.output(0)))
     return;
-  std::string name = scope.hidesNames
-                         ? scope.caller
-                         : scope.caller + (scope.caller.empty() ? "" : "/") + nameOf(node);
+  countUnrolledNode();
+  std::string name = scope.nameFor(node);
   try {
     Values inputs;
     for (const std::string &input : node.input())
@@ -150,8 +162,8 @@ NodeImporter::Values NodeImporter::apply(Scope &scope, const NodeProto &node,
   if (definition.handler)
     return callHandler(*definition.handler, node, scope.opsets, inputs);
 
-  if (scope.depth == kDeepestNesting)
-    throw Error("functions and branches lie more than ", kDeepestNesting, " deep");
+  if (scope.depth >= kDeepestNesting)
+    throw Error("functions, branches and loops lie more than ", kDeepestNesting, " deep");
   Scope inner{.opsets = scope.opsets, .depth = scope.depth + 1, .caller = name};
   if (definition.local)
     return callFunction(std::move(inner), *definition.local, node, inputs);
@@ -161,13 +173,10 @@ NodeImporter::Values NodeImporter::apply(Scope &scope, const NodeProto &node,
                         standardBody(*definition.standard, node, inputs, scope.opsets.at("")), node,
                         inputs);
   }
-  if (!definition.isIf)
+  if (!definition.isControlFlow)
     throw Error("the op is not supported");
-  inner.parent = &scope;
-  inner.attributes = scope.attributes;
-  inner.caller = scope.caller;
-  inner.hidesNames = scope.hidesNames;
-  return takeBranch(std::move(inner), node, inputs);
+  return node.op_type() == "If" ? takeBranch(scope.nested(), node, inputs)
+                                : unrollLoop(scope.nested(), node, inputs);
 }
 
 NodeImporter::Values NodeImporter::callHandler(const Handler &handler, const NodeProto &node,
@@ -214,30 +223,6 @@ NodeImporter::Values NodeImporter::callFunction(Scope inner, const onnx::Functio
   for (auto [given, name] : llvm::zip(node.output(), function.output()))
     outputs.push_back(given.empty() ? "" : name);
   return importBody(inner, function.node(), outputs);
-}
-
-NodeImporter::Values NodeImporter::takeBranch(Scope inner, const NodeProto &node,
-                                              const Values &inputs) {
-  Node condition(file, node, b, inputs);
-  if (!condition.input(0).getDefiningOp<nn::ConstantOp>())
-    throw Error("its condition must be known at compile time; if that depends on an input, fix it "
-                "with --constant");
-  StringRef taken = condition.knownScalar(0) != 0 ? "then_branch" : "else_branch";
-  auto attribute =
-      llvm::find_if(node.attribute(), [&](const auto &x) { return x.name() == taken; });
-  if (attribute == node.attribute().end() || attribute->g().output_size() != node.output_size())
-    throw Error("its ", taken.str(), " is missing, or has another number of outputs");
-
-  const onnx::GraphProto &branch = attribute->g();
-  for (const onnx::TensorProto &tensor : branch.initializer()) {
-    Array array = file.read(tensor, tensor.name());
-    define(inner, tensor.name(),
-           {{.tensor = inlineTensor(b, array), .element = array.type.element}});
-  }
-  std::vector<std::string> outputs;
-  for (const onnx::ValueInfoProto &output : branch.output())
-    outputs.push_back(output.name());
-  return importBody(inner, branch.node(), outputs);
 }
 
 NodeImporter::Values NodeImporter::importBody(Scope &scope, const NodeProtos &nodes,

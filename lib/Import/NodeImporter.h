@@ -1,4 +1,4 @@
-// Imports nodes one by one, through the functions and branches that they hold.
+// Imports nodes one by one, through the functions, branches and loops that they hold.
 
 #pragma once
 
@@ -13,10 +13,10 @@ namespace gpipe {
 /// Names go into JSON, C strings and archives, none of which can hold every sequence of bytes.
 llvm::StringRef checkedName(llvm::StringRef name);
 
-/// The names of one graph, branch or call of a function.
+/// The names of one graph, branch, iteration or call of a function.
 struct Scope {
   Opsets opsets;
-  /// A branch sees the names around it, and a function does not.
+  /// A branch or a loop sees the names around it, and a function does not.
   Scope *parent = nullptr;
   bool isMainGraph = false;
   int depth = 0;
@@ -27,6 +27,11 @@ struct Scope {
   bool hidesNames = false;
   /// An empty entry is an optional input that the call leaves out.
   llvm::StringMap<std::optional<GraphValue>> values;
+
+  /// An empty scope that sees this one's names.
+  Scope nested();
+  /// What plans and messages call a node of this scope.
+  std::string nameFor(const onnx::NodeProto &node) const;
 };
 
 /// All methods throw `Error`.
@@ -50,11 +55,20 @@ private:
                      const Values &inputs);
   Values callFunction(Scope inner, const onnx::FunctionProto &function, const onnx::NodeProto &node,
                       const Values &inputs);
-  Values takeBranch(Scope inner, const onnx::NodeProto &node, const Values &inputs);
   Values importBody(Scope &scope, const NodeProtos &nodes, const std::vector<std::string> &outputs);
+
+  // In ControlFlow.cpp.
+  Values takeBranch(Scope inner, const onnx::NodeProto &node, const Values &inputs);
+  Values unrollLoop(Scope inner, const onnx::NodeProto &node, const Values &inputs);
+  bool holds(const onnx::NodeProto &node, const GraphValue &condition);
+  void defineInitializers(Scope &scope, const onnx::GraphProto &graph);
+  Values importSubgraph(Scope &scope, const onnx::GraphProto &graph);
+  void countUnrolledNode();
 
   const OnnxFile &file;
   const StoredTensors &stored;
+  bool isUnrolling = false;
+  int64_t unrolledNodes = 0;
   std::string lastDiagnostic;
   mlir::ScopedDiagnosticHandler captureDiagnostics;
 };

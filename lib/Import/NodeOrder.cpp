@@ -10,12 +10,16 @@
 namespace gpipe {
 namespace {
 
-/// Branches read the enclosing graph's names without listing them. Protobuf bounds their depth.
+/// Subgraphs read the enclosing graph's names without listing them. Protobuf bounds their depth.
 void forEachRead(const onnx::NodeProto &node, llvm::function_ref<void(const std::string &)> visit) {
   for (const std::string &input : node.input())
     visit(input);
   for (const onnx::AttributeProto &attribute : node.attribute()) {
     llvm::StringMap<bool> local;
+    for (const onnx::ValueInfoProto &input : attribute.g().input())
+      local[input.name()] = true;
+    for (const onnx::TensorProto &tensor : attribute.g().initializer())
+      local[tensor.name()] = true;
     for (const onnx::NodeProto &inner : attribute.g().node())
       for (const std::string &output : inner.output())
         local[output] = true;

@@ -26,6 +26,7 @@ SHAPE_GIVING = {
     "HammingWindow": [0],
     "HannWindow": [0],
     "If": [0],
+    "Loop": [0, 1],
     "MaxUnpool": [2],
     "OneHot": [1],
     "Pad": [1, 3],

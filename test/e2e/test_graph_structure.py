@@ -1,4 +1,4 @@
-"""Functions, branches, sequences, element types, and the flags that fix inputs or drop outputs."""
+"""Functions, branches, loops, sequences, types, and the flags that fix inputs or drop outputs."""
 
 import random
 
@@ -105,6 +105,50 @@ def test_a_branch_needs_a_known_condition_and_supported_ops(tmp_path):
     path = parse(BRANCHES % "NonZero", tmp_path)
     assert_refused(path, "condition must be known", "--constant")
     assert_refused(path, "'NonZero' of opset 21", constant="flag=0")
+
+
+def loop_model(count="count", start="go", goes_on="Identity(c)", outputs="y, all"):
+    """The body reads an outer name, hides one that depends on the loop, and holds a second loop."""
+    return f"""
+    main (float[N, 3] x) => (float[N, 3] y, float[N, ?, 3] z)
+        <int64 count = {{4}}, int64 zero = {{0}}, int64 two = {{2}}, bool go = {{1}}> {{
+      {outputs} = Loop({count}, {start}, x) <body = outer (int64 i, bool c, float[N, 3] z) =>
+          (bool more, float[N, 3] next, float[N, 3] entry) <float half = {{0.5}}> {{
+        more = {goes_on}
+        step = Cast <to = 1> (i)
+        moved = Loop(i, , z) <body = inner (int64 j, bool d, float[N, 3] u) =>
+            (bool e, float[N, 3] v) {{ e = Identity(d) w = Mul(u, half) v = Add(w, x) }}>
+        next = Sin(moved)
+        entry = Add(next, step)
+      }}>
+      z = Transpose <perm = [1, 0, 2]> (all)
+    }}"""
+
+
+@pytest.mark.parametrize(
+    "form",
+    [{}, {"start": ""}, {"goes_on": "Less(i, two)"}, {"count": "", "goes_on": "Less(i, two)"}],
+    ids=["counted", "without_condition", "ends_early", "without_count"],
+)
+def test_loops_are_unrolled(form, tmp_path):
+    path = parse(loop_model(**form), tmp_path)
+    assert_as_onnx_runtime(path, {"x": Graph().normal(5, 3)}, batch=4, micro_batches=2)
+
+
+@pytest.mark.parametrize(
+    ("form", "phrase"),
+    [
+        ({"count": "", "start": ""}, "unroll to more than 100000 nodes"),
+        ({"goes_on": "Greater(z, half)"}, "condition must be known"),
+        ({"count": "x"}, "must be known at compile time"),
+        ({"count": "zero"}, "it never runs"),
+        ({"start": "", "goes_on": "Less(i, two)"}, "implementations of ONNX disagree"),
+        ({"outputs": "y, all, extra"}, "do not match those of its body"),
+        ({"goes_on": "NonZero(i)"}, "'NonZero' of opset 21"),
+    ],
+)
+def test_loops_that_cannot_be_unrolled(form, phrase, tmp_path):
+    assert_refused(parse(loop_model(**form), tmp_path), "(Loop, opset 21)", phrase)
 
 
 def test_sequences_of_known_length(tmp_path):
