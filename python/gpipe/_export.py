@@ -6,7 +6,7 @@ import glob
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import onnx
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpipe._arrays import to_numpy
 from gpipe._errors import ArgumentError, CompileError
@@ -108,6 +109,7 @@ def _leaving_alone(module: nn.Module) -> Iterator[None]:
             warnings.simplefilter("ignore", DeprecationWarning)
             warnings.simplefilter("ignore", FutureWarning)
             warnings.filterwarnings("ignore", ".*(training mode|num_batches_tracked|axis name)")
+            warnings.filterwarnings("ignore", ".*(with a batch_size other than 1|_flat_weights)")
             yield
     finally:
         for buffer, value in saved:
@@ -139,7 +141,7 @@ def _updates_statistics(module: nn.Module) -> bool:
     return any(m.training and getattr(m, "track_running_stats", False) for m in module.modules())
 
 
-def _write(flat: _Flat, call: Call, path: Path) -> None:
+def _write(flat: _Flat, call: Call, path: Path, *, traces: bool) -> None:
     batched = [t.ndim > 0 and len(t) == call.batch for t in call.tensors.values()]
     # An exporter would take a batch of 1 for a constant.
     inputs = [
@@ -148,7 +150,7 @@ def _write(flat: _Flat, call: Call, path: Path) -> None:
     ]
     axes = [{0: "batch"} if has_samples else {} for has_samples in batched]
     options: dict[str, Any]
-    if _updates_statistics(flat):  # The newer exporter fails on these.
+    if traces:
         options = {
             "dynamo": False,
             "dynamic_axes": dict(zip(call.tensors, axes, strict=True)),
@@ -161,6 +163,31 @@ def _write(flat: _Flat, call: Call, path: Path) -> None:
     torch.onnx.export(
         flat, tuple(inputs), str(path), input_names=list(call.tensors), verbose=False, **options
     )
+
+
+def _write_by_any_means(flat: _Flat, call: Call, path: Path) -> bool:
+    """Works around the faults of PyTorch's newer exporter. Returns whether the older one traced."""
+    if _updates_statistics(flat):  # The newer one fails on these.
+        _write(flat, call, path, traces=True)
+        return True
+    try:
+        _write(flat, call, path, traces=False)
+    except torch.onnx.OnnxExporterError:
+        # Attention with a trained bias gets another kernel, with other strides, in each of its
+        # passes. One is not forced from the start, since a module may rely on the usual strides.
+        with suppress(Exception), sdpa_kernel(SDPBackend.MATH):
+            _write(flat, call, path, traces=False)
+            return False
+        # It cannot translate `2 * parameter`, or a recurrent module of one layer. A trace will do,
+        # unless the module turns a tensor into a Python value, which the example would then fix.
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.filterwarnings(
+                "error", category=torch.jit.TracerWarning, module=r"(?!torch\.)"
+            )
+            _write(flat, call, path, traces=True)
+            return True
+        raise
+    return False
 
 
 @dataclass
@@ -176,7 +203,7 @@ def export(module: nn.Module, call: Call, path: Path) -> Exported:
     flat = _Flat(module, call)
     try:
         with _leaving_alone(module):
-            _write(flat, call, path)
+            traced = _write_by_any_means(flat, call, path)
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise CompileError(f"PyTorch cannot export {type(module).__name__}: {cause}") from error
@@ -194,7 +221,7 @@ def export(module: nn.Module, call: Call, path: Path) -> Exported:
         )
     taken = set(names.values()) - call.tensors.keys()
     _rename(file.graph, lambda name: names.get(name, f"{name}~" if name in taken else name))
-    if traced := _updates_statistics(module):
+    if traced:
         _reset_buffers(file.graph, dict(module.named_buffers()))
     path.write_bytes(file.SerializeToString())
 

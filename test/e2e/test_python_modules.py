@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import onnx
 import pytest
 import torch
 
@@ -83,6 +84,65 @@ def test_a_hugging_face_model_with_tied_weights():
     assert module.lm_head.weight is module.transformer.wte.weight
 
 
+class BiasedAttention(torch.nn.Module):
+    """As in Swin: PyTorch's choice of kernel depends on whether the bias needs a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.project = torch.nn.Linear(8, 8)
+        self.bias = torch.nn.Parameter(torch.randn(1, 2, 5, 5))
+
+    def forward(self, x):
+        heads = self.project(x).unflatten(-1, (2, 4)).transpose(1, 2)
+        bias = self.bias.tanh()
+        mixed = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, bias)
+        # `len` keeps a trace from standing in.
+        return mixed.transpose(1, 2).contiguous().view(-1, len(bias[0, 0]), 8)
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.GRU(8, 8, batch_first=True)
+        self.scale = torch.nn.Parameter(torch.tensor(0.7))
+        self.register_buffer("shift", torch.randn(8))
+
+    def forward(self, x):
+        return self.layer(x + self.shift)[0] * (2 * self.scale)
+
+
+class PoolsChannelsLast(torch.nn.Module):
+    """PyTorch spells this pooling's strides as a Loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.project = torch.nn.Linear(4, 8)
+
+    def forward(self, x):
+        image = self.project(x.unflatten(-1, (2, 4))).permute(0, 3, 1, 2)
+        return x * torch.nn.functional.adaptive_avg_pool2d(image, 1).flatten(1)[:, None]
+
+
+@pytest.mark.parametrize("make", [BiasedAttention, Recurrent, PoolsChannelsLast])
+def test_modules_that_pytorch_exports_badly(make):
+    module, x, y = make().eval(), torch.randn(4, 5, 8), torch.randn(4, 5, 8)
+    model = compile_for_sgd(module, x, loss="mse", micro_batches=2)
+    check_training(
+        module, model, lambda: model.step(x, y), lambda net: (net(x) - y).square().mean()
+    )
+
+
+def test_control_flow_that_depends_on_the_data_is_never_traced():
+    class Branches(torch.nn.Module):
+        def forward(self, x):
+            return x.sin() if x.sum() > 0 else x.cos()
+
+    with pytest.raises(
+        gpipe.CompileError, match="PyTorch cannot export Branches: .*data-dependent"
+    ):
+        gpipe.compile(Branches(), torch.randn(4, 5))
+
+
 def test_a_function_as_the_loss_and_an_example_of_one_sample():
     module = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
     x, y = torch.randn(6, 6), torch.randn(6, 2)
@@ -112,6 +172,27 @@ def test_weights_that_an_exporter_renamed_transposed_or_folded(tmp_path):
     with pytest.raises(gpipe.ArgumentError, match="optimize=False"):
         gpipe.compile(path, loss="mse", target="cpu", stages=1).copy_to(module)
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+class Repeats(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(6, 6)
+
+    def forward(self, x):
+        for _ in range(x.size(1)):
+            x = x + self.layer(x).tanh()
+        return x
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_weights_that_a_loop_reads_train(tmp_path):
+    module, x, y = Repeats(), torch.randn(4, 6), torch.randn(4, 6)
+    path = tmp_path / "model.onnx"
+    torch.onnx.export(torch.jit.script(module), (x,), path, dynamo=False)
+    assert "Loop" in [node.op_type for node in onnx.load(path).graph.node]
+    model = compile_for_sgd(path, loss="mse", micro_batches=2)
+    check_training(module, model, lambda: model.step(x, y), lambda n: (n(x) - y).square().mean())
 
 
 @pytest.mark.parametrize("is_in_example", [True, False])
