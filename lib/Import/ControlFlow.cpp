@@ -82,8 +82,7 @@ NodeImporter::Values NodeImporter::unrollLoop(Scope inner, const NodeProto &node
   // As the body gives them: the condition, the carried values, and an entry of each scan output.
   Values state(inputs.begin() + 1, inputs.end());
   if (!hasCondition)
-    state[0] = {.tensor = b.constant(DenseElementsAttr::get(
-                    RankedTensorType::get({}, b.builder.getI1Type()), true))};
+    state[0] = {.tensor = b.full({}, b.builder.getI1Type(), 1)};
   std::vector<SmallVector<Value>> scanned(node.output_size() - carriedCount);
   int64_t done = 0;
   for (; done < most && holds(node, state[0]); ++done) {
@@ -92,7 +91,8 @@ NodeImporter::Values NodeImporter::unrollLoop(Scope inner, const NodeProto &node
     iteration.depth = inner.depth;
     if (!inner.hidesNames)
       iteration.caller = concat(inner.nameFor(node), "/", done);
-    define(iteration, body.input(0).name(), {{.tensor = b.reshape(b.integers(done), {})}});
+    define(iteration, body.input(0).name(),
+           {{.tensor = b.full({}, b.builder.getI64Type(), static_cast<double>(done))}});
     for (auto [input, value] : llvm::zip(llvm::drop_begin(body.input()), state))
       define(iteration, input.name(), value);
     state = importSubgraph(iteration, body);
