@@ -15,7 +15,7 @@ foreach(dialect IN ITEMS NN Pipe)
 endforeach()
 
 gpipe_mlir_library(gpipe_nn
-  nn/Builder.cpp nn/Dialect.cpp nn/Folders.cpp nn/Gradients.cpp nn/Numbers.cpp nn/Verifiers.cpp
+  nn/Builder.cpp nn/CustomGradients.cpp nn/Dialect.cpp nn/Folders.cpp nn/Gradients.cpp nn/Numbers.cpp nn/Verifiers.cpp
   LINK MLIRSideEffectInterfaces MLIRInferTypeOpInterface)
 
 gpipe_mlir_library(gpipe_pipe

@@ -14,7 +14,10 @@ gpipe_mlir_library(gpipe_import
   Import/SequenceOps.cpp Import/TypeOps.cpp Import/Types.cpp
   Import/GraphIndex.cpp Import/KnownValues.cpp Import/MapOverSamples.cpp Import/Rebatch.cpp
   Import/ResizeBatch.cpp Import/TensorRoles.cpp Import/TrainingMode.cpp Import/Twins.cpp
-  Import/LossGraph.cpp Import/SampleMeans.cpp Import/Export.cpp Import/TunedWeights.cpp
+  Import/LossGraph.cpp Import/Export.cpp Import/TunedWeights.cpp
+  Import/BatchImporter.cpp Import/BatchStrides.cpp Import/Counterparts.cpp Import/SampleOffsets.cpp
+  Import/SplitLoss.cpp Import/WholeBatch.cpp Import/BufferUpdates.cpp Import/DeclaredTypes.cpp
+  Import/FxRecords.cpp Import/GpipeDomain.cpp Import/MergedWeights.cpp
   LINK gpipe_nn gpipe_formats)
 target_link_libraries(gpipe_import PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
 
@@ -49,7 +52,7 @@ gpipe_mlir_library(gpipe_passes
   Plan/Record.cpp
   Transforms/AttachLoss.cpp Transforms/Bounds.cpp Transforms/Decompose.cpp
   Transforms/FoldScales.cpp Transforms/FormEpilogues.cpp Transforms/Losses.cpp
-  Transforms/Precision.cpp
+  Transforms/Precision.cpp Transforms/Probabilities.cpp
   Transforms/AddAdapters.cpp Transforms/MultiplyPatches.cpp Transforms/Recognize.cpp
   Transforms/RecognizeAttention.cpp Transforms/SinkTransposes.cpp Fusion/Transposes.cpp
   LINK gpipe_pipe gpipe_report gpipe_solvers MLIRPass MLIRTransforms

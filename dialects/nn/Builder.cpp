@@ -48,6 +48,10 @@ Value Builder::fold(Operation *op) {
     op->erase();
     return empty;
   }
+  auto isConstant = [](Value x) { return x.getDefiningOp<ConstantOp>(); };
+  if (keepsIdleArithmetic && isa<BinaryOp, ReduceOp>(op) &&
+      !llvm::all_of(op->getOperands(), isConstant))
+    return result;
   SmallVector<Value> folded;
   if (failed(builder.tryFold(op, folded)) || folded.empty())
     return result;

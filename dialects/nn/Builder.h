@@ -30,6 +30,10 @@ public:
   /// Sees each op before it is folded. Code that builds from untrusted shapes verifies it here.
   std::function<void(mlir::Operation *)> inspect;
 
+  /// Whether arithmetic that changes nothing stays, such as a division by a batch of 1. A model
+  /// then has the same ops at every size.
+  bool keepsIdleArithmetic = false;
+
   /// Inspects and tags an op that was just inserted.
   void tag(mlir::Operation *op);
 

@@ -118,6 +118,13 @@ SmallVector<StringRef> nodeNames(Location location) {
   return names;
 }
 
+void eraseGradientRules(Block &block) {
+  for (Operation &op : block)
+    if (isa<DetachOp, CustomGradientOp>(op))
+      op.replaceAllUsesWith(op.getOperands().take_front(op.getNumResults()));
+  eraseDeadOps(block);
+}
+
 void eraseDeadOps(Block &block) {
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
     if (isOpTriviallyDead(&op))

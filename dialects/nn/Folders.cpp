@@ -126,6 +126,11 @@ OpFoldResult SelectOp::fold(FoldAdaptor adaptor) {
                          [](ArrayRef<Number> x) { return x[0].integer ? x[1] : x[2]; });
 }
 
+OpFoldResult DetachOp::fold(FoldAdaptor adaptor) {
+  bool isConstant = adaptor.getValue() && (!getProxy() || adaptor.getProxy());
+  return isConstant ? getValue() : Value();
+}
+
 OpFoldResult CastOp::fold(FoldAdaptor adaptor) {
   if (getInput().getType() == getType())
     return getInput();

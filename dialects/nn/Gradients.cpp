@@ -68,6 +68,10 @@ Value BinaryOp::buildGradient(Builder &b, unsigned operand, Value dy) {
     Value scaled = b.mul(dy, slope);
     return b.keepIf(b.compare(Predicate::Ne, other, 0), scaled);
   }
+  case Rem:
+    if (operand == 0)
+      return dy;
+    return b.mul(dy, b.unary(UnaryKind::Round, b.div(b.sub(getResult(), other), self)));
   case Max:
   case Min: {
     Value wins = b.compare(getKind() == Max ? Predicate::Gt : Predicate::Lt, self, other);
@@ -85,6 +89,10 @@ Value BinaryOp::buildGradient(Builder &b, unsigned operand, Value dy) {
 Value SelectOp::buildGradient(Builder &b, unsigned operand, Value dy) {
   return operand == 1 ? b.keepIf(getCondition(), dy)
                       : b.select(getCondition(), b.fullLike(dy, 0), dy);
+}
+
+Value DetachOp::buildGradient(Builder &, unsigned operand, Value dy) {
+  return operand == 1 ? dy : Value();
 }
 
 Value ReshapeOp::buildGradient(Builder &b, unsigned, Value dy) {

@@ -36,6 +36,9 @@ inline constexpr llvm::StringLiteral kTrainModel = "train";
 /// Its batches are neither split nor padded.
 inline constexpr llvm::StringLiteral kSampleMixer = "nn.sample_mixer";
 
+/// On a module with that attribute: the names of the models that it does not concern.
+inline constexpr llvm::StringLiteral kIndependentModels = "nn.independent";
+
 /// The outputs of a model with a loss. Their quotient is the loss.
 inline constexpr llvm::StringLiteral kLossSum = "loss_sum";
 inline constexpr llvm::StringLiteral kLossCount = "loss_count";
@@ -115,6 +118,9 @@ OutputOp findOutput(ModelOp model, llvm::StringRef name);
 
 /// The names of the model's nodes that `location` stands for.
 llvm::SmallVector<llvm::StringRef> nodeNames(mlir::Location location);
+
+/// Replaces each op that only redirects gradients by its values, and erases what is then dead.
+void eraseGradientRules(mlir::Block &block);
 
 /// Erases every op of `block` that nothing with an effect needs.
 void eraseDeadOps(mlir::Block &block);

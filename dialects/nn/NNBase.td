@@ -40,7 +40,7 @@ def NN_UnaryKind : NN_Enum<"UnaryKind", "function of one element", [
 
 def NN_BinaryKind : NN_Enum<"BinaryKind", "function of two elements", [
   ["Add", "add"], ["Sub", "sub"], ["Mul", "mul"], ["Div", "div"], ["Pow", "pow"],
-  ["Max", "max"], ["Min", "min"], ["And", "and"], ["Or", "or"], ["Xor", "xor"]]>;
+  ["Rem", "rem"], ["Max", "max"], ["Min", "min"], ["And", "and"], ["Or", "or"], ["Xor", "xor"]]>;
 
 def NN_Predicate : NN_Enum<"Predicate", "comparison", [
   ["Eq", "eq"], ["Ne", "ne"], ["Lt", "lt"], ["Le", "le"], ["Gt", "gt"], ["Ge", "ge"]]>;
@@ -49,14 +49,15 @@ def NN_Reduction : NN_Enum<"Reduction", "way to combine elements", [
   ["Sum", "sum"], ["Max", "max"], ["Min", "min"]]>;
 
 def NN_Activation : NN_Enum<"Activation", "function that a matrix product can end in", [
-  ["None", "none"], ["Relu", "relu"], ["Gelu", "gelu"]]>;
+  ["None", "none"], ["Gelu", "gelu"]]>;
 
 def NN_WeightRole : NN_Enum<"WeightRole", "role of a stored tensor", [
   ["Frozen", "frozen"], ["Trained", "trained"], ["OptimizerState", "optimizer_state"],
   ["Rounded", "rounded"]]>;
 
 def NN_InputSource : NN_Enum<"InputSource", "where the runtime finds an input", [
-  ["Data", "data"], ["SampleWeights", "sample_weights"], ["Hyperparameter", "hyperparameter"]]>;
+  ["Data", "data"], ["SampleWeights", "sample_weights"], ["Hyperparameter", "hyperparameter"],
+  ["WholeBatch", "whole_batch"]]>;
 
 def NN_Phase : NN_Enum<"Phase", "part of a training step", [
   ["Forward", "forward"], ["InputGradient", "input_gradient"],

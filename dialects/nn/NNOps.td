@@ -69,9 +69,16 @@ def NN_InputOp : NN_Op<"input", [Pure]> {
       is a class index below it, or -100.
     * `sample_weights` is 1 for each real sample and 0 for those that pad a short batch.
     * `hyperparameter` is a scalar that holds for one step, such as `learning_rate`.
+    * `whole_batch` stacks the data of that name, or without a name the sample weights, of all
+      micro-batches of the step and all replicas. `piece_axis` is the `batch_axis` of each.
   }];
   let arguments = (ins NN_InputSource:$source, StrAttr:$name, OptionalAttr<I64Attr>:$batch_axis,
-                       OptionalAttr<I64Attr>:$classes);
+                       OptionalAttr<I64Attr>:$classes,
+                       OptionalAttr<I64Attr>:$piece_axis);
+  let builders = [OpBuilder<(ins "::mlir::Type":$type, "InputSource":$source,
+      "::llvm::StringRef":$name, "::mlir::IntegerAttr":$batchAxis, "::mlir::IntegerAttr":$classes), [{
+    build($_builder, $_state, type, source, name, batchAxis, classes, nullptr);
+  }]>];
   let results = (outs NN_Tensor:$result);
   let assemblyFormat = "$source $name attr-dict `:` type($result)";
   let hasVerifier = 1;
@@ -97,6 +104,46 @@ def NN_AccumulateOp : NN_Op<"accumulate", [Pure, AllTypesMatch<["input", "result
   let hasVerifier = 1;
 }
 
+def NN_DetachOp : NN_Op<"detach", [Pure, SameOperandsAndResultType,
+                                   DeclareOpInterfaceMethods<NN_Differentiable>]> {
+  let summary = "A value that gets no gradient";
+  let description = "With a `proxy`, the gradient goes to that, as in a straight-through estimator.";
+  let arguments = (ins NN_FloatTensor:$value, Optional<NN_FloatTensor>:$proxy);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = "$value (`through` $proxy^)? attr-dict `:` type($result)";
+  let hasFolder = 1;
+}
+
+def NN_IncomingGradientOp : NN_Op<"incoming_gradient", [Pure, SameOperandsAndResultType]> {
+  let summary = "Stands for the gradient of a value of `custom_gradient`, in that op's formulas";
+  let arguments = (ins NN_FloatTensor:$value);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = "$value attr-dict `:` type($result)";
+}
+
+def NN_CustomGradientOp : NN_Op<"custom_gradient", [Pure, AttrSizedOperandSegments]> {
+  let summary = "Values with a backward pass of their own";
+  let description = [{
+    The results are the `values`. Each of `inputs` gets the gradient at its place in `gradients`.
+    Those are computed from `seeds`, an `incoming_gradient` for each value, by ordinary ops, which
+    `--nn-autodiff` moves to the backward pass.
+  }];
+  let arguments = (ins Variadic<NN_FloatTensor>:$values, Variadic<NN_FloatTensor>:$seeds,
+                       Variadic<NN_FloatTensor>:$inputs, Variadic<NN_FloatTensor>:$gradients);
+  let results = (outs Variadic<NN_FloatTensor>:$results);
+  let assemblyFormat = [{
+    `(` $values `)` `seeds` `(` $seeds `)` `gives` `(` $inputs `)` `=` `(` $gradients `)` attr-dict
+    `:` functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    /// The ops that lead from the seeds to the gradients, in order, without the seeds' own.
+    ::llvm::SmallVector<::mlir::Operation *> getFormulas();
+    /// Whether the gradients are linear in the seeds, so that their scale does not matter.
+    bool isLinear();
+  }];
+  let hasVerifier = 1;
+}
+
 def NN_DescendOp : NN_Op<"descend", [AllTypesMatch<["weight", "gradient"]>]> {
   let summary = "An optimizer step whose formula is not chosen yet";
   let arguments = (ins NN_FloatTensor:$weight, NN_FloatTensor:$gradient);
@@ -106,7 +153,7 @@ def NN_DescendOp : NN_Op<"descend", [AllTypesMatch<["weight", "gradient"]>]> {
 
 def NN_AssignOp : NN_Op<"assign", [SameVariadicOperandSize, SameTypeOperands]> {
   let summary = "Gives stored tensors their values for the next step, all at once";
-  let arguments = (ins Variadic<NN_FloatTensor>:$weights, Variadic<NN_FloatTensor>:$values);
+  let arguments = (ins Variadic<NN_Tensor>:$weights, Variadic<NN_Tensor>:$values);
   let assemblyFormat = "`(` $weights `)` `=` `(` $values `)` attr-dict `:` type(operands)";
   let hasVerifier = 1;
 }
@@ -129,7 +176,7 @@ def NN_BinaryOp : NN_MathOp<"binary", [AllTypesMatch<["lhs", "rhs", "result"]>]>
   let summary = "Applies a function to each pair of elements";
   let description = [{
     Integers wrap; their division truncates, and gives 0 for a divisor of 0. `max` and `min`
-    propagate NaN, and share the gradient equally in a tie, as PyTorch does.
+    propagate NaN, and share the gradient equally in a tie, as PyTorch does. `rem` is C's `fmod`.
   }];
   let arguments = (ins NN_BinaryKind:$kind, NN_Tensor:$lhs, NN_Tensor:$rhs);
   let results = (outs NN_Tensor:$result);
@@ -221,6 +268,17 @@ def NN_ReduceOp : NN_MathOp<"reduce", [SameOperandsAndResultElementType]> {
 }
 
 } // hasFolder
+
+def NN_FlatIndexOp : NN_Op<"flat_index", [Pure, SameOperandsAndResultType]> {
+  let summary = "The row-major index of a point, from a coordinate for each axis of `shape`";
+  let description = [{
+    Negative coordinates count from the end, and a point outside gets an index outside. The importer
+    expands it, once it has proved which lookups keep the samples apart.
+  }];
+  let arguments = (ins Variadic<NN_IndexTensor>:$coordinates, DenseI64ArrayAttr:$shape);
+  let results = (outs NN_IndexTensor:$result);
+  let assemblyFormat = "$coordinates `in` $shape attr-dict `:` type($result)";
+}
 
 def NN_ScatterAddOp : NN_MathOp<"scatter_add"> {
   let summary = "The adjoint of `gather`: adds entries into zeros, in the order of `indices`";

@@ -101,6 +101,8 @@ Number evaluate(BinaryKind kind, Number x, Number y) {
     return {divide(x.integer, y.integer), x.real / y.real};
   case BinaryKind::Pow:
     return {.real = std::pow(x.real, y.real)};
+  case BinaryKind::Rem:
+    return {.real = std::fmod(x.real, y.real)};
   case BinaryKind::Max:
     return {std::max(x.integer, y.integer), unordered ? NAN : std::max(x.real, y.real)};
   case BinaryKind::Min:

@@ -176,6 +176,16 @@ LogicalResult AccumulateOp::verify() {
   return success();
 }
 
+LogicalResult CustomGradientOp::verify() {
+  if (getValues().getTypes() != getResultTypes() || getSeeds().getTypes() != getResultTypes())
+    return emitOpError("needs a value and a seed like each result");
+  if (getInputs().getTypes() != getGradients().getTypes())
+    return emitOpError("needs a gradient like each input");
+  if (!llvm::all_of(getSeeds(), [](Value x) { return x.getDefiningOp<IncomingGradientOp>(); }))
+    return emitOpError("has a seed that is no incoming gradient");
+  return success();
+}
+
 LogicalResult DescendOp::verify() { return verifyIsStored(*this, getWeight()); }
 
 LogicalResult AssignOp::verify() {
@@ -198,7 +208,8 @@ LogicalResult BinaryOp::verify() {
   using enum BinaryKind;
   Type element = elementOf(getResult());
   bool bitwise = llvm::is_contained({And, Or, Xor}, getKind());
-  if (isFloat(getResult()) ? !bitwise : bitwise || (getKind() != Pow && !element.isInteger(1)))
+  bool needsFloats = getKind() == Pow || getKind() == Rem;
+  if (isFloat(getResult()) ? !bitwise : bitwise || (!needsFloats && !element.isInteger(1)))
     return success();
   return emitOpError() << "cannot apply " << stringifyEnum(getKind()) << " to " << element;
 }

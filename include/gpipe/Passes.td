@@ -83,8 +83,9 @@ def AutodiffPass : Pass<"nn-autodiff", "nn::ModelOp"> {
   let description = [{
     Tags each op with its phase and origin, and fixes the order of every sum. Each use of a weight
     gets an accumulator of its own, so that no later choice of stages can change a result. Each
-    trained weight that the loss depends on ends in an `nn.descend`. The gradient of a final
-    cross-entropy is part of the forward pass, where it shares a kernel with the loss.
+    trained weight that the loss depends on ends in an `nn.descend`, and the others are frozen. The
+    gradient of a final cross-entropy is part of the forward pass, where it shares a kernel with the
+    loss. No `nn.detach` or `nn.custom_gradient` is left.
   }];
   let options = [Option<"scaleLoss", "scale-loss", "bool", "false",
                         "Multiply gradients by `loss_scale` until the update">];
@@ -93,8 +94,8 @@ def AutodiffPass : Pass<"nn-autodiff", "nn::ModelOp"> {
 def FormEpiloguesPass : Pass<"nn-form-epilogues", "nn::ModelOp"> {
   let summary = "Moves a bias and an activation into the matrix product before them";
   let description = [{
-    A value that the backward pass reads stays a value, so it ends the epilogue. In `@train` a ReLU
-    stays apart, since cuBLASLt's would hide a NaN from the loss.
+    A value that the backward pass reads stays a value, so it ends the epilogue. A ReLU stays
+    apart, since cuBLASLt's turns NaN into 0.
   }];
 }
 

@@ -4,6 +4,7 @@
 #include "gpipe/Passes.h"
 #include "nn/Builder.h"
 
+#include "mlir/IR/IRMapping.h"
 #include "llvm/ADT/MapVector.h"
 
 using namespace mlir;
@@ -15,6 +16,12 @@ namespace gpipe {
 namespace {
 
 using namespace nn;
+
+ValueRange differentiableOperands(Operation *op) {
+  if (auto custom = dyn_cast<CustomGradientOp>(op))
+    return custom.getInputs();
+  return op->getOperands().drop_front(isa<DetachOp>(op) ? 1 : 0);
+}
 
 class BackwardBuilder {
 public:
@@ -80,7 +87,9 @@ private:
       return llvm::any_of(op->getOperands(), [&](Value x) { return values.contains(x); });
     };
     auto weight = dyn_cast<WeightOp>(op);
-    bool learns = (weight && weight.getRole() == WeightRole::Trained) || readsFrom(trainable);
+    bool learns =
+        (weight && weight.getRole() == WeightRole::Trained) ||
+        llvm::any_of(differentiableOperands(op), [&](Value x) { return trainable.contains(x); });
     bool followsData = isa<InputOp>(op) || readsFrom(activations);
     for (Value result : op->getResults()) {
       if (learns && isFloat(result))
@@ -121,10 +130,35 @@ private:
     return loss.buildGradient(early, 0, early.viewLike(gradient, seed));
   }
 
+  /// Repeats the op's formulas in the backward pass, on the real gradients.
+  void applyFormulas(CustomGradientOp op) {
+    bool needsTrueScale = lossScale && !op.isLinear();
+    b.phase = phaseOfGradient(op->getResult(0));
+    IRMapping values;
+    for (auto [seed, result] : llvm::zip_equal(op.getSeeds(), op.getResults())) {
+      Value gradient =
+          contributions.contains(result) ? total(contributions[result]) : b.fullLike(result, 0);
+      values.map(seed, needsTrueScale ? b.div(gradient, lossScale) : gradient);
+    }
+    for (Operation *formula : op.getFormulas())
+      b.tag(b.builder.clone(*formula, values));
+    for (auto [input, formula] : llvm::zip_equal(op.getInputs(), op.getGradients())) {
+      Value gradient = values.lookupOrDefault(formula);
+      // A value of the forward pass becomes one of the backward pass.
+      if (gradient == formula)
+        gradient = b.unary(UnaryKind::Copy, gradient);
+      contribute(input, needsTrueScale ? b.mul(gradient, lossScale) : gradient);
+    }
+  }
+
   LogicalResult visit(Operation *op) {
     auto needsGradient = [&](Value result) { return contributions.contains(result); };
     if (llvm::none_of(op->getResults(), needsGradient))
       return success();
+    if (auto custom = dyn_cast<CustomGradientOp>(op)) {
+      applyFormulas(custom);
+      return success();
+    }
     auto rule = dyn_cast<Differentiable>(op);
     if (!rule || llvm::any_of(op->getResults().drop_front(), needsGradient))
       return op->emitOpError("has no gradient rule, and the loss depends on it");
@@ -158,6 +192,19 @@ AccumulateOp findSum(ModelOp model, StringRef name) {
   return output ? output.getValue().getDefiningOp<AccumulateOp>() : nullptr;
 }
 
+void freezeUnchangedWeights(ModelOp model) {
+  DenseSet<Attribute> changed;
+  for (auto weight : model.getOps<WeightOp>())
+    if (llvm::any_of(weight->getUses(), [](OpOperand &use) {
+          return isa<DescendOp, AssignOp>(use.getOwner()) &&
+                 2 * use.getOperandNumber() < use.getOwner()->getNumOperands();
+        }))
+      changed.insert(weight.getNameAttr());
+  for (auto weight : model.getOps<WeightOp>())
+    if (weight.getRole() == WeightRole::Trained && !changed.contains(weight.getNameAttr()))
+      weight.setRole(WeightRole::Frozen);
+}
+
 LogicalResult addBackwardPass(ModelOp model, bool scalesLoss) {
   AccumulateOp sum = findSum(model, kLossSum), count = findSum(model, kLossCount);
   if (!sum || !count)
@@ -169,7 +216,8 @@ LogicalResult addBackwardPass(ModelOp model, bool scalesLoss) {
     return emitError(model.getLoc(), "there is nothing to train: the loss depends on no tensor "
                                      "that is not frozen; name some with --unfreeze");
   backward.descend(count);
-  eraseDeadOps(*model.getBody());
+  eraseGradientRules(*model.getBody());
+  freezeUnchangedWeights(model);
   return success();
 }
 

@@ -55,7 +55,7 @@ private:
       loops.divisions += times;
     else if (isa<math::ExpOp, math::LogOp, math::TanhOp, math::ErfOp>(op))
       loops.polynomials += times;
-    else if (isa<math::SinOp, math::CosOp, math::PowFOp>(op))
+    else if (isa<math::SinOp, math::CosOp, math::PowFOp, arith::RemFOp>(op))
       loops.libraryCalls += times;
     else if (!isa<arith::ConstantOp>(op))
       loops.operations += times;

@@ -71,7 +71,9 @@ public:
 
   /// Consumes the module.
   Sources generate(const CompileOptions &options) {
-    Sources sources{.plan = formatPlanAsJson(summary, alternatives)};
+    PlanSummary forLibrary = summary;
+    forLibrary.arguments = model.file.metadata("gpipe.arguments");
+    Sources sources{.plan = formatPlanAsJson(forLibrary, alternatives)};
     for (const BoundInput &input : model.signature.inputs)
       sources.inputs.push_back(input.name);
     llvm::raw_string_ostream hostStream(sources.host), kernelStream(sources.kernels);

@@ -1,6 +1,7 @@
 #include "Driver/Model.h"
 
 #include "formats/Shards.h"
+#include "gpipe/Import/Findings.h"
 #include "gpipe/Import/LossGraph.h"
 #include "gpipe/Passes.h"
 
@@ -9,6 +10,16 @@
 using namespace mlir;
 
 namespace gpipe {
+
+/// For a user who names none.
+static std::string precisionOf(ModuleOp module) {
+  if (auto where = module->getAttrOfType<StringAttr>(kFloat64))
+    throw Error(where.str(),
+                " computes in float64, and gpipe has no arithmetic wider than float32; if "
+                "that is enough, ask for it with --precision f32");
+  auto own = module->getAttrOfType<StringAttr>(kOwnPrecision);
+  return own ? own.str() : "f32";
+}
 
 Model::Model(const CompileOptions &options, bool mainOnly)
     : file(options.model), modules(recordedModules(file)),
@@ -27,17 +38,18 @@ Model::Model(const CompileOptions &options, bool mainOnly)
 ModuleOp Model::lower(const CompileOptions &options, const Choices &choices) {
   bool forCuda = choices.target != Target::Cpu, trains = !options.loss.empty();
   OwningOpRef<ModuleOp> &known =
-      lowered[{choices.pieces() > 1, choices.microBatchSize, options.precision, forCuda}];
+      lowered[{choices.pieces(), choices.microBatchSize, options.precision, forCuda}];
   if (known)
     return *known;
 
-  OwningOpRef<ModuleOp> module = importWithLoss(context, file, signature, choices.microBatchSize,
-                                                {options.freeze, options.unfreeze, trains},
-                                                choices.pieces(), {objective.ownOutput()});
+  OwningOpRef<ModuleOp> module =
+      importWithLoss(context, file, signature, choices.microBatchSize,
+                     {options.freeze, options.unfreeze, trains, lora.isOn()}, choices.pieces(),
+                     {objective.ownOutput()});
   PipelineOptions pipeline{
       .loss = objective.prepare(*module, choices.pieces()),
       .optimizer = {options.optimizer},
-      .precision = {options.precision.empty() ? ownPrecision(*module) : options.precision},
+      .precision = {options.precision.empty() ? precisionOf(*module) : options.precision},
       .forCuda = forCuda};
   PassManager imported(&context), lowering(&context);
   if (lora.isOn())
@@ -58,20 +70,6 @@ LazyArray Model::initialValueOf(const std::string &name) const {
   if (auto adapter = lora.tensors().find(name); adapter != lora.tensors().end())
     return adapter->second;
   return {name, file.typeOf(name), [this, name] { return file.read(name).bytes; }};
-}
-
-/// That of most of the model's stored floats.
-std::string Model::ownPrecision(ModuleOp module) const {
-  std::map<std::string, int64_t> counts{{"f32", 0}};
-  module.walk([&](nn::WeightOp weight) {
-    std::string name = weight.getName().str();
-    ElementType element =
-        file.storedTensors().contains(name) ? file.typeOf(name).element : ElementType{};
-    if (element.isFloat())
-      counts[element.bytes > 2 ? "f32" : (element.kind == 'B' ? "bf16" : "f16")] +=
-          nn::sizeOf(weight);
-  });
-  return llvm::max_element(counts, llvm::less_second())->first;
 }
 
 void Model::note(Diagnostic &diagnostic) {

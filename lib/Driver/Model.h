@@ -34,7 +34,6 @@ public:
   NodeModules modules;
 
 private:
-  std::string ownPrecision(mlir::ModuleOp module) const;
   void note(mlir::Diagnostic &diagnostic);
 
   std::unique_ptr<ArrayFile> example;
@@ -44,8 +43,9 @@ private:
   mlir::MLIRContext context;
   std::string firstError;
   mlir::ScopedDiagnosticHandler keepFirstError;
-  /// By whether the batch is split, micro-batch size, precision, and whether it is for CUDA.
-  std::map<std::tuple<bool, int64_t, std::string, bool>, mlir::OwningOpRef<mlir::ModuleOp>> lowered;
+  /// By the micro-batches of a step, their size, precision, and whether it is for CUDA.
+  std::map<std::tuple<int64_t, int64_t, std::string, bool>, mlir::OwningOpRef<mlir::ModuleOp>>
+      lowered;
 };
 
 } // namespace gpipe

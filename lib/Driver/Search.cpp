@@ -16,7 +16,7 @@ constexpr size_t kMostSizes = 12, kMostUnits = 2000;
 
 /// Batch normalisation would train differently on pieces, so it takes a flag to split it.
 bool needsWholeBatch(ModuleOp module) {
-  return module->hasAttr(nn::kSampleMixer) || module->hasAttr(kRunningStatistics);
+  return module->hasAttr(nn::kSampleMixer) || module->hasAttr(kHasBatchNorm);
 }
 
 class SizeSearch {

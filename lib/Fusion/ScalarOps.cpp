@@ -125,6 +125,8 @@ Value buildBinary(ImplicitLocOpBuilder &b, nn::BinaryKind kind, Value x, Value y
     return byType<arith::MulFOp, arith::MulIOp>(b, x, y);
   case Div:
     return isReal(x) ? b.create<arith::DivFOp>(x, y) : divideIntegers(b, x, y);
+  case Rem:
+    return b.create<arith::RemFOp>(x, y);
   case Pow:
     return b.create<math::PowFOp>(x, y);
   case Max:

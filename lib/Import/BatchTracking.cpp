@@ -1,10 +1,6 @@
 #include "BatchTracking.h"
 
-#include "ScatterOps.h"
 #include "TrainingMode.h"
-#include "nn/Builder.h"
-
-#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 
@@ -12,11 +8,20 @@ namespace gpipe {
 namespace {
 
 using namespace nn;
-using Axis = std::optional<int64_t>;
+
+bool isSum(Operation *op) {
+  auto reduce = dyn_cast<ReduceOp>(op);
+  return reduce && reduce.getKind() == Reduction::Sum;
+}
 
 class BatchTracker {
 public:
-  BatchTracker(BatchStrides &strides, int64_t batch) : batch(batch), strides(strides) {}
+  BatchTracker(ModelOp model, TrackedBatch &tracked, KnownValues &known, bool allowsTotals)
+      : batch(static_cast<int64_t>(model.getMicroBatchSize())), allowsTotals(allowsTotals),
+        tracked(tracked), strides(tracked.strides), offsets(strides, batch, known) {
+    for (auto custom : model.getOps<CustomGradientOp>())
+      formulas.insert_range(custom.getFormulas());
+  }
 
   /// Returns false if `op` mixes samples.
   bool visit(Operation *op) {
@@ -24,123 +29,119 @@ public:
       if (std::optional<uint64_t> axis = input.getBatchAxis())
         strides[input] = innerSize(input, static_cast<int64_t>(*axis));
     if (auto output = dyn_cast<OutputOp>(op))
-      return !strides.contains(output.getValue()) || holdsSamplesInTurn(output);
-    for (OpOperand &operand : op->getOpOperands()) {
-      if (!strides.contains(operand.get()))
-        continue;
-      if (isLookupAlongBatch(operand)) {
-        // Indices that come from the data bring their own stride. Positions, as in `arange`, do
-        // not.
-        auto gather = cast<GatherOp>(op);
-        Value indices = gather.getIndices();
-        if (!strides.contains(indices) && rankOf(indices) > 0 && shapeOf(indices).front() == batch)
-          strides[gather] = innerSize(gather, static_cast<int64_t>(gather.getAxis()));
-        continue;
-      }
-      std::optional<int64_t> stride =
-          isScatterWithinSamples(operand)
-              ? sizeOf(op->getResult(0)) / batch
-              : strideInResult(operand, strides.at(operand.get()), batch);
-      if (!stride || strides.try_emplace(op->getResult(0), *stride).first->second != *stride)
-        return false;
-      if (isDropout(op))
-        strides[op->getResult(1)] = *stride;
+      return visitOutput(output);
+    if (auto custom = dyn_cast<CustomGradientOp>(op))
+      return visitCustomGradient(custom);
+
+    bool readsSamples =
+        llvm::any_of(op->getOperands(), [&](Value x) { return strides.contains(x); });
+    if (llvm::any_of(op->getOperands(), [&](Value x) { return weightGradients.contains(x); })) {
+      weightGradients.insert_range(op->getResults());
+      return !readsSamples;
     }
+    if (!readsSamples || (op->getNumResults() > 0 && follow(op)))
+      return true;
+    if (formulas.contains(op) && (isSum(op) || isContraction(op) || isa<ScatterAddOp>(op)))
+      weightGradients.insert(op->getResult(0));
+    else if (allowsTotals && isSum(op))
+      tracked.totals.push_back(cast<ReduceOp>(op));
+    else
+      return false;
     return true;
   }
 
 private:
+  /// Gives the result a stride, if one suits all the operands that have samples.
+  bool follow(Operation *op) {
+    auto suits = [&](int64_t stride) {
+      return llvm::all_of(op->getOpOperands(), [&](OpOperand &operand) {
+        return !strides.contains(operand.get()) ||
+               offsets.strideIn(operand, stride) == strides.at(operand.get());
+      });
+    };
+    SmallVector<int64_t> candidates = candidateStrides(op);
+    const int64_t *stride = llvm::find_if(candidates, suits);
+    if (stride == candidates.end())
+      return false;
+    for (Value result : op->getResults().take_front(isDropout(op) ? 2 : 1))
+      strides[result] = *stride;
+    if (!offsets.of(op->getResult(0), *stride))
+      notePositional(op);
+    if (auto lookup = offsets.asBlockLookup(op, *stride); lookup && !lookup->offset.isOwnBlock)
+      tracked.uncheckedLookups.emplace_back(op, *lookup);
+    return true;
+  }
+
+  SmallVector<int64_t> candidateStrides(Operation *op) {
+    SmallVector<int64_t> candidates;
+    for (OpOperand &operand : op->getOpOperands())
+      if (strides.contains(operand.get()))
+        if (auto stride = strideInResult(operand, strides.at(operand.get()), batch))
+          candidates.push_back(*stride);
+    if (!isa<GatherOp, ScatterAddOp>(op))
+      return candidates;
+    bool gathers = isa<GatherOp>(op);
+    Value indices = op->getOperand(1), table = gathers ? op->getOperand(0) : op->getResult(0);
+    int64_t width = innerSize(table, op->getAttrOfType<IntegerAttr>("axis").getInt());
+    for (int64_t stride : offsets.possibleStrides(indices))
+      if (auto offset = offsets.of(indices, stride); offset && offset->step > 0)
+        candidates.push_back((gathers ? stride : offset->step) * width);
+    return candidates;
+  }
+
   /// The runtime joins micro-batches along the batch axis, so each sample must be one piece of it.
-  bool holdsSamplesInTurn(OutputOp output) const {
+  bool visitOutput(OutputOp output) {
+    Value value = output.getValue();
     std::optional<uint64_t> axis = output.getBatchAxis();
-    return axis && strides.at(output.getValue()) * batch ==
-                       product(shapeOf(output.getValue()).drop_front(*axis));
+    if (!axis || sizeOf(value) == 0)
+      return !strides.contains(value);
+    int64_t stride = product(shapeOf(value).drop_front(*axis)) / batch;
+    if (strides.contains(value) && strides.at(value) != stride)
+      return false;
+    if (auto offset = offsets.of(value, stride); !offset || offset->step != 0)
+      notePositional(output);
+    return true;
   }
 
-  bool isLookupAlongBatch(OpOperand &operand) const {
-    auto gather = dyn_cast<GatherOp>(operand.getOwner());
-    // A lookup of fewer entries than there are samples cannot give each sample its own.
-    return gather && operand.getOperandNumber() == 0 && sizeOf(gather.getIndices()) % batch == 0 &&
-           axisOfBatch(operand.get(), strides.at(operand.get()), batch) ==
-               static_cast<int64_t>(gather.getAxis());
+  /// A gradient that was summed over the batch may go only to what has no samples.
+  bool visitCustomGradient(CustomGradientOp op) {
+    for (auto [value, result] : llvm::zip_equal(op.getValues(), op.getResults()))
+      if (strides.contains(value)) {
+        int64_t stride = strides.at(value);
+        strides[result] = stride;
+      }
+    return llvm::all_of(llvm::zip_equal(op.getInputs(), op.getGradients()), [&](auto pair) {
+      auto [input, gradient] = pair;
+      if (!strides.contains(gradient))
+        return !strides.contains(input) || !weightGradients.contains(gradient);
+      return !strides.contains(input) || strides.at(input) == strides.at(gradient);
+    });
   }
 
-  bool isScatterWithinSamples(OpOperand &operand) const {
-    auto blocks = operand.getOwner()->getAttrOfType<IntegerAttr>(kScatterBlocks);
-    return blocks && blocks.getInt() % batch == 0 &&
-           strides.at(operand.get()) * batch == sizeOf(operand.get());
+  void notePositional(Operation *op) {
+    if (!tracked.positional)
+      tracked.positional = op;
   }
 
   int64_t batch;
+  bool allowsTotals;
+  TrackedBatch &tracked;
   BatchStrides &strides;
+  SampleOffsets offsets;
+  DenseSet<Operation *> formulas;
+  /// What the formulas of custom gradients sum over the batch, which micro-batches can add up.
+  DenseSet<Value> weightGradients;
 };
-
-Axis independentAxis(OpOperand &operand, int64_t axis) {
-  bool isFirst = operand.getOperandNumber() == 0;
-  int64_t last = rankOf(operand.get()) - 1;
-  auto keptIf = [&](bool independent) { return independent ? Axis(axis) : std::nullopt; };
-  if (isBatchNorm(operand.getOwner()))
-    return keptIf(isFirst && axis != 1);
-  return TypeSwitch<Operation *, Axis>(operand.getOwner())
-      .Case([&](TransposeOp op) { return invertPermutation(op.getPermutation())[axis]; })
-      .Case([&](SliceOp op) { return keptIf(op.getSteps()[axis] == 1); })
-      .Case([&](MatmulOp) { return keptIf(axis != (isFirst ? last : last - 1)); })
-      .Case<SoftmaxOp, NormalizeOp, CrossEntropyOp>([&](auto) { return keptIf(axis != last); })
-      .Case<ConvOp, ConvInputGradOp, PoolOp>([&](auto) { return keptIf(isFirst && axis == 0); })
-      .Case([&](PoolGradOp) { return keptIf(axis == 0); })
-      .Case<ReshapeOp, ConvFilterGradOp>([](auto) { return std::nullopt; })
-      .Case([&](GatherOp op) -> Axis {
-        auto lookedUp = static_cast<int64_t>(op.getAxis());
-        if (!isFirst)
-          return lookedUp + axis;
-        return axis > lookedUp ? axis + rankOf(op.getIndices()) - 1 : keptIf(axis < lookedUp);
-      })
-      .Case([&](ScatterAddOp op) -> Axis {
-        auto first = static_cast<int64_t>(op.getAxis());
-        int64_t indexed = rankOf(op.getIndices());
-        return isFirst && axis >= first + indexed ? axis - indexed + 1
-                                                  : keptIf(isFirst && axis < first);
-      })
-      .Default(Axis(axis));
-}
 
 } // namespace
 
-Axis axisOfBatch(Value tensor, int64_t stride, int64_t batch) {
-  if (sizeOf(tensor) == 0 || stride == 0)
-    return std::nullopt;
-  for (int64_t axis = 0; axis < rankOf(tensor); ++axis) {
-    int64_t inner = innerSize(tensor, axis);
-    if (stride % inner == 0 && inner * shapeOf(tensor)[axis] % (stride * batch) == 0)
-      return axis;
-  }
-  return std::nullopt;
-}
-
-Axis axisInResult(OpOperand &operand, int64_t axis) {
-  Axis moved = independentAxis(operand, axis);
-  Value result = operand.getOwner()->getResult(0);
-  return moved && shapeOf(result)[*moved] == shapeOf(operand.get())[axis] ? moved : std::nullopt;
-}
-
-std::optional<int64_t> strideInResult(OpOperand &operand, int64_t stride, int64_t batch) {
-  Operation *op = operand.getOwner();
-  if (isElementwise(op) || isa<ReshapeOp>(op) || isDropout(op))
-    return stride;
-  Axis axis = axisOfBatch(operand.get(), stride, batch);
-  Axis moved = axis ? axisInResult(operand, *axis) : std::nullopt;
-  if (!axis || !moved)
-    return std::nullopt;
-  return stride / innerSize(operand.get(), *axis) * innerSize(op->getResult(0), *moved);
-}
-
-TrackedBatch trackBatch(ModelOp model, function_ref<bool(Operation *)> mayMix) {
+TrackedBatch trackBatch(ModelOp model, KnownValues &known, bool allowsTotals) {
   TrackedBatch tracked;
   if (model.getMicroBatchSize() == 1)
     return tracked;
-  BatchTracker tracker(tracked.strides, static_cast<int64_t>(model.getMicroBatchSize()));
+  BatchTracker tracker(model, tracked, known, allowsTotals);
   for (Operation &op : *model.getBody())
-    if (!tracker.visit(&op) && !(mayMix && mayMix(&op))) {
+    if (!tracker.visit(&op)) {
       tracked.mixer = &op;
       break;
     }

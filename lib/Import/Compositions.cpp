@@ -82,6 +82,8 @@ Value positionOfExtreme(nn::Builder &b, Reduction kind, Value x, int64_t axis, b
   Value positions = b.positions(shapeOf(x), axis, b.builder.getI64Type());
   Value worst = b.fullLike(positions, last ? 0 : static_cast<double>(shapeOf(x)[axis] - 1));
   Value isExtreme = b.compare(Predicate::Eq, x, b.reduce(kind, x, axis));
+  if (nn::isFloat(x)) // Any NaN is the extreme, and equals nothing.
+    isExtreme = b.binary(BinaryKind::Or, isExtreme, b.compare(Predicate::Ne, x, x));
   return b.reduce(last ? Reduction::Max : Reduction::Min, b.select(isExtreme, positions, worst),
                   axis);
 }
@@ -125,7 +127,27 @@ SmallVector<Value> coordinatesAlong(nn::Builder &b, Value indices, int64_t axis)
   });
 }
 
-Value flatIndex(nn::Builder &b, ArrayRef<Value> coordinates, ArrayRef<int64_t> shape) {
+Value flatIndex(nn::Builder &b, ArrayRef<Value> coordinates, ArrayRef<int64_t> shape, Value table) {
+  auto isConstant = [](Value x) { return x.getDefiningOp<nn::ConstantOp>(); };
+  // Shapes may depend on a lookup of constants, which must then fold.
+  if (isConstant(table) && llvm::all_of(coordinates, isConstant))
+    return expandFlatIndex(b, coordinates, shape);
+  return b.make<nn::FlatIndexOp>(coordinates.front().getType(), coordinates, shape);
+}
+
+Value columnOf(nn::Builder &b, Value points, int64_t column) {
+  int64_t last = rankOf(points) - 1;
+  auto concat = points.getDefiningOp<nn::ConcatOp>();
+  if (concat && static_cast<int64_t>(concat.getAxis()) == last)
+    for (Value part : concat.getInputs()) {
+      if (column < shapeOf(part).back())
+        return columnOf(b, part, column);
+      column -= shapeOf(part).back();
+    }
+  return asIndices(b, dropAxis(b, b.slice(points, last, column, 1), last));
+}
+
+Value expandFlatIndex(nn::Builder &b, ArrayRef<Value> coordinates, ArrayRef<int64_t> shape) {
   Value flat = b.fullLike(coordinates.front(), 0);
   Value valid = b.full(shapeOf(flat), b.builder.getI1Type(), 1);
   for (auto [given, size] : llvm::zip_equal(coordinates, shape)) {
@@ -141,7 +163,7 @@ Value flatIndex(nn::Builder &b, ArrayRef<Value> coordinates, ArrayRef<int64_t> s
 
 Value gatherPoints(nn::Builder &b, Value table, ArrayRef<Value> coordinates) {
   ArrayRef<int64_t> leading = shapeOf(table).take_front(coordinates.size());
-  Value flat = flatIndex(b, coordinates, leading);
+  Value flat = flatIndex(b, coordinates, leading, table);
   Shape rows{nn::product(leading)};
   llvm::append_range(rows, shapeOf(table).drop_front(leading.size()));
   return b.gather(b.reshape(table, rows), flat, 0);

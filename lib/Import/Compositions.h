@@ -52,10 +52,16 @@ mlir::Value multiplyMatrices(nn::Builder &b, mlir::Value lhs, mlir::Value rhs);
 mlir::Value asIndices(nn::Builder &b, mlir::Value x);
 /// For each element of `indices`, its own coordinates, but with its value on `axis`.
 llvm::SmallVector<mlir::Value> coordinatesAlong(nn::Builder &b, mlir::Value indices, int64_t axis);
-/// The row-major index of a point of `shape`. Negative coordinates count from the end. A point
-/// outside gets an index outside, which the lookup reports.
+/// The row-major index of a point of `shape`, for a lookup in `table`. It stays an `nn.flat_index`
+/// unless that lookup folds.
 mlir::Value flatIndex(nn::Builder &b, llvm::ArrayRef<mlir::Value> coordinates,
-                      llvm::ArrayRef<int64_t> shape);
+                      llvm::ArrayRef<int64_t> shape, mlir::Value table);
+/// What `nn.flat_index` computes.
+mlir::Value expandFlatIndex(nn::Builder &b, llvm::ArrayRef<mlir::Value> coordinates,
+                            llvm::ArrayRef<int64_t> shape);
+/// One coordinate of points that lie along the last axis, as it was before they were joined.
+mlir::Value columnOf(nn::Builder &b, mlir::Value points, int64_t column);
+
 /// Looks up `table` by one coordinate for each of its leading axes, as one flat lookup.
 mlir::Value gatherPoints(nn::Builder &b, mlir::Value table,
                          llvm::ArrayRef<mlir::Value> coordinates);

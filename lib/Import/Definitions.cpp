@@ -231,6 +231,8 @@ std::string describeOp(const NodeProto &node, const Opsets &opsets) {
 
 void printSupportedOps(llvm::raw_ostream &os) {
   std::map<std::string, std::pair<int64_t, const char *>> rows{
+      {"gpipe.ByMode", {1, "In the main graph"}},
+      {"gpipe.Loss", {1, "In the main graph"}},
       {"If", {7, "The condition must be known at compile time"}},
       {"Loop", {7, "It is unrolled, so its count and conditions must be known at compile time"}}};
   for (const char *op : kThroughTheirBodies) {

@@ -100,26 +100,11 @@ Value power(Node &node) {
   return b.cast(result, nn::elementOf(base));
 }
 
-/// C's `fmod`, by long division. Each step is exact, which `x - trunc(x / y) * y` is not.
-Value realRemainder(nn::Builder &b, Value x, Value y) {
-  constexpr int kQuotientBits = 32;
-  Value negative = b.compare(Predicate::Lt, x, 0);
-  auto withSign = [&](Value value) {
-    return b.select(negative, b.unary(UnaryKind::Neg, value), value);
-  };
-  Value rest = withSign(x), divisor = b.unary(UnaryKind::Abs, y);
-  for (int bit = kQuotientBits - 1; bit >= 0; --bit) {
-    Value multiple = b.mul(divisor, std::ldexp(1.0, bit));
-    rest = b.sub(rest, b.keepIf(b.compare(Predicate::Ge, rest, multiple), multiple));
-  }
-  Value finished = b.compare(Predicate::Lt, rest, divisor);
-  return withSign(b.select(finished, rest, b.fullLike(rest, NAN)));
-}
-
 Value modulo(Node &node) {
   nn::Builder &b = node.b;
   Value x = node.input(0), y = node.input(1);
-  Value remainder = nn::isFloat(x) ? realRemainder(b, x, y) : b.sub(x, b.mul(b.div(x, y), y));
+  Value remainder =
+      nn::isFloat(x) ? b.binary(BinaryKind::Rem, x, y) : b.sub(x, b.mul(b.div(x, y), y));
   if (node.integer("fmod", 0) != 0)
     return remainder;
   // Without `fmod`, the result takes the divisor's sign.
@@ -172,7 +157,7 @@ void addArithmetic(HandlerTable &table) {
     return n.b.mul(combineAll(n, BinaryKind::Add), 1.0 / static_cast<double>(n.allInputs().size()));
   });
   table.add("Pow", 7, power);
-  table.add("Mod", 10, modulo, "Floats give NaN where the quotient reaches 2^32");
+  table.add("Mod", 10, modulo);
   table.add("Reciprocal", 7, [](Node &n) { return n.b.div(1, n.floatInput(0)); });
   table.add("Sign", 9, [](Node &n) {
     Value x = n.input(0);

@@ -135,6 +135,27 @@ void switchToInference(NodeProto &node, const Contents &contents) {
                   "training mode; export it without --for-inference");
 }
 
+/// Leaves what a captured module infers with, which has no op of gpipe's domain.
+void keepStandardOps(onnx::ModelProto &model) {
+  onnx::GraphProto &graph = *model.mutable_graph();
+  auto eraseIf = [](auto *items, auto isUnwanted) {
+    items->erase(std::remove_if(items->begin(), items->end(), isUnwanted), items->end());
+  };
+  SpecializedGraph specialized(graph, Purpose::Infer);
+  eraseIf(graph.mutable_output(), [&](const auto &x) { return specialized.lacks(x.name()); });
+  std::vector<std::string> outputs;
+  for (const onnx::ValueInfoProto &output : graph.output())
+    outputs.push_back(output.name());
+  NodeProtos nodes;
+  llvm::StringSet<> read;
+  for (const NodeProto *node : specialized.nodesFor(outputs))
+    read.insert_range((*nodes.Add() = *node).input());
+  graph.mutable_node()->Swap(&nodes);
+  eraseIf(graph.mutable_initializer(), [&](const auto &x) { return !read.contains(x.name()); });
+  eraseIf(graph.mutable_input(), [&](const auto &x) { return !read.contains(x.name()); });
+  eraseIf(model.mutable_opset_import(), [](const auto &x) { return x.domain() == kGpipeDomain; });
+}
+
 /// Runtimes fold and fuse no weight that an input may override. Before IR 4, all must be inputs.
 void unlistWeights(onnx::ModelProto &copy, const OnnxFile &model) {
   auto &inputs = *copy.mutable_graph()->mutable_input();
@@ -174,7 +195,7 @@ std::vector<std::string> checkFit(const OnnxFile &model, const Checkpoint &check
     throw Error("the adapters in ", source, " were trained on other weights than those of ", target,
                 ", which may have them merged already; to merge them all the same, give that file "
                 "in place of its folder");
-  if (!checkpoint.graph.empty() && checkpoint.graph != graphKey(model.model().graph()))
+  if (!checkpoint.graph.empty() && checkpoint.graph != graphKey(model.model()))
     warnings.push_back(concat("Warning: ", source, " is from another model than ", target,
                               ", or another export of it: their ops differ."));
   return warnings;
@@ -201,12 +222,20 @@ std::vector<std::string> exportModel(const OnnxFile &model, const Checkpoint &ch
   TunedWeights tuned(model, weights);
   std::vector<std::string> notes = checkFit(model, checkpoint, tuned, options.needsAllTensors);
   onnx::ModelProto copy = model.model();
+  bool isCaptured = !metadataOf(copy, kGraphKeyKey).empty();
+  if (options.forInference && isCaptured)
+    keepStandardOps(copy);
   Contents contents(copy);
   auto trains = [&](const NodeProto *node) { return isInTrainingMode(node, model); };
   if (options.forInference) {
     for (NodeProto *node : contents.nodes)
       switchToInference(*node, contents);
     unlistWeights(copy, model);
+  } else if (llvm::any_of(contents.nodes,
+                          [](auto *node) { return node->domain() == kGpipeDomain; })) {
+    notes.emplace_back(
+        "Note: the model has ops of gpipe's own, for training. With --for-inference, "
+        "other runtimes can run it.");
   } else if (llvm::any_of(contents.nodes, trains)) {
     notes.emplace_back("Note: dropout or batch normalisation stays in training mode, as the model "
                        "has it. With --for-inference, other runtimes compute what `infer` does.");

@@ -86,8 +86,9 @@ ElementType declaredTypeOf(const onnx::GraphProto &graph, const std::string &nam
 
 } // namespace
 
-nn::ModelOp importGraph(ModuleOp module, const OnnxFile &file, const StoredTensors &stored,
-                        const Signature &signature, int64_t batch) {
+nn::ModelOp importGraph(ModuleOp module, const GraphSource &source, Purpose purpose,
+                        int64_t batch) {
+  const auto &[context, file, stored, signature, lossOutput] = source;
   const onnx::GraphProto &graph = file.model().graph();
   auto model = OpBuilder::atBlockEnd(module.getBody())
                    .create<nn::ModelOp>(module.getLoc(), nn::kInferModel, batch);
@@ -99,12 +100,19 @@ nn::ModelOp importGraph(ModuleOp module, const OnnxFile &file, const StoredTenso
 
   refuseAmbiguousNames(graph);
   std::vector<std::string> names = chooseOutputs(graph, signature);
-  std::vector<const onnx::NodeProto *> nodes = sortNodes(graph.node(), names);
+  if (purpose != Purpose::Infer && !llvm::is_contained(names, lossOutput) &&
+      llvm::any_of(graph.output(), [&](const auto &x) { return x.name() == source.lossOutput; }))
+    names.push_back(lossOutput);
+  SpecializedGraph specialized(graph, purpose);
+  std::erase_if(names, [&](const std::string &name) { return specialized.lacks(name); });
+  std::vector<const onnx::NodeProto *> nodes = specialized.nodesFor(names);
   importer.definitions.checkSupported(nodes, scope.opsets);
 
-  for (const BoundInput &input : signature.inputs)
+  for (const BoundInput &input : signature.inputs) {
+    importer.types.noteInput(input.type.element);
     importer.define(scope, input.name,
                     {{.tensor = addInput(b, input, batch), .element = input.type.element}});
+  }
   for (const FixedInput &fixed : signature.fixedInputs)
     importer.define(
         scope, fixed.input.name,
@@ -119,6 +127,7 @@ nn::ModelOp importGraph(ModuleOp module, const OnnxFile &file, const StoredTenso
     GraphValue value = importer.lookup(scope, name);
     if (!value.tensor)
       throw Error("output ", quote(name), " is a sequence, and only tensors can be outputs");
+    importer.types.noteOutput(name, value);
     b.location = b.builder.getUnknownLoc();
     if (!signature.pool.empty() && hasTokens(value.tensor, mask)) {
       value.tensor = poolTokens(b, signature.pool, value.tensor, mask);
@@ -130,6 +139,7 @@ nn::ModelOp importGraph(ModuleOp module, const OnnxFile &file, const StoredTenso
   if (!signature.pool.empty() && !pooled)
     throw Error("--pool needs an output of floats with the shape [samples, tokens, features], and "
                 "the model has none");
+  importer.types.record(module);
   nn::eraseDeadOps(*model.getBody());
   return model;
 }

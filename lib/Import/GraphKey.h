@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "GpipeDomain.h"
+
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/xxhash.h"
 
@@ -10,9 +12,12 @@
 namespace gpipe {
 
 /// It ignores names, sizes and weights, so a model that gpipe-export wrote has its source's.
-inline std::string graphKey(const onnx::GraphProto &graph) {
+/// A captured module brings its own.
+inline std::string graphKey(const onnx::ModelProto &model) {
+  if (std::string own = metadataOf(model, kGraphKeyKey); !own.empty())
+    return own;
   std::string kinds;
-  for (const onnx::NodeProto &node : graph.node())
+  for (const onnx::NodeProto &node : model.graph().node())
     kinds += node.op_type() + " ";
   return llvm::utohexstr(llvm::xxh3_64bits(kinds), /*LowerCase=*/true);
 }

@@ -142,7 +142,7 @@ Value gatherNd(Node &node) {
   for (int64_t axis = 0; axis < shared; ++axis)
     coordinates.push_back(b.positions(shapeOf(indices).drop_back(), axis, nn::elementOf(indices)));
   for (int64_t column = 0; column < shapeOf(indices)[last]; ++column)
-    coordinates.push_back(dropAxis(b, b.slice(indices, last, column, 1), last));
+    coordinates.push_back(columnOf(b, indices, column));
   return gatherPoints(b, table, coordinates);
 }
 

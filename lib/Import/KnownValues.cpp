@@ -1,6 +1,6 @@
 #include "KnownValues.h"
 
-#include "BatchTracking.h"
+#include "BatchStrides.h"
 #include "Types.h"
 #include "formats/Error.h"
 
@@ -63,6 +63,56 @@ Elements concatenate(ConcatOp concat, ArrayRef<const Elements *> inputs) {
   return all;
 }
 
+Elements padOrReduce(Operation *op, const Elements &input) {
+  auto reduce = dyn_cast<ReduceOp>(op);
+  Value from = op->getOperand(0), to = op->getResult(0);
+  Elements all(sizeOf(to), reduce ? identityOf(reduce.getKind(), elementOf(to)) : Number{});
+  for (auto [index, number] : llvm::enumerate(input)) {
+    int64_t target = 0;
+    for (auto [axis, size] : llvm::enumerate(shapeOf(to))) {
+      int64_t position = index / innerSize(from, axis) % shapeOf(from)[axis];
+      target =
+          target * size + (reduce ? position % size : position + cast<PadOp>(op).getBefore()[axis]);
+    }
+    all[target] = reduce ? evaluate(combinerOf(reduce.getKind()), all[target], number) : number;
+  }
+  for (Number &number : all)
+    number = isFloat(to) ? Number{.real = number.real} : Number{number.integer};
+  return all;
+}
+
+std::optional<int64_t> entryAt(Number index, int64_t entries) {
+  if (index.integer < -entries || index.integer >= entries)
+    return std::nullopt;
+  return index.integer < 0 ? index.integer + entries : index.integer;
+}
+
+std::optional<Elements> lookUp(GatherOp gather, ArrayRef<Number> table, const Elements &indices) {
+  int64_t entries = shapeOf(gather.getTable())[gather.getAxis()];
+  int64_t width = innerSize(gather.getTable(), gather.getAxis());
+  Elements all;
+  for (; !table.empty(); table = table.drop_front(entries * width))
+    for (Number index : indices) {
+      std::optional<int64_t> entry = entryAt(index, entries);
+      if (!entry)
+        return std::nullopt;
+      llvm::append_range(all, table.slice(*entry * width, width));
+    }
+  return all;
+}
+
+std::optional<Elements> flatten(FlatIndexOp flat, ArrayRef<const Elements *> coordinates) {
+  Elements all(sizeOf(flat));
+  for (auto [numbers, size] : llvm::zip_equal(coordinates, flat.getShape()))
+    for (auto [total, number] : llvm::zip_equal(all, *numbers)) {
+      std::optional<int64_t> entry = entryAt(number, size);
+      if (!entry)
+        return std::nullopt;
+      total.integer = total.integer * size + *entry;
+    }
+  return all;
+}
+
 } // namespace
 
 const Elements *KnownValues::of(Value tensor, int depth) {
@@ -76,10 +126,10 @@ const Elements *KnownValues::of(Value tensor, int depth) {
 }
 
 std::optional<Elements> KnownValues::read(WeightOp weight) const {
-  if (trains && weight.getRole() == WeightRole::Trained)
+  if (!file || (trains && weight.getRole() == WeightRole::Trained))
     return std::nullopt;
   try {
-    return elementsOf(toConstant(weight.getContext(), file.read(weight.getName().str())));
+    return elementsOf(toConstant(weight.getContext(), file->read(weight.getName().str())));
   } catch (const Error &) {
     return std::nullopt; // A model can be planned without its external data.
   }
@@ -90,7 +140,8 @@ std::optional<Elements> KnownValues::compute(Operation *op, int depth) {
     return elementsOf(cast<DenseElementsAttr>(constant.getValue()));
   if (auto weight = dyn_cast<WeightOp>(op))
     return read(weight);
-  if (!isElementwise(op) && !isView(op) && !isa<IotaOp, ConcatOp>(op))
+  if (!isElementwise(op) && !isView(op) &&
+      !isa<IotaOp, ConcatOp, PadOp, ReduceOp, GatherOp, FlatIndexOp>(op))
     return std::nullopt;
   SmallVector<const Elements *> inputs;
   for (Value operand : op->getOperands())
@@ -98,6 +149,12 @@ std::optional<Elements> KnownValues::compute(Operation *op, int depth) {
       return std::nullopt;
   if (auto concat = dyn_cast<ConcatOp>(op))
     return concatenate(concat, inputs);
+  if (isa<PadOp, ReduceOp>(op))
+    return padOrReduce(op, *inputs[0]);
+  if (auto gather = dyn_cast<GatherOp>(op))
+    return lookUp(gather, *inputs[0], *inputs[1]);
+  if (auto flat = dyn_cast<FlatIndexOp>(op))
+    return flatten(flat, inputs);
 
   Elements elements(sizeOf(op->getResult(0)));
   bool isReal = isFloat(op->getResult(0));

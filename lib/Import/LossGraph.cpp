@@ -107,11 +107,21 @@ void inlineWeights(nn::ModelOp loss, const OnnxFile &file) {
 
 void mergeFindings(ModuleOp module, ModuleOp loss, const OnnxFile &file) {
   Builder builder(module);
-  if (auto mixer = loss->getAttrOfType<StringAttr>(nn::kSampleMixer);
-      mixer && !module->hasAttr(nn::kSampleMixer))
-    module->setAttr(
-        nn::kSampleMixer,
-        builder.getStringAttr(concat(mixer.str(), " of ", quote(file.path().filename().string()))));
+  auto inFile = [&](StringAttr where) {
+    return concat(where.str(), " of ", quote(file.path().filename().string()));
+  };
+  if (auto mixer = loss->getAttrOfType<StringAttr>(nn::kSampleMixer); mixer) {
+    auto spared = module->getAttrOfType<ArrayAttr>(nn::kIndependentModels);
+    bool mixed = module->hasAttr(nn::kSampleMixer);
+    if (!mixed || (spared && llvm::is_contained(spared, builder.getStringAttr(nn::kInferModel))))
+      module->setAttr(nn::kIndependentModels, builder.getStrArrayAttr({nn::kInferModel}));
+    else
+      module->removeAttr(nn::kIndependentModels);
+    if (!mixed)
+      module->setAttr(nn::kSampleMixer, builder.getStringAttr(inFile(mixer)));
+  }
+  if (auto where = loss->getAttrOfType<StringAttr>(kFloat64); where && !module->hasAttr(kFloat64))
+    module->setAttr(kFloat64, builder.getStringAttr(inFile(where)));
   if (auto notes = loss->getAttrOfType<ArrayAttr>(kNotes))
     for (StringRef note : notes.getAsValueRange<StringAttr>())
       addNote(module, note);

@@ -5,10 +5,11 @@
 // export with a symbolic batch would have: products are tall, and later passes find their patterns.
 // All other tensors, such as the weights, stay as they are.
 
-#include "BatchTracking.h"
+#include "BatchStrides.h"
 #include "Compositions.h"
 #include "Rebatch.h"
 #include "TrainingMode.h"
+#include "gpipe/Import/Import.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -38,6 +39,8 @@ public:
     // Each sample gets its own mask, whatever it is applied to.
     if (!isDropout(op) && llvm::none_of(op->getOperands(), [&](Value x) { return varies(x); }))
       return;
+    if (isa<AssignOp, CustomGradientOp>(op))
+      throw FixedBatchError(describe(op), " needs the batch of 1 that the model was exported with");
     if (isDropout(op) || isBatchNorm(op))
       return mapTrainingOp(b, op);
     SmallVector<Value> results = mapOp(b, op);

@@ -1,6 +1,6 @@
 #include "gpipe/Import/Modules.h"
 
-#include "NodeOrder.h"
+#include "GpipeDomain.h"
 #include "gpipe/Import/OnnxFile.h"
 
 #include "llvm/ADT/StringExtras.h"
@@ -18,11 +18,13 @@ static llvm::StringRef innermostModule(llvm::StringRef scopes) {
 
 NodeModules recordedModules(const OnnxFile &file) {
   NodeModules modules;
-  for (const onnx::NodeProto &node : file.model().graph().node())
-    for (const onnx::StringStringEntryProto &entry : node.metadata_props())
-      if (entry.key() == "pkg.torch.onnx.name_scopes")
-        if (llvm::StringRef module = innermostModule(entry.value()); !module.empty())
-          modules.try_emplace(nameOf(node), module);
+  for (const onnx::NodeProto &node : file.model().graph().node()) {
+    std::string module = metadataOf(node, "gpipe.module");
+    if (module.empty())
+      module = innermostModule(metadataOf(node, "pkg.torch.onnx.name_scopes"));
+    if (!module.empty())
+      modules.try_emplace(nameOf(node), module);
+  }
   return modules;
 }
 

@@ -220,12 +220,13 @@ nn::Shape checkedShape(nn::Shape shape) {
 const HandlerTable &HandlerTable::get() {
   static const HandlerTable table = [] {
     HandlerTable all;
-    for (auto addFamily :
-         {addTypeHandlers, addSequenceHandlers, addFusedAttentionHandlers, addFusedLayerHandlers,
-          addElementwiseHandlers, addShapeHandlers, addIndexingHandlers, addReductionHandlers,
-          addTrigonometricHandlers, addEinsumHandlers, addDetHandlers, addScatterHandlers,
-          addTopKHandlers, addPoolingHandlers, addGridSampleHandlers, addRecurrentHandlers,
-          addLayerHandlers, addResizeHandlers, addTrainingHandlers})
+    for (auto addFamily : {addTypeHandlers,       addSequenceHandlers,    addFusedAttentionHandlers,
+                           addFusedLayerHandlers, addElementwiseHandlers, addShapeHandlers,
+                           addIndexingHandlers,   addReductionHandlers,   addTrigonometricHandlers,
+                           addEinsumHandlers,     addDetHandlers,         addScatterHandlers,
+                           addTopKHandlers,       addPoolingHandlers,     addGridSampleHandlers,
+                           addRecurrentHandlers,  addLayerHandlers,       addResizeHandlers,
+                           addTrainingHandlers,   addGpipeHandlers})
       addFamily(all);
     return all;
   }();

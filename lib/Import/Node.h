@@ -24,6 +24,10 @@ struct GraphValue {
   std::optional<llvm::SmallVector<mlir::Value, 0>> sequence;
   /// The type that the model gives the elements, where it is known and matters.
   std::optional<ElementType> element;
+  /// Whether it is a uint64 that may have reached 2^63, where its stand-in turns negative.
+  bool mayWrap = false;
+  /// Whether a cast has just narrowed it to 16 bits, which its stand-in does not show.
+  bool wasNarrowed = false;
 };
 
 /// Accessors throw `Error` on a malformed node. The importer adds the node's name to the message.
@@ -137,5 +141,6 @@ void addRecurrentHandlers(HandlerTable &table);
 void addLayerHandlers(HandlerTable &table);
 void addResizeHandlers(HandlerTable &table);
 void addTrainingHandlers(HandlerTable &table);
+void addGpipeHandlers(HandlerTable &table);
 
 } // namespace gpipe

@@ -84,7 +84,11 @@ NodeImporter::NodeImporter(nn::ModelOp model, const OnnxFile &file, const Stored
     : b(model.getBody(), model.getLoc()), definitions(file.model()), file(file), stored(stored),
       captureDiagnostics(model.getContext(),
                          [this](Diagnostic &diagnostic) { lastDiagnostic = diagnostic.str(); }) {
-  b.inspect = [this](Operation *op) { check(op); };
+  b.inspect = [this](Operation *op) {
+    check(op);
+    types.noteOp(op);
+  };
+  b.keepsIdleArithmetic = true;
 }
 
 /// Handlers build ops from the file's shapes, and leave most checks to the ops' verifiers.
@@ -159,8 +163,14 @@ NodeImporter::Values NodeImporter::apply(Scope &scope, const NodeProto &node,
                                          const std::string &name, Values inputs) {
   b.location = NameLoc::get(b.builder.getStringAttr(checkedName(name)));
   Definition definition = definitions.find(node, scope.opsets);
-  if (definition.handler)
-    return callHandler(*definition.handler, node, scope.opsets, inputs);
+  for (int number : stored.detachedInputs(node))
+    if (Value &tensor = inputs[number].tensor; tensor && nn::isFloat(tensor))
+      tensor = b.make<nn::DetachOp>(tensor, Value());
+  if (definition.handler) {
+    Values outputs = callHandler(*definition.handler, node, scope.opsets, inputs);
+    types.noteNode(node, name, inputs, outputs);
+    return outputs;
+  }
 
   if (scope.depth >= kDeepestNesting)
     throw Error("functions, branches and loops lie more than ", kDeepestNesting, " deep");

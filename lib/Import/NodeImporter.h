@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "DeclaredTypes.h"
 #include "Definitions.h"
 #include "StoredTensors.h"
 
@@ -45,6 +46,7 @@ public:
 
   nn::Builder b;
   const Definitions definitions;
+  DeclaredTypes types;
 
 private:
   using Values = std::vector<GraphValue>;

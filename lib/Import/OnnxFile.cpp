@@ -1,5 +1,7 @@
 #include "gpipe/Import/OnnxFile.h"
 
+#include "GpipeDomain.h"
+#include "MergedWeights.h"
 #include "formats/Error.h"
 
 #include <algorithm>
@@ -155,6 +157,7 @@ OnnxFile::OnnxFile(fs::path path)
   try {
     parseModel(bytes, *proto);
     defaultOpset = findDefaultOpset(*proto);
+    separated = separateMergedWeights(*proto);
     forEachStoredTensor(*proto->mutable_graph(), [&](const std::string &name, TensorProto &tensor) {
       if (!tensors.emplace(name, &tensor).second)
         throw Error("it stores two tensors named ", quote(name));
@@ -165,6 +168,8 @@ OnnxFile::OnnxFile(fs::path path)
 }
 
 OnnxFile::~OnnxFile() = default;
+
+std::string OnnxFile::metadata(const char *key) const { return metadataOf(*proto, key); }
 
 std::vector<ModelInput> OnnxFile::inputs() const {
   std::vector<ModelInput> inputs;

@@ -150,8 +150,7 @@ Value maxUnpool(Node &node) {
     return b.full(checkedShape(shape), nn::elementOf(x), 0);
   Value zeros = b.full({product(checkedShape(shape)), 1}, nn::elementOf(x), 0);
   // Only the windows of one plane can share a maximum.
-  Targets targets{b.reshape(indices, {shape[0], shape[1], product(counts)}), product(shape),
-                  shape[0]};
+  Targets targets{b.reshape(indices, {shape[0], shape[1], product(counts)}), product(shape)};
   Value updates = b.reshape(x, {shape[0], shape[1], product(counts), 1});
   return b.reshape(overwriteRows(b, zeros, targets, updates), shape);
 }

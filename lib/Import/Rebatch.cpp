@@ -8,6 +8,13 @@ using namespace mlir;
 
 namespace gpipe {
 
+std::string describe(Operation *op) {
+  if (auto output = dyn_cast<nn::OutputOp>(op))
+    return "output " + quote(output.getName());
+  SmallVector<StringRef> names = nn::nodeNames(op->getLoc());
+  return names.empty() ? "an unnamed node" : "node " + quote(names.front());
+}
+
 nn::Builder builderAfter(Operation *op) {
   nn::Builder b(op);
   b.builder.setInsertionPointAfter(op);

@@ -22,6 +22,9 @@ struct ResizeObstacle {
 std::optional<ResizeObstacle> resizeBatch(nn::ModelOp model, int64_t batch, const OnnxFile &file,
                                           bool trains);
 
+/// As in "node 'mean'".
+std::string describe(mlir::Operation *op);
+
 /// A builder that inserts after `op`, and refuses tensors that are too large.
 nn::Builder builderAfter(mlir::Operation *op);
 

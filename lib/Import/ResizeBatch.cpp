@@ -1,7 +1,7 @@
 // Gives a model of several samples another number of them. The batch is followed from the inputs by
 // its stride, so no size is taken for the batch because it happens to equal it.
 
-#include "BatchTracking.h"
+#include "BatchStrides.h"
 #include "KnownValues.h"
 #include "Rebatch.h"
 #include "TrainingMode.h"
@@ -28,6 +28,8 @@ public:
   const char *visit(Operation *op) {
     if (auto output = dyn_cast<OutputOp>(op))
       return resizeOutput(output);
+    if (isa<AssignOp>(op))
+      return strides.contains(op->getOperand(1)) ? kMixes : nullptr;
     std::optional<int64_t> stride;
     if (auto input = dyn_cast<InputOp>(op))
       if (std::optional<uint64_t> axis = input.getBatchAxis())
@@ -84,17 +86,6 @@ private:
     return nullptr;
   }
 
-  /// The stride of the batch in an operand, if the operand runs along the batch of the result.
-  std::optional<int64_t> strideInOperand(OpOperand &operand, int64_t stride, int64_t axis) const {
-    Operation *op = operand.getOwner();
-    if (isa<ReshapeOp>(op))
-      return stride;
-    for (int64_t own = 0; own < rankOf(operand.get()); ++own)
-      if (axisInResult(operand, own) == axis)
-        return stride / innerSize(op->getResult(0), axis) * innerSize(operand.get(), own);
-    return std::nullopt;
-  }
-
   /// Repeats `op` at the new size, where the batch has `stride` in its result.
   bool rebuild(Operation *op, int64_t stride, int depth) {
     std::optional<int64_t> axis = axisOfBatch(op->getResult(0), stride, from);
@@ -104,7 +95,7 @@ private:
     bool follows = isa<BroadcastOp>(op) || (input && input.getBatchAxis());
     SmallVector<Value> operands(op->getOperands());
     for (OpOperand &operand : op->getOpOperands())
-      if (std::optional<int64_t> own = strideInOperand(operand, stride, *axis)) {
+      if (std::optional<int64_t> own = strideInOperand(operand, stride, from)) {
         Value &value = operands[operand.getOperandNumber()];
         value = resize(value, *own, depth + 1);
         if (!value)
@@ -206,7 +197,7 @@ private:
 
 std::optional<ResizeObstacle> resizeBatch(ModelOp model, int64_t batch, const OnnxFile &file,
                                           bool trains) {
-  KnownValues known(file, trains);
+  KnownValues known(&file, trains);
   BatchResizer resizer(static_cast<int64_t>(model.getMicroBatchSize()), batch, known);
   for (Operation *op : llvm::to_vector(llvm::make_pointer_range(*model.getBody())))
     if (const char *reason = resizer.visit(op)) {

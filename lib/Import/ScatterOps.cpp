@@ -4,6 +4,7 @@
 #include "ScatterOps.h"
 
 #include "Compositions.h"
+#include "KnownValues.h"
 #include "Node.h"
 #include "nn/Numbers.h"
 
@@ -28,11 +29,8 @@ Value sumByTarget(nn::Builder &b, Value updates, const Targets &targets) {
   llvm::append_range(shape, shapeOf(updates).drop_front(rankOf(targets.indices)));
   Type element = nn::elementOf(updates), real = b.builder.getF32Type();
   auto sumReals = [&](Value x) {
-    auto sums = b.create<nn::ScatterAddOp>(RankedTensorType::get(shape, real), b.cast(x, real),
-                                           targets.indices, 0);
-    if (targets.blocks > 1)
-      sums->setAttr(kScatterBlocks, b.builder.getI64IntegerAttr(targets.blocks));
-    return sums.getResult();
+    return b.make<nn::ScatterAddOp>(RankedTensorType::get(shape, real), b.cast(x, real),
+                                    targets.indices, 0);
   };
   if (nn::isFloat(updates))
     return sumReals(updates);
@@ -133,11 +131,20 @@ Value scatterElements(Node &node) {
   int64_t axis = resolveAxis(node.integer("axis", 0), rankOf(data)), last = rankOf(data) - 1;
   if (rankOf(indices) != rankOf(data) || shapeOf(indices) != shapeOf(updates))
     throw Error("indices must have the rank of the data, and the shape of the updates");
-  Value flat = flatIndex(b, coordinatesAlong(b, indices, axis), shapeOf(data));
+  Value flat = flatIndex(b, coordinatesAlong(b, indices, axis), shapeOf(data), data);
   Targets targets{b.moveAxis(flat, axis, last), nn::sizeOf(data)};
-  if (axis != 0 && shapeOf(indices).front() == shapeOf(data).front())
-    targets.blocks = shapeOf(data).front();
   return scatter(node, targets, b.moveAxis(updates, axis, last));
+}
+
+/// Whether each element is known to be its own position on the first axis.
+bool countsRows(Value coordinate) {
+  KnownValues known(nullptr, /*trains=*/true);
+  const KnownValues::Elements *elements = known.of(coordinate);
+  if (!elements || elements->empty() || rankOf(coordinate) == 0)
+    return false;
+  size_t width = elements->size() / shapeOf(coordinate).front();
+  return llvm::all_of(llvm::enumerate(*elements),
+                      [&](auto x) { return std::cmp_equal(x.value().integer, x.index() / width); });
 }
 
 Value scatterNd(Node &node) {
@@ -152,15 +159,13 @@ Value scatterNd(Node &node) {
   if (shapeOf(node.input(2)) != ArrayRef(expected))
     throw Error("updates must have shape ", formatShape(expected));
 
-  Value points = b.reshape(indices, {nn::sizeOf(indices) / depth, depth});
-  SmallVector<Value> coordinates;
-  for (int64_t column = 0; column < depth; ++column)
-    coordinates.push_back(dropAxis(b, b.slice(points, 1, column, 1), 1));
+  auto coordinates =
+      llvm::map_to_vector(llvm::seq(depth), [&](int64_t x) { return columnOf(b, indices, x); });
   ArrayRef<int64_t> leading = shapeOf(data).take_front(depth);
-  Targets targets{flatIndex(b, coordinates, leading), nn::product(leading)};
-  // This is how exporters spell `x[arange(len(x)), i] = y`. Like a lookup, it is taken on trust.
-  if (depth > 1 && rankOf(indices) > 1 && shapeOf(indices).front() == leading.front())
-    targets.blocks = leading.front();
+  Value flat = flatIndex(b, coordinates, leading, data);
+  // Exporters spell `x[arange(len(x)), i] = y` so. Targets then repeat only within a row.
+  int64_t rows = countsRows(coordinates.front()) ? shapeOf(flat).front() : 1;
+  Targets targets{b.reshape(flat, {rows, nn::sizeOf(flat) / rows}), nn::product(leading)};
   return scatter(node, targets, node.input(2));
 }
 

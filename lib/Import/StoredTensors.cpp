@@ -1,5 +1,6 @@
 #include "StoredTensors.h"
 
+#include "GpipeDomain.h"
 #include "NodeOrder.h"
 #include "TensorRoles.h"
 #include "Twins.h"
@@ -73,14 +74,23 @@ StoredTensors::StoredTensors(const OnnxFile &file, const TrainingSelection &sele
       roles[name] = *role;
     else if (role == nn::WeightRole::Trained)
       promotable.push_back(quote(name));
+    if (role && defaults.repeatsParameter(name))
+      repeated.insert(name);
+    if (role && !selection.adapts && metadataOf(*tensor, kRoleKey) == "frozen_parameter")
+      roles[name] = nn::WeightRole::Frozen;
   }
+  // A small buffer would be a constant.
+  for (const onnx::NodeProto *node : graph.nodes)
+    if (isGpipeOp(*node, "Assign"))
+      roles.try_emplace(inputOf(node, 0).str(), nn::WeightRole::Frozen);
   bool hadWeights = trainsAny();
   tieTwins(defaults);
   applyGlobs(selection.freeze, nn::WeightRole::Frozen, graph, defaults);
   unfrozen = applyGlobs(selection.unfreeze, nn::WeightRole::Trained, graph, defaults);
   warnAboutMergedWeights(graph);
   warnAboutUniformSharedWeights(graph);
-  warnAboutFoldedParameters(defaults);
+  if (selection.trains)
+    detached = findDetachedInputs(file.model().graph());
   if (selection.trains && !hadWeights && !trainsAny() && !promotable.empty())
     throw Error("there is nothing to train: the model holds its weights in Constant nodes (",
                 listSome(promotable), "); train them with --unfreeze ", kConstantNodes,
@@ -97,10 +107,14 @@ bool StoredTensors::trainsAny() const {
 }
 
 void StoredTensors::tieTwins(const TensorRoles &defaults) {
+  // A captured module has each of its tensors once.
+  if (!file.metadata(kGraphKeyKey).empty())
+    return;
   Twins twins = findTwins(file);
   std::vector<std::string> pairs;
   for (const auto &[twin, original] : twins.originals)
-    if (trains(twin) && trains(original) && !defaults.isMarkedParameter(twin)) {
+    if (trains(twin) && trains(original) && !defaults.isMarkedParameter(twin) &&
+        !file.separatedWeights().contains(twin)) {
       originals[twin] = original;
       roles.erase(twin);
       pairs.push_back(concat(quote(twin), " to ", quote(original)));
@@ -115,7 +129,7 @@ void StoredTensors::tieTwins(const TensorRoles &defaults) {
                        "copy of an embedding to it, as compiling would.");
 }
 
-/// PyTorch's older exporter replaces a weight that equals an earlier one by an Identity of that.
+/// For what `separateMergedWeights` found no reason to separate.
 void StoredTensors::warnAboutMergedWeights(const GraphIndex &graph) {
   std::vector<std::string> pairs;
   for (const onnx::NodeProto *node : graph.nodes)
@@ -124,9 +138,8 @@ void StoredTensors::warnAboutMergedWeights(const GraphIndex &graph) {
       pairs.push_back(concat(quote(node->output(0)), " with ", quote(node->input(0))));
   if (!pairs.empty())
     notes.push_back(concat(
-        "Warning: the exporter merged equal weights, which will train as one: ", listSome(pairs),
-        ". If they are not meant to be tied, export with "
-        "keep_initializers_as_inputs=True to separate them."));
+        "Note: layers share weights, which train as one: ", listSome(pairs),
+        ". If they only start equal, export with do_constant_folding=False, which shows that."));
 
   std::vector<std::string> frozen;
   for (const std::string &name : llvm::make_first_range(roles)) {
@@ -145,8 +158,8 @@ void StoredTensors::warnAboutMergedWeights(const GraphIndex &graph) {
                            listSome(frozen), ". Export with keep_initializers_as_inputs=True."));
 }
 
-/// The newer exporter merges without a trace. But nobody ties weights that hold one value, as the
-/// scales and biases of a fresh model do.
+/// Without its metadata, the newer exporter's merging leaves no trace. But nobody ties weights that
+/// hold one value, as the scales and biases of a fresh model do.
 void StoredTensors::warnAboutUniformSharedWeights(const GraphIndex &graph) {
   auto isUniform = [&](const std::string &name) {
     try {
@@ -156,13 +169,15 @@ void StoredTensors::warnAboutUniformSharedWeights(const GraphIndex &graph) {
       return false; // Planning goes on without the weights' file.
     }
   };
+  bool hasRecords =
+      !moduleTensors(file.model().graph()).empty() || !file.metadata(kGraphKeyKey).empty();
   auto isIdentity = [](NodeInput use) { return isOneOf(use.node, {"Identity"}); };
   auto computes = [](NodeInput use) { return !isOneOf(use.node, {"Shape", "Size"}); };
   std::vector<std::string> names;
   for (const std::string &name : llvm::make_first_range(roles)) {
     auto uses = graph.uses.lookup(name);
-    if (trains(name) && llvm::count_if(uses, computes) > 1 && llvm::none_of(uses, isIdentity) &&
-        isUniform(name))
+    if (trains(name) && !hasRecords && llvm::count_if(uses, computes) > 1 &&
+        llvm::none_of(uses, isIdentity) && isUniform(name))
       names.push_back(quote(name));
   }
   if (!names.empty())
@@ -172,16 +187,12 @@ void StoredTensors::warnAboutUniformSharedWeights(const GraphIndex &graph) {
         listSome(names), ". Export with optimize=False to separate them."));
 }
 
-void StoredTensors::warnAboutFoldedParameters(const TensorRoles &defaults) {
-  std::vector<std::string> names;
-  for (const auto &[name, role] : roles)
-    if (!trains(name) && defaults.isFoldedParameter(name) &&
-        defaults.of(name) == nn::WeightRole::Frozen)
-      names.push_back(quote(name));
-  if (!names.empty())
-    notes.push_back(concat(
-        "Warning: the exporter folded parameters into tensors that stay frozen: ", listSome(names),
-        ". Export with optimize=False to train them."));
+std::map<std::string, std::string> StoredTensors::optionalWeights() const {
+  std::map<std::string, std::string> optional = file.separatedWeights();
+  for (const auto &[name, tensor] : file.storedTensors())
+    if (!metadataOf(*tensor, kOptionalKey).empty())
+      optional[name] = "";
+  return optional;
 }
 
 std::set<std::string> StoredTensors::applyGlobs(const std::vector<std::string> &globs,
@@ -230,9 +241,10 @@ Value StoredTensors::materialize(nn::Builder &b, const std::string &name) const 
   if (type.elementCount() == 0 ||
       (role == roles.end() && type.elementCount() <= kMaxConstantElements))
     return b.constant(toConstant(context, file.read(name)));
-  return b.create<nn::WeightOp>(toTensorType(context, type),
-                                role == roles.end() ? nn::WeightRole::Frozen : role->second, name,
-                                DenseI64ArrayAttr());
+  Value weight = b.create<nn::WeightOp>(toTensorType(context, type),
+                                        role == roles.end() ? nn::WeightRole::Frozen : role->second,
+                                        name, DenseI64ArrayAttr());
+  return repeated.contains(name) ? b.broadcast(b.slice(weight, 0, 0, 1), type.shape) : weight;
 }
 
 } // namespace gpipe

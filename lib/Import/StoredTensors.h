@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "FxRecords.h"
 #include "gpipe/Import/Import.h"
 #include "nn/Builder.h"
 
@@ -21,6 +22,15 @@ public:
   /// For each tied twin, the weight that it is the transpose of.
   const std::map<std::string, std::string> &twins() const { return originals; }
 
+  /// The weights whose first entry stands for all of them, since those are copies for each sample.
+  const std::set<std::string> &repeatedWeights() const { return repeated; }
+  /// As `kOptionalWeights` has them.
+  std::map<std::string, std::string> optionalWeights() const;
+  /// The inputs of a node of the main graph that the exported module had detached.
+  llvm::SmallVector<int, 1> detachedInputs(const onnx::NodeProto &node) const {
+    return detached.lookup(&node);
+  }
+
   /// What someone who trains the model should know about its weights.
   std::vector<std::string> notes;
   /// The weights that `--unfreeze` matched.
@@ -32,7 +42,6 @@ private:
   void tieTwins(const TensorRoles &defaults);
   void warnAboutMergedWeights(const GraphIndex &graph);
   void warnAboutUniformSharedWeights(const GraphIndex &graph);
-  void warnAboutFoldedParameters(const TensorRoles &defaults);
   /// Returns the weights that they match.
   std::set<std::string> applyGlobs(const std::vector<std::string> &globs, nn::WeightRole role,
                                    const GraphIndex &graph, const TensorRoles &defaults);
@@ -41,6 +50,8 @@ private:
   /// Tensors that are weights whatever their size. The others are constants, if they are small.
   std::map<std::string, nn::WeightRole> roles;
   std::map<std::string, std::string> originals;
+  std::set<std::string> repeated;
+  DetachedInputs detached;
 };
 
 } // namespace gpipe

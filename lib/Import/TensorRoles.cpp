@@ -1,5 +1,7 @@
 #include "TensorRoles.h"
 
+#include "FxRecords.h"
+#include "GpipeDomain.h"
 #include "formats/Error.h"
 
 #include "llvm/ADT/StringExtras.h"
@@ -52,18 +54,31 @@ bool isAmong(NodeInput use, llvm::ArrayRef<Inputs> table) {
   });
 }
 
+bool hasAnyOf(StringRef name, std::initializer_list<StringRef> words) {
+  return llvm::any_of(words, [&](StringRef word) { return name.contains_insensitive(word); });
+}
+
+bool namesParameter(StringRef name) {
+  return hasAnyOf(name, {"weight", "bias", "gamma", "beta", "batch"});
+}
+
+bool namesStatistic(StringRef name) {
+  return !namesParameter(name) && hasAnyOf(name, {"mean", "std", "variance", "normaliz", "rescal"});
+}
+
 int64_t countLongAxes(const TensorProto &tensor) {
   return llvm::count_if(tensor.dims(), [](int64_t size) { return size != 1; });
 }
 
-/// PyTorch's exporter marks each tensor of the module as a PARAMETER or a BUFFER.
 std::map<std::string, std::string> exporterMarks(const onnx::GraphProto &graph) {
   std::map<std::string, std::string> marks;
+  for (const TensorProto &tensor : graph.initializer())
+    if (std::string role = metadataOf(tensor, kRoleKey); !role.empty())
+      marks[tensor.name()] = role == "buffer" ? "BUFFER" : "PARAMETER";
   for (const auto *infos : {&graph.value_info(), &graph.input()})
     for (const onnx::ValueInfoProto &info : *infos)
       for (const onnx::StringStringEntryProto &entry : info.metadata_props())
-        if (entry.key() == "pkg.torch.export.graph_signature.InputSpec.kind" &&
-            entry.value() != "USER_INPUT")
+        if (entry.key() == kExporterMark && entry.value() != "USER_INPUT")
           marks[info.name()] = entry.value();
   return marks;
 }
@@ -71,15 +86,10 @@ std::map<std::string, std::string> exporterMarks(const onnx::GraphProto &graph) 
 /// The exporter's optimiser lists what it folded into each tensor. This gives such a tensor the
 /// mark of those among them that the module had, where a parameter outweighs a buffer.
 std::map<std::string, std::string> inheritedMarks(const onnx::GraphProto &graph) {
-  llvm::StringMap<StringRef> kinds;
-  for (const onnx::StringStringEntryProto &entry : graph.metadata_props())
-    if (entry.key() == "pkg.torch.export.ExportedProgram.graph_signature")
-      for (StringRef line : llvm::split(entry.value(), '\n')) {
-        // As in "p_fc_weight: PARAMETER target='fc.weight'".
-        auto [kind, target] = line.split(": ").second.split(" target='");
-        if (kind == "PARAMETER" || kind == "BUFFER")
-          kinds[target.split('\'').first] = kind;
-      }
+  llvm::StringMap<std::string> kinds;
+  for (const auto &entry : moduleTensors(graph))
+    kinds[entry.second.name] = entry.second.kind;
+
   std::map<std::string, std::string> marks;
   for (const onnx::ValueInfoProto &info : graph.value_info())
     for (const onnx::StringStringEntryProto &entry : info.metadata_props())
@@ -107,6 +117,7 @@ TensorRoles::TensorRoles(const OnnxFile &file, const GraphIndex &graph)
     if (isOneOf(node, {"Add", "Sub"}))
       findRotaryTables(node);
   }
+  findInputNormalization();
 }
 
 const TensorProto *TensorRoles::storedSource(StringRef name, std::string &found) const {
@@ -163,6 +174,42 @@ void TensorRoles::findSpeltOutStatistics(const NodeProto *node) {
             ? storedSource(inputOf(difference, 1), mean) != nullptr
             : storedSource(scaled, mean) && llvm::any_of(graph.readers(node->output(0)), subtracts))
       statistics.insert({mean, variance});
+  }
+}
+
+/// Finds `(input - mean) / deviation` and its like. A learned scale or shift of the input looks the
+/// same, so one that only multiplies or adds counts if its name or a subtraction before it says so.
+void TensorRoles::findInputNormalization() {
+  struct Step {
+    StringRef value;
+    bool awaitsScale = false, isDone = false;
+  };
+  llvm::SmallVector<Step> steps;
+  for (const onnx::ValueInfoProto &input : file.model().graph().input())
+    if (!file.storedTensors().contains(input.name()))
+      steps.push_back({input.name()});
+  llvm::DenseSet<const NodeProto *> seen;
+  while (!steps.empty()) {
+    Step step = steps.pop_back_val();
+    for (auto [node, index] : graph.readers(step.value)) {
+      if (!isOneOf(node, {"Sub", "Div", "Mul", "Add"}) || node->output_size() == 0 || index > 1 ||
+          (index == 1 && isOneOf(node, {"Div"})) || !seen.insert(node).second)
+        continue;
+      std::string name;
+      const TensorProto *tensor = storedSource(inputOf(node, 1 - index), name);
+      if (!tensor)
+        continue;
+      bool isNamed = namesStatistic(name), scales = isOneOf(node, {"Mul", "Div"});
+      bool isUsual = countLongAxes(*tensor) <= 1 && !step.isDone && !namesParameter(name) &&
+                     (isOneOf(node, {"Sub", "Div"}) || (scales && step.awaitsScale) ||
+                      file.model().producer_name() == "tf2onnx");
+      if (tensor->dims().empty()) {
+        steps.push_back({node->output(0), step.awaitsScale, step.isDone});
+      } else if (isNamed || isUsual) {
+        statistics.insert(name);
+        steps.push_back({node->output(0), !scales, scales && step.awaitsScale});
+      }
+    }
   }
 }
 
@@ -249,6 +296,26 @@ bool TensorRoles::isLayerWeight(NodeInput use, const TensorProto &tensor) const 
          storedSource(inputOf(before, 1), weight);
 }
 
+bool TensorRoles::isLayerWeight(const std::string &name) const {
+  return llvm::any_of(graph.readers(name), [&](NodeInput use) {
+    return isLayerWeight(use, *file.storedTensors().at(name));
+  });
+}
+
+bool TensorRoles::repeatsParameter(const std::string &name) const {
+  const TensorProto &tensor = *file.storedTensors().at(name);
+  if (!isFoldedParameter(name) || marks.contains(name) || isLayerWeight(name) ||
+      countLongAxes(tensor) < 2 || tensor.dims(0) < 2)
+    return false;
+  std::optional<std::vector<float>> values = valuesOf(name);
+  return values &&
+         std::equal(values->begin() + std::ssize(*values) / tensor.dims(0), values->end(),
+                    values->begin()) &&
+         llvm::any_of(file.inputs(), [&](const ModelInput &input) {
+           return !input.dimensions.empty() && input.dimensions.front().size == tensor.dims(0);
+         });
+}
+
 bool TensorRoles::isMarkedParameter(const std::string &name) const {
   auto mark = marks.find(name);
   return mark != marks.end() && mark->second == "PARAMETER";
@@ -285,14 +352,8 @@ std::optional<nn::WeightRole> TensorRoles::of(const std::string &name) const {
     return std::nullopt;
   if (inherited.contains(name) && !isFoldedParameter(name))
     return std::nullopt;
-  if ((!marks.empty() || !inherited.empty()) &&
-      llvm::none_of(readers, [&](NodeInput use) { return isLayerWeight(use, tensor); })) {
-    if (!isFoldedParameter(name))
-      return std::nullopt;
-    // It may be repeated for each sample of a fixed batch, and the copies would drift apart.
-    if (countLongAxes(tensor) > 1 && tensor.dims(0) > 1)
-      return Frozen;
-  }
+  if ((!marks.empty() || !inherited.empty()) && !isFoldedParameter(name) && !isLayerWeight(name))
+    return std::nullopt;
   return statistics.contains(name) || isReadAs(kTables) || isTable(name, tensor) ? Frozen : Trained;
 }
 

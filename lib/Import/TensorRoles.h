@@ -11,6 +11,9 @@
 
 namespace gpipe {
 
+/// The key under which PyTorch's exporter marks a tensor as a PARAMETER or a BUFFER.
+inline constexpr const char *kExporterMark = "pkg.torch.export.graph_signature.InputSpec.kind";
+
 bool holdsFloats(const onnx::TensorProto &tensor);
 
 class TensorRoles {
@@ -22,12 +25,16 @@ public:
   bool isMarkedParameter(const std::string &name) const;
   /// Whether the exporter says that it computed the tensor from a parameter.
   bool isFoldedParameter(const std::string &name) const;
+  /// Whether it is such a tensor with a copy of the parameter for each sample of a fixed batch.
+  bool repeatsParameter(const std::string &name) const;
 
 private:
+  bool isLayerWeight(const std::string &name) const;
   const onnx::TensorProto *storedSource(llvm::StringRef name, std::string &found) const;
   std::string varianceBehind(llvm::StringRef name, int depth) const;
   void findSpeltOutStatistics(const onnx::NodeProto *node);
   void findRotaryTables(const onnx::NodeProto *node);
+  void findInputNormalization();
   bool isTable(const std::string &name, const onnx::TensorProto &tensor) const;
   bool isLayerWeight(NodeInput use, const onnx::TensorProto &tensor) const;
   /// Nothing if the external data is absent.

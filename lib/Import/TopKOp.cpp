@@ -19,9 +19,17 @@ constexpr int64_t kMostResults = 1024;
 
 /// The positions of the `count` best in each row, best first. Of equals, the earlier comes first.
 Value rankBest(nn::Builder &b, Value keys, int64_t count, Reduction kind) {
-  int64_t last = nn::rankOf(keys) - 1;
+  int64_t last = nn::rankOf(keys) - 1, length = shapeOf(keys).back();
   Value positions = b.positions(shapeOf(keys), last, b.builder.getI64Type());
-  Value beyond = b.fullLike(positions, static_cast<double>(shapeOf(keys).back()));
+  Value beyond = b.fullLike(positions, 2 * static_cast<double>(length));
+  if (nn::isFloat(keys)) {
+    // NaN counts as infinity, and is placed so that it ranks above that in a tie.
+    Value isNumber = b.compare(Predicate::Eq, keys, keys),
+          later = b.add(positions, static_cast<double>(length));
+    keys = b.select(isNumber, keys, b.fullLike(keys, INFINITY));
+    positions = kind == Reduction::Max ? b.select(isNumber, later, positions)
+                                       : b.select(isNumber, positions, later);
+  }
   Value worst =
       b.constant(nn::toAttribute(nn::typeOf(keys), nn::identityOf(kind, nn::elementOf(keys))));
   Value remains = b.full(shapeOf(keys), b.builder.getI1Type(), 1);
@@ -35,7 +43,7 @@ Value rankBest(nn::Builder &b, Value keys, int64_t count, Reduction kind) {
     Value worse = b.compare(kind == Reduction::Max ? Predicate::Lt : Predicate::Gt, keys, best);
     remains = b.binary(BinaryKind::Or, worse, later);
   }
-  return b.concat(found, last);
+  return remainderOf(b, b.concat(found, last), length);
 }
 
 Value topK(Node &node, int64_t count) {
@@ -52,10 +60,6 @@ Value topK(Node &node, int64_t count) {
     indices = b.cast(b.slice(x, axis, 0, 0), b.builder.getI64Type());
   } else {
     Value keys = b.moveAxis(x, axis, last);
-    if (nn::isFloat(keys)) {
-      Value isNumber = b.compare(Predicate::Eq, keys, keys);
-      keys = b.select(isNumber, keys, b.fullLike(keys, INFINITY));
-    }
     Reduction kind = node.integer("largest", 1) != 0 ? Reduction::Max : Reduction::Min;
     indices = b.moveAxis(rankBest(b, keys, count, kind), last, axis);
   }
@@ -70,7 +74,7 @@ void addTopKHandlers(HandlerTable &table) {
   table.add("TopK", 7, [](Node &n) { return topK(n, n.integer("k")); });
   table.add(
       "TopK", 10, [](Node &n) { return topK(n, n.knownInteger(1)); },
-      "k is known at compile time, and at most 1,024; NaN ranks as infinity");
+      "k is known at compile time, and at most 1,024");
 }
 
 } // namespace gpipe

@@ -1,5 +1,6 @@
 #include "TrainingMode.h"
 
+#include "BufferUpdates.h"
 #include "Compositions.h"
 #include "formats/Error.h"
 #include "gpipe/Import/Findings.h"
@@ -108,10 +109,15 @@ Value atLeast(nn::Builder &b, Value x, double least) {
   return b.binary(BinaryKind::Max, x, b.fullLike(x, least));
 }
 
-Value movingAverage(nn::Builder &b, Operation *norm, Value average, Value sample) {
+/// Null unless the model computes it.
+Value givenMomentum(Operation *norm) {
+  return norm->getNumOperands() > 3 ? norm->getOperand(3) : Value();
+}
+
+Value movingAverage(nn::Builder &b, Operation *norm, Value given, Value average, Value sample) {
   double momentum = numberOf(norm, kMomentum);
-  Value kept = b.mul(average, momentum);
-  return b.add(kept, b.mul(sample, 1 - momentum));
+  Value kept = given ? b.mul(average, given) : b.mul(average, momentum);
+  return b.add(kept, given ? b.mul(sample, b.sub(1, given)) : b.mul(sample, 1 - momentum));
 }
 
 /// Of a micro-batch's real samples, for each channel.
@@ -146,7 +152,7 @@ struct Moments {
   Results resultsOf(nn::Builder &b, Operation *norm) const {
     Results results{normalized};
     for (auto [running, own] : llvm::zip(norm->getOperands().drop_front(), Results{mean, variance}))
-      results.push_back(movingAverage(b, norm, running, own));
+      results.push_back(movingAverage(b, norm, givenMomentum(norm), running, own));
     return results;
   }
 
@@ -189,8 +195,12 @@ public:
     Value squares = b.make<AccumulateOp>(moments.squares);
     Value between = microBatches > 1 ? b.make<AccumulateOp>(b.mul(weighted, offset)) : nullptr;
 
+    Value momentum = givenMomentum(norm) ? b.make<AccumulateOp>(givenMomentum(norm)) : nullptr;
+
     b.builder.setInsertionPointToEnd(model.getBody());
     b.phase = Phase::Update;
+    if (momentum)
+      momentum = b.div(momentum, b.fullLike(momentum, static_cast<double>(microBatches)));
     Value shift = b.div(offsets, atLeast(b, count, 1));
     if (between)
       squares = b.add(squares, atLeast(b, b.sub(between, b.mul(offsets, shift)), 0));
@@ -199,8 +209,8 @@ public:
     // A layer that runs twice updates twice.
     Layer &layer =
         layers.try_emplace(mean.getName(), Layer{{mean, variance}, {mean, variance}}).first->second;
-    layer.next[0] = movingAverage(b, norm, layer.next[0], b.add(mean, shift));
-    layer.next[1] = movingAverage(b, norm, layer.next[1], unbiased);
+    layer.next[0] = movingAverage(b, norm, momentum, layer.next[0], b.add(mean, shift));
+    layer.next[1] = movingAverage(b, norm, momentum, layer.next[1], unbiased);
   }
 
   /// Returns the names of what it assigns.
@@ -263,7 +273,8 @@ Operation *createBatchNorm(nn::Builder &b, Value x, ValueRange running, float ep
                            float momentum) {
   SmallVector<Value> operands{x};
   llvm::append_range(operands, running);
-  Operation *op = b.create<UnrealizedConversionCastOp>(ValueRange(operands).getTypes(), operands);
+  Operation *op =
+      b.create<UnrealizedConversionCastOp>(ValueRange(operands).take_front(3).getTypes(), operands);
   op->setAttr(kEpsilon, b.builder.getF32FloatAttr(epsilon));
   op->setAttr(kMomentum, b.builder.getF32FloatAttr(momentum));
   return op;
@@ -299,32 +310,32 @@ void lowerForInference(ModelOp model) {
   eraseDeadOps(*model.getBody());
 }
 
-void lowerForTraining(ModelOp model, int64_t microBatches) {
-  SmallVector<Operation *> placeholders = placeholdersOf(model);
-  if (placeholders.empty())
-    return;
-  auto module = model->getParentOfType<ModuleOp>();
-  ModelOp train = model.clone();
-  train.setSymName(kTrainModel);
-  module.push_back(train);
+void lowerForEvaluation(ModelOp model) {
+  lower(model, [](nn::Builder &b, Operation *op) {
+    return isDropout(op) ? keepAll(b, op) : useRunningStatistics(b, op);
+  });
+  eraseGradientRules(*model.getBody());
+}
 
-  RunningStatistics statistics(train, microBatches);
+void lowerForTraining(ModelOp model, int64_t microBatches) {
+  auto module = model->getParentOfType<ModuleOp>();
+  mlir::Builder attributes(module);
+  if (llvm::any_of(placeholdersOf(model), isBatchNorm))
+    module->setAttr(kHasBatchNorm, attributes.getUnitAttr());
+  SmallVector<StringRef> buffers = lowerBufferUpdates(model, microBatches);
+  RunningStatistics statistics(model, microBatches);
   uint32_t dropouts = 0;
-  lower(train, [&](nn::Builder &b, Operation *op) {
+  lower(model, [&](nn::Builder &b, Operation *op) {
     if (isDropout(op))
       return dropAtRandom(b, op, dropouts++);
     Moments moments(b, op);
     statistics.update(op, moments);
     return moments.resultsOf(b, op);
   });
-  if (llvm::any_of(placeholders, isBatchNorm))
-    module->setAttr(kRunningStatistics, mlir::Builder(module).getStrArrayAttr(statistics.assign()));
-
-  lower(model, [](nn::Builder &b, Operation *op) {
-    return isDropout(op) ? keepAll(b, op) : useRunningStatistics(b, op);
-  });
-  for (ModelOp lowered : {model, train})
-    eraseDeadOps(*lowered.getBody());
+  buffers.append(statistics.assign());
+  if (!buffers.empty())
+    module->setAttr(kRunningStatistics, attributes.getStrArrayAttr(buffers));
+  eraseDeadOps(*model.getBody());
 }
 
 } // namespace gpipe

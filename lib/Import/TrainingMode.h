@@ -11,7 +11,8 @@ namespace gpipe {
 /// Its results are what is kept of `x`, and the mask.
 mlir::Operation *createDropout(nn::Builder &b, mlir::Value x, double ratio, bool isSeeded);
 
-/// `running` is the running mean and variance, as vectors, or is empty. The results are `x`
+/// `running` is the running mean and variance, as vectors, and optionally a scalar that takes the
+/// place of `momentum`; or it is empty. The results are `x`
 /// normalised along axis 1, and the next value of each of `running`.
 mlir::Operation *createBatchNorm(nn::Builder &b, mlir::Value x, mlir::ValueRange running,
                                  float epsilon, float momentum);
@@ -33,8 +34,11 @@ mlir::Value normalizeChannels(nn::Builder &b, mlir::Value x, mlir::Value mean, m
 /// Throws `Error` on a dropout with a seed, whose author expects one particular mask.
 void lowerForInference(nn::ModelOp model);
 
-/// If `model` has placeholders, adds `@train` to its module with them in training mode, and puts
-/// its own in evaluation mode. Throws `Error`.
+/// For a model that trains too: dropout is off, and batch normalisation uses its running
+/// statistics.
+void lowerForEvaluation(nn::ModelOp model);
+
+/// Also has each buffer assigned once a step, and records them on the module. Throws `Error`.
 void lowerForTraining(nn::ModelOp model, int64_t microBatches);
 
 } // namespace gpipe

@@ -70,7 +70,10 @@ Value batchNorm(Node &node) {
   if (node.integer("training_mode", node.hasFurtherOutputs()) != 0) {
     if (sizeOf(x) == 0)
       throw Error("it cannot take statistics of an empty input");
-    Operation *op = createBatchNorm(b, x, {mean, variance}, epsilon, momentum);
+    SmallVector<Value> running{mean, variance};
+    if (node.hasInput(5))
+      running.push_back(b.reshape(node.floatInput(5), {}));
+    Operation *op = createBatchNorm(b, x, running, epsilon, momentum);
     for (auto [output, result] : llvm::zip(node.outputs, op->getResults()))
       output.tensor = result;
     normalized = op->getResult(0);
@@ -87,6 +90,7 @@ Value batchNorm(Node &node) {
 void addTrainingHandlers(HandlerTable &table) {
   table.add("Dropout", 7, dropout, "The ratio and the mode must be known at compile time");
   table.add("BatchNormalization", 7, batchNorm, "No saved mean or variance");
+  table.add("gpipe.BatchNormalization", 1, batchNorm);
 }
 
 } // namespace gpipe

@@ -21,7 +21,14 @@ std::vector<float> floatsOf(const Array &array) {
 } // namespace
 
 TunedWeights::TunedWeights(const OnnxFile &model, const ArrayFile &weights)
-    : model(model), weights(weights), originals(StoredTensors(model, {}).twins()) {
+    : model(model), weights(weights) {
+  StoredTensors stored(model, {});
+  originals = stored.twins();
+  repeated = stored.repeatedWeights();
+  // Earlier releases trained merged weights as one.
+  for (const auto &[copy, original] : model.separatedWeights())
+    if (!hasOwnChange(copy) && hasOwnChange(original))
+      merged[copy] = original;
   // A checkpoint holds a tied weight once. A file that has both keeps them apart.
   std::erase_if(originals, [&](const auto &twin) {
     return hasOwnChange(twin.first) || !hasOwnChange(twin.second);
@@ -47,17 +54,26 @@ bool TunedWeights::hasOwnChange(const std::string &name) const {
 }
 
 bool TunedWeights::changes(const std::string &name) const {
-  return hasOwnChange(name) || originals.contains(name);
+  return hasOwnChange(name) || originals.contains(name) || merged.contains(name);
 }
 
 Array TunedWeights::get(const std::string &name) const {
   if (auto original = originals.find(name); original != originals.end())
     return transpose(get(original->second), std::array<int64_t, 2>{1, 0});
+  if (merged.contains(name))
+    return get(merged.at(name));
   ArrayType type = model.typeOf(name);
   Array array = weights.contains(name) ? weights.get(name, type.element) : model.read(name);
   if (array.type != type)
     throw Error("tensor ", quote(name), " is ", type.name(), " in the model, and ",
                 array.type.name(), " in ", quote(weights.path().string()));
+  if (repeated.contains(name))
+    array.bytes = Bytes::make(
+        array.bytes.size(),
+        [first = array.bytes.slice(0, array.bytes.size() / type.shape[0]), &type](std::byte *to) {
+          for (int64_t copy = 0; copy < type.shape[0]; ++copy)
+            to = std::ranges::copy(first.span, to).out;
+        });
   return hasAdapter(name) ? withAdapter(name, array) : array;
 }
 

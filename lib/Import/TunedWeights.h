@@ -26,6 +26,9 @@ private:
   const OnnxFile &model;
   const ArrayFile &weights;
   std::map<std::string, std::string> originals;
+  /// For each weight that the checkpoint holds as one with another, that other.
+  std::map<std::string, std::string> merged;
+  std::set<std::string> repeated;
   std::vector<std::string> unplaced;
 };
 

@@ -16,9 +16,32 @@ using nn::Predicate;
 using nn::Shape;
 using nn::shapeOf;
 
+/// A cast to 16 bits and straight back has no other purpose than to round.
+Value roundToHalf(nn::Builder &b, Value x, bool isBrain) {
+  const int digits = isBrain ? 8 : 11;
+  const double largest = isBrain ? 0x1.ffp127 : 0x1.ffep15,
+               leastNormal = isBrain ? 0x1p-126 : 0x1p-14;
+  // Veltkamp's splitting rounds to the even neighbour. The scale keeps it from overflowing.
+  Value size = b.unary(nn::UnaryKind::Abs, x), isLarge = b.compare(Predicate::Gt, size, 1);
+  Value scale = b.select(isLarge, b.fullLike(x, 0x1p-32), b.fullLike(x, 1)),
+        scaled = b.mul(x, scale);
+  Value wide = b.mul(scaled, std::ldexp(1, 24 - digits) + 1);
+  Value rounded = b.div(b.sub(wide, b.sub(wide, scaled)), scale);
+  Value spacing = b.fullLike(x, std::ldexp(leastNormal, 1 - digits));
+  Value subnormal = b.mul(b.unary(nn::UnaryKind::Round, b.div(x, spacing)), spacing);
+  rounded = b.select(b.compare(Predicate::Lt, size, leastNormal), subnormal, rounded);
+  rounded = b.select(b.compare(Predicate::Ge, size, largest), b.mul(x, INFINITY), rounded);
+  return b.make<nn::DetachOp>(rounded, x);
+}
+
 Value castTo(Node &node, Value x, ElementType to) {
   nn::Builder &b = node.b;
   node.outputs[0].element = to;
+  if (ElementType from = node.declaredType(0);
+      node.anyInput(0).wasNarrowed && to.isFloat() && to.bytes > 2)
+    return roundToHalf(b, x, from.kind == 'B');
+  node.outputs[0].wasNarrowed =
+      to.isFloat() && to.bytes == 2 && nn::isFloat(x) && node.declaredType(0).bytes > 2;
   return wrapTo(b, b.cast(x, toTensorType(b.builder.getContext(), {to}).getElementType()), to);
 }
 
@@ -78,24 +101,36 @@ Value quantize(Node &node) {
   if (to.isFloat() || to.bytes > 2)
     throw Error("it cannot quantise to ", to.name());
   Value x = b.cast(node.input(0), b.builder.getF32Type());
-  Value steps = b.unary(nn::UnaryKind::Round, b.div(x, spreadOver(node, 1, x)));
+  Value exact = b.div(x, b.make<nn::DetachOp>(spreadOver(node, 1, x), Value()));
+  Value steps = b.unary(nn::UnaryKind::Round, exact);
   if (node.hasInput(2))
     steps = b.add(steps, spreadOver(node, 2, x));
   double range = std::ldexp(1, 8 * to.bytes), lowest = to.kind == 'i' ? -range / 2 : 0;
-  steps = b.binary(BinaryKind::Max, steps, b.fullLike(steps, lowest));
+  Value clamped = b.binary(BinaryKind::Max, steps, b.fullLike(steps, lowest));
+  clamped = b.binary(BinaryKind::Min, clamped, b.fullLike(steps, lowest + range - 1));
+  // As in PyTorch's fake quantisation, the gradient passes wherever nothing was clamped.
+  Value proxy = b.keepIf(b.compare(Predicate::Eq, clamped, steps), exact);
   node.outputs[0].element = to;
-  return b.cast(b.binary(BinaryKind::Min, steps, b.fullLike(steps, lowest + range - 1)),
-                b.builder.getI32Type());
+  return b.cast(b.make<nn::DetachOp>(clamped, proxy), b.builder.getI32Type());
+}
+
+/// `steps` as floats, with the gradient of the QuantizeLinear that gave them, if one did.
+Value asReals(nn::Builder &b, Value steps) {
+  auto cast = nn::viewedTensor(steps).getDefiningOp<nn::CastOp>();
+  auto quantised = cast ? cast.getInput().getDefiningOp<nn::DetachOp>() : nullptr;
+  return quantised && quantised.getProxy() ? b.viewLike(steps, quantised)
+                                           : b.cast(steps, b.builder.getF32Type());
 }
 
 Value dequantize(Node &node) {
   nn::Builder &b = node.b;
-  Value x = b.cast(integerInput(node, 0), b.builder.getF32Type());
+  Value x = asReals(b, integerInput(node, 0));
   int64_t named = node.integer("output_dtype", 0);
   node.outputs[0].element = named != 0 ? elementTypeFromOnnx(named) : node.declaredType(1);
   if (!node.outputs[0].element->isFloat())
     throw Error("it must give floats");
-  return b.mul(node.hasInput(2) ? b.sub(x, spreadOver(node, 2, x)) : x, spreadOver(node, 1, x));
+  return b.mul(node.hasInput(2) ? b.sub(x, spreadOver(node, 2, x)) : x,
+               b.make<nn::DetachOp>(spreadOver(node, 1, x), Value()));
 }
 
 } // namespace
@@ -112,7 +147,7 @@ void addTypeHandlers(HandlerTable &table) {
   table.add("BitwiseNot", 18, [](Node &n) { return n.b.sub(-1, integerInput(n, 0)); });
   table.add("BitShift", 11, bitShift);
 
-  table.add("QuantizeLinear", 10, quantize, "To integers of 8 or 16 bits; it passes no gradient");
+  table.add("QuantizeLinear", 10, quantize, "To integers of 8 or 16 bits");
   table.add("DequantizeLinear", 10, dequantize, "From integers of 8 bits or more");
 }
 

@@ -21,6 +21,8 @@ public:
       texts("frozen", plan.frozen.names);
       texts("running_statistics", plan.runningStatistics.names);
       texts("notes", plan.notes);
+      if (!plan.arguments.empty())
+        json.attribute("arguments", plan.arguments);
       texts("reasons", plan.reasons);
       objects("candidates", plan.candidates, [&](const auto &tried) { writeCandidate(tried); });
       if (alternatives.size() > 1)

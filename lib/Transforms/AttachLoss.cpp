@@ -2,6 +2,7 @@
 // counts the right predictions.
 
 #include "Losses.h"
+#include "Probabilities.h"
 #include "gpipe/Import/LossMarks.h"
 #include "gpipe/Passes.h"
 
@@ -92,6 +93,9 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
     };
     if (!holdsFloats(output))
       return refuse() << "holds no floats";
+    if (loss == "bce" && squashingOf(output.getValue()) == Squashing::Softmax)
+      return refuse() << "holds probabilities from a softmax, and not from a sigmoid; use "
+                         "cross-entropy, or a loss of your own";
     if (!hasClasses())
       return success();
 
@@ -102,6 +106,10 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
                              : refuse() << "cannot have its classes on axis " << classAxis
                                         << (axis >= 0 && axis < rank ? ", where its samples are"
                                                                      : ", since it lacks that");
+    if (squashingOf(output.getValue()) != Squashing::None &&
+        !isSoftmaxAlong(output.getValue(), axis))
+      return refuse() << "holds probabilities, and not from a softmax over axis " << axis
+                      << "; use --class-axis, bce, or a loss of your own";
     Shape others = axisRange(0, rank);
     llvm::erase_if(others, [&](int64_t x) { return x == axis || x == batchAxis; });
     if (loss == "causal-lm" && (others.empty() || shapeOf(output.getValue())[others.back()] < 2))
@@ -128,6 +136,12 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
     LossTerms terms = buildTerms(b, model, graph);
     for (auto output : llvm::make_early_inc_range(model.getOps<OutputOp>()))
       output.erase();
+    // A gradient that is not linear needs its true scale. The importer keeps such a batch whole.
+    if (!llvm::all_of(model.getOps<CustomGradientOp>(), [](auto op) { return op.isLinear(); }) &&
+        model.getSymName() == kTrainModel) {
+      Value one = b.fullLike(terms.count, 1), isEmpty = b.compare(Predicate::Eq, terms.count, 0);
+      terms = {b.div(terms.sum, b.select(isEmpty, one, terms.count)), one};
+    }
     Value sum = b.make<AccumulateOp>(terms.sum), count = b.make<AccumulateOp>(terms.count);
     bool hasAccuracy = terms.correct && model.getSymName() == kEvalModel;
     Value correct = hasAccuracy ? b.make<AccumulateOp>(terms.correct) : Value();
@@ -136,6 +150,8 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
     b.create<OutputOp>(kLossCount, count, IntegerAttr());
     if (hasAccuracy)
       b.create<OutputOp>("correct_sum", correct, IntegerAttr());
+    if (model.getSymName() != kTrainModel)
+      eraseGradientRules(*model.getBody());
     eraseDeadOps(*model.getBody());
   }
 
@@ -149,25 +165,22 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
     }
     auto axis = module->getAttrOfType<IntegerAttr>(kClassAxis);
     classAxis = axis ? axis.getInt() : -1;
-    if (failed(loss == kGraphLoss ? checkGraph(infer, graph)
-               : isModelsOwn()    ? checkOwnLoss(infer)
-                                  : checkBuiltInLoss(infer)))
-      return signalPassFailure();
-
-    ModelOp eval = infer.clone();
-    eval.setSymName(kEvalModel);
-    module.push_back(eval);
-    replaceOutputsByLoss(eval, graph);
-    // The importer supplies a model to train if it has dropout or batch statistics.
-    auto train = module.lookupSymbol<ModelOp>(kTrainModel);
-    if (train) {
-      train->moveAfter(eval);
-    } else {
-      train = infer.clone();
-      train.setSymName(kTrainModel);
-      module.push_back(train);
+    // The importer supplies those that compute something else than `@infer`.
+    for (StringRef name : {kEvalModel, kTrainModel}) {
+      auto model = module.lookupSymbol<ModelOp>(name);
+      if (model) {
+        model->remove();
+      } else {
+        model = infer.clone();
+        model.setSymName(name);
+      }
+      module.push_back(model);
+      if (failed(loss == kGraphLoss ? checkGraph(model, graph)
+                 : isModelsOwn()    ? checkOwnLoss(model)
+                                    : checkBuiltInLoss(model)))
+        return signalPassFailure();
+      replaceOutputsByLoss(model, graph);
     }
-    replaceOutputsByLoss(train, graph);
     if (graph)
       graph.erase();
   }

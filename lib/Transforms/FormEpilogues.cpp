@@ -67,12 +67,9 @@ bool computeGelu(ArrayRef<Operation *> ops, Value x) {
   });
 }
 
-/// The activation that is all that happens to `x`, and its ops.
-std::pair<Activation, SmallVector<Operation *>> findActivation(Value x, bool trains) {
-  // cuBLASLt's ReLU turns NaN into 0, so training would go on with ruined weights.
-  if (auto unary = x.hasOneUse() ? dyn_cast<UnaryOp>(*x.user_begin()) : nullptr;
-      !trains && unary && unary.getKind() == UnaryKind::Relu)
-    return {Activation::Relu, {unary}};
+/// The activation that is all that happens to `x`, and its ops. A ReLU is left to a kernel, since
+/// cuBLASLt's turns NaN into 0.
+std::pair<Activation, SmallVector<Operation *>> findActivation(Value x) {
   SmallVector<Operation *> ops = smoothFunctionsOf(x);
   auto staysInside = [&](Value value) {
     return llvm::all_of(value.getUsers(),
@@ -86,7 +83,7 @@ std::pair<Activation, SmallVector<Operation *>> findActivation(Value x, bool tra
   return {Activation::None, {}};
 }
 
-void formEpilogue(MatmulOp product, bool trains) {
+void formEpilogue(MatmulOp product) {
   SmallVector<Operation *> ops{product};
   Value x = afterReshapes(product), bias;
   int64_t columns = shapeOf(product).back();
@@ -98,7 +95,7 @@ void formEpilogue(MatmulOp product, bool trains) {
       x = afterReshapes(add);
     }
   }
-  auto [activation, activationOps] = findActivation(x, trains);
+  auto [activation, activationOps] = findActivation(x);
   ops.append(activationOps);
   if (ops.size() == 1 || phaseOf(ops.back()) != Phase::Forward)
     return;
@@ -117,7 +114,7 @@ struct FormEpilogues : impl::FormEpiloguesPassBase<FormEpilogues> {
     Block &body = *getOperation().getBody();
     for (auto product : body.getOps<MatmulOp>())
       if (phaseOf(product) == Phase::Forward)
-        formEpilogue(product, getOperation().getSymName() == kTrainModel);
+        formEpilogue(product);
     eraseDeadOps(body);
   }
 };

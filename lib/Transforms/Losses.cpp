@@ -1,5 +1,6 @@
 #include "Losses.h"
 
+#include "Probabilities.h"
 #include "gpipe/Import/LossMarks.h"
 #include "gpipe/Import/Ports.h"
 
@@ -40,7 +41,7 @@ LossTerms LossBuilder::meanSquaredError() {
 
 LossTerms LossBuilder::binaryCrossEntropy() {
   // No exponential can overflow, and the tie of `max` makes the gradient right at 0 too.
-  Value x = prediction, labels = labelsLikePrediction();
+  Value x = logitsOf(b, prediction), labels = labelsLikePrediction();
   Value positive = b.binary(BinaryKind::Max, x, b.fullLike(x, 0));
   Value linear = b.sub(positive, b.mul(x, labels));
   Value odds = b.unary(UnaryKind::Exp, b.unary(UnaryKind::Neg, b.unary(UnaryKind::Abs, x)));
@@ -56,14 +57,11 @@ LossTerms LossBuilder::given() {
   Operation *quotient = viewedTensor(prediction).getDefiningOp();
   if (!quotient->hasAttr(kBatchQuotient))
     return meanOverSamples(withoutPadding(prediction));
-  auto total = [&](Value shares) {
-    return b.sumAll(withoutPadding(b.viewLike(prediction, shares)));
-  };
-  return {total(quotient->getOperand(0)), total(quotient->getOperand(1))};
+  return {quotient->getOperand(0), quotient->getOperand(1)};
 }
 
 InputOp LossBuilder::classLabels(int64_t classAxis) {
-  prediction = b.moveAxis(prediction, classAxis, rankOf(prediction) - 1);
+  prediction = b.moveAxis(logitsOf(b, prediction), classAxis, rankOf(prediction) - 1);
   if (batchAxis && batchAxis.getInt() > classAxis)
     batchAxis = b.builder.getI64IntegerAttr(batchAxis.getInt() - 1);
   ArrayRef<int64_t> shape = shapeOf(prediction);

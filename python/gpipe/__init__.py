@@ -6,7 +6,7 @@ for images, labels in loader:
 model.copy_to(module)
 """
 
-from gpipe._compiler import compile
+from gpipe._compiler import compile, export
 from gpipe._errors import ArgumentError, CompileError, Error
 from gpipe._model import Evaluation, Model, Plan, Spec, Step, load
 from gpipe._options import CompileOptions, RunOptions
@@ -25,5 +25,6 @@ __all__ = [
     "Step",
     "World",
     "compile",
+    "export",
     "load",
 ]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
+import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,6 +49,15 @@ def to_numpy(name: str, value: object) -> Array:
     if array.dtype.name not in _CODES:
         raise ArgumentError(f"array {name!r} holds {array.dtype}, and not real numbers")
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+
+
+def save_arrays(arrays: Mapping[str, object], path: str | os.PathLike[str]) -> None:
+    # Not with `savez`, whose own parameters an array could be named after.
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, value in arrays.items():
+            if value is not None:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, to_numpy(name, value))
 
 
 def describe(arrays: Mapping[str, Array]) -> tuple[ctypes.Array[CArray], ctypes.c_size_t]:

@@ -1,92 +1,105 @@
-"""Runs `gpipe-compile`, and loads what it wrote."""
+"""Compiles a file or a module, and loads the result."""
 
 from __future__ import annotations
 
 import os
-import shutil
-import subprocess
 import tempfile
 import warnings
 import weakref
-import zipfile
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-import numpy as np
-
-from gpipe._arrays import is_torch, to_numpy
+from gpipe._arrays import is_torch, save_arrays
 from gpipe._errors import ArgumentError, CompileError
 from gpipe._model import Model
 from gpipe._options import CompileOptions, RunOptions, StrPath, as_flags
+from gpipe._tool import run_compiler
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from gpipe._export import Exported
     from gpipe._weights import Pairing
 
-TOOL = "gpipe-compile"
-WRONG_USAGE = 2
+    Loss = StrPath | Callable[[Tensor, Tensor], Tensor] | None
 
 
-def _find_compiler() -> str:
-    # This file is in CHECKOUT/python/gpipe, in PREFIX/lib/pythonX/site-packages/gpipe, or apart.
-    above = Path(__file__).resolve().parents
-    places = [*(p / "build" / "bin" for p in above[2:3]), *(p / "bin" for p in above[4:5])]
-    path = os.environ.get("GPIPE_BIN") or os.pathsep.join([*map(str, places), *os.get_exec_path()])
-    if found := shutil.which(TOOL, path=path):
-        return found
-    raise CompileError(f"cannot find {TOOL}; put its folder on PATH, or name that in GPIPE_BIN")
+def _compile_file(
+    source: Path, example: object, labels: object, flags: dict[str, Any], scratch: Path
+) -> None:
+    if isinstance(example, Mapping):
+        given = {} if labels is None else {"labels": labels}
+        save_arrays({**example, **given}, scratch / "example.npz")
+        example = scratch / "example.npz"
+    elif not isinstance(example, str | os.PathLike | None):
+        raise ArgumentError("the example for an ONNX file is a dict of arrays, or a data file")
+    run_compiler(source, flags | {"example": example})
 
 
-def _run_compiler(source: Path, flags: Mapping[str, object]) -> None:
-    command = [_find_compiler(), str(source.absolute()), "--library", *as_flags(flags)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if result.returncode != 0:
-        message = result.stderr.strip().removeprefix(f"{TOOL}: error: ")
-        kind = ArgumentError if result.returncode == WRONG_USAGE else CompileError
-        raise kind(message or f"{TOOL} ended with status {result.returncode}")
+def _compile_module(
+    module: nn.Module, example: object, labels: object, flags: dict[str, Any], scratch: Path
+) -> Pairing:
+    from gpipe import _call, _export, _old_plans, _weights  # Here, since they need PyTorch.
+
+    source, output = scratch / "model.onnx", Path(flags["output"])
+
+    def build(exported: Exported) -> None:
+        own = {"loss": exported.loss, "batch": exported.batch, "output": built}
+        if plan := flags.get("from_plan"):
+            own["from_plan"] = _old_plans.migrate(
+                Path(plan), exported.places, scratch / "plan.json"
+            )
+        _compile_file(source, exported.example, labels, flags | own, scratch)
+
+    call = _call.Call.of(module, example, labels, flags["loss"])
+    # The library takes its place only once the check has passed.
+    with _folder_beside(output) as pending:
+        built = pending / output.name
+        exported = _export.export(call, flags["loss"], flags.get("batch"), source, build)
+        Path(f"{built}.weights").replace(f"{output}.weights")
+        built.replace(output)
+    return {name: _weights.Source(name) for name in exported.weights}
 
 
-def _write_example(arrays: Mapping[str, object], path: Path) -> Path:
-    # Not with `savez`, whose own parameters an input could be named after.
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, value in arrays.items():
-            if value is not None:
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, to_numpy(name, value))
-    return path
+@contextmanager
+def _folder_beside(path: Path) -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".gpipe-", dir=path.absolute().parent) as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise CompileError(f"cannot write '{path}': {error.strerror}") from error
 
 
-def _as_list(globs: Any) -> list[str]:
-    return [globs] if isinstance(globs, str) else list(globs or [])
+def export(
+    module: nn.Module,
+    example: object,
+    path: StrPath,
+    labels: object = None,
+    *,
+    loss: Loss = None,
+    batch: int | None = None,
+) -> None:
+    """Writes a module as an ONNX file for `gpipe-compile`, with all that `compile` keeps of it.
 
+    Args:
+        module, example, labels: As for `compile`.
+        path: The file. Large tensors go beside it, to its name with `.data` added.
+        loss: A function becomes the output `loss`, for `--loss output:loss`.
+        batch: The one that you will compile for, if the module's graph depends on that.
+    """
+    from gpipe import _call, _export  # Here, since they need PyTorch.
 
-def _export_module(
-    module: nn.Module, example: object, labels: object, flags: dict[str, Any], path: Path
-) -> tuple[dict[str, object], Pairing]:
-    """Writes an ONNX file and completes `flags`. Returns the inputs, and where the weights are."""
-    from gpipe import _export, _weights  # Here, since they need PyTorch.
-
-    if example is None:
-        raise ArgumentError("a module needs an example: its input, or a tuple or a dict of them")
-    loss = flags["loss"]
-    call = _export.Call.of(module, example, labels, takes_labels=str(loss).startswith("output:"))
-    exported = _export.export(module, call, path)
-    if callable(loss):
-        if labels is None:
-            raise ArgumentError("a loss that is a function needs an example of its labels")
-        flags["loss"] = path.with_name("loss.onnx")
-        _export.export_loss(loss, module, call, labels, flags["loss"])
-    flags.setdefault("batch", call.batch)
-    if loss and not flags.get("lora"):
-        globs = [glob + tail for glob in _as_list(flags.get("freeze")) for tail in ("", ".*")]
-        scalars = [n for n in exported.trained_scalars if not any(fnmatchcase(n, g) for g in globs)]
-        flags["unfreeze"] = [*_as_list(flags.get("unfreeze")), *scalars]
-        flags["freeze"] = [*_as_list(flags.get("freeze")), *exported.frozen]
-    return dict(call.tensors), {name: _weights.Source(name) for name in exported.weights}
+    if labels is None and isinstance(example, Mapping):
+        labels = example.get("labels")
+    call, path = _call.Call.of(module, example, labels, loss), Path(path)
+    with _folder_beside(path) as pending:
+        written = pending / path.name
+        _export.export(call, loss or "any", batch, written, lambda _: None)
+        if (data := Path(f"{written}.data")).stat().st_size > 0:
+            data.replace(f"{path}.data")
+        written.replace(path)
 
 
 def compile(
@@ -94,7 +107,7 @@ def compile(
     example: object = None,
     labels: object = None,
     *,
-    loss: StrPath | Callable[[Tensor, Tensor], Tensor] | None = None,
+    loss: Loss = None,
     output: StrPath | None = None,
     **options: Unpack[CompileOptions],
 ) -> Model:
@@ -121,28 +134,17 @@ def compile(
                 kept.enter_context(tempfile.TemporaryDirectory(prefix="gpipe-")), "model.so"
             )
         flags["output"] = output
-        inputs: dict[str, object] = {}
         pairing = None
         if isinstance(model, str | os.PathLike):
-            source = Path(model)
             if callable(loss):
                 raise ArgumentError("an ONNX file takes a loss by its name, or as a second file")
+            _compile_file(Path(model), example, labels, flags, Path(scratch))
         elif is_torch(model, "Module"):
-            source = Path(scratch, "model.onnx")
-            inputs, pairing = _export_module(model, example, labels, flags, source)
-            example = inputs
+            pairing = _compile_module(model, example, labels, flags, Path(scratch))
         else:
             raise ArgumentError(f"{type(model).__name__} is no path, and no torch.nn.Module")
 
-        if isinstance(example, Mapping):
-            given = {} if labels is None else {"labels": labels}
-            example = _write_example({**example, **given}, Path(scratch, "example.npz"))
-        elif not isinstance(example, str | os.PathLike | None):
-            raise ArgumentError("the example for an ONNX file is a dict of arrays, or a data file")
-        _run_compiler(source, flags | {"example": example})
-
         loaded = Model(Path(output), as_flags(run))
-        loaded._arguments = list(inputs)
         if pairing is not None:
             loaded._pairing = {key: at for key, at in pairing.items() if key in loaded.weights}
         weakref.finalize(loaded, kept.pop_all().close)

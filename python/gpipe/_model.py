@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
+from gpipe._arguments import Arguments
 from gpipe._arrays import DTYPES, Array, describe, to_numpy
 from gpipe._errors import ArgumentError
 from gpipe._native import CEvaluation, CInfo, CSpecs, CStepResult, Handle, encode
@@ -98,7 +99,8 @@ class Model:
     """Made by `compile` or `load`.
 
     Its methods take NumPy arrays, DLPack tensors or nested lists: by position, by name, or as one
-    mapping. Named ones that the model does not need are ignored.
+    mapping. Named ones that the model does not need are ignored, unless its module's `forward`
+    would have taken them.
     """
 
     def __init__(self, path: Path, flags: Sequence[str]) -> None:
@@ -116,8 +118,7 @@ class Model:
         self.plan = Plan(info.plan_text.decode(errors="replace"), json.loads(info.plan_json))
         self.world = World(self._handle, info.rank, info.world_size)
         self.last_step: Step | None = None
-        # What a module's `forward` took, which may be more than the model needs.
-        self._arguments: list[str] = []
+        self._arguments = Arguments(**json.loads(self.plan.get("arguments", "{}")))
         self._pairing: Pairing | None = None
 
     def close(self) -> None:
@@ -135,13 +136,7 @@ class Model:
     ) -> dict[str, Array]:
         if len(positional) == 1 and isinstance(positional[0], Mapping):
             return self._gather(specs, [], {**positional[0], **named})
-        order = list(dict.fromkeys([*self._arguments, *specs]))
-        if len(positional) > len(order):
-            raise ArgumentError(f"{len(positional)} arrays were given, and the model takes {order}")
-        given = dict(zip(order, positional, strict=False))
-        if twice := given.keys() & named.keys():
-            raise ArgumentError(f"array {min(twice)!r} was given by position and by name")
-        given |= named
+        given = self._arguments.bind(specs, positional, named)
         # Tokens and their mask can stand in for labels, even if the model itself takes no mask.
         needed = specs.keys() | {"input_ids", "attention_mask"}
         return {

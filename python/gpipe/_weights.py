@@ -69,6 +69,10 @@ def _pair(module: nn.Module, model: Model) -> Pairing:
     as long as the module still has those that were exported."""
     tensors = tensors_of(module)
     pairing = _pair_by_name(tensors, model.weights)
+    # The compiler names a merged weight that it has separated, if that was transposed, `NAME.T`.
+    flipped = {name.removesuffix(".T"): name for name in model.weights if name.endswith(".T")}
+    for key, source in _pair_by_name(tensors, flipped).items():
+        pairing.setdefault(key, Source(flipped[source.weight], transposed=True))
     paired = {id(tensors[key]) for key in pairing}
     rest = {k: t for k, t in tensors.items() if id(t) not in paired and t.is_floating_point()}
     if not rest:
@@ -78,7 +82,8 @@ def _pair(module: nn.Module, model: Model) -> Pairing:
         prints = {name: _fingerprint(initial.get_weights([name])[name]) for name in model.weights}
     holders = defaultdict(list)
     for name, fingerprint in prints.items():
-        holders[fingerprint].append(name)
+        if name not in {source.weight for source in pairing.values()}:
+            holders[fingerprint].append(name)
     for key, tensor in rest.items():
         array = to_numpy(key, tensor)
         for transposed in [False, True] if array.ndim == 2 else [False]:

@@ -1,3 +1,3 @@
 target_sources(gpipe_runtime_core PRIVATE
-  Flags.cpp Inference.cpp Links.cpp LossScale.cpp Main.cpp Optimizer.cpp Progress.cpp Run.cpp
+  Flags.cpp Inference.cpp Links.cpp LossScale.cpp Main.cpp Migration.cpp Optimizer.cpp Progress.cpp Run.cpp
   StepLog.cpp Stepper.cpp Training.cpp Validation.cpp Weights.cpp)

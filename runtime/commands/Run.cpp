@@ -29,7 +29,7 @@ void withRun(const gpipe_program &program, std::string_view command, const Commo
   choices.timesRoutines = !options.profile.empty();
   choices.timesWork = choices.timesRoutines || options.printsTimings || !options.trace.empty();
   std::unique_ptr<Platform> platform = openPlatform(worldSize(pipeline), choices);
-  DataSet data(openShards(options.data), program, pipeline);
+  DataSet data(openShards(options.data), pipeline);
   checkData(data);
 
   deferSignals(); // From here on, there are files to finish or to remove.

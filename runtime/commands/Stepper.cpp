@@ -1,5 +1,6 @@
 #include "commands/Stepper.h"
 
+#include "commands/Migration.h"
 #include "commands/Run.h"
 #include "commands/Weights.h"
 #include "formats/Adapters.h"
@@ -58,7 +59,7 @@ void Stepper::start(ArrayFile weights) {
 void Stepper::restore(const Checkpoint &checkpoint, const std::function<ArrayFile()> &base) {
   ArrayFile weights = weightsFrom(program, checkpoint, /*resumes=*/true,
                                   [&] { return base ? base() : initialWeights.value(); });
-  const ArrayFile &state = checkpoint.optimizerState.value();
+  ArrayFile state = withAllOptimizerState(program, pipeline, checkpoint.optimizerState.value());
   executor.load(weights, &state);
   initialWeights = std::move(weights);
   scale = LossScale(pipeline, options.lossScale);

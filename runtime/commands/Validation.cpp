@@ -27,8 +27,7 @@ static ArrayFile copyOut(const std::vector<LazyArray> &tensors) {
 Validation::Validation(const gpipe_program &program, const PlatformOptions &options,
                        std::span<const fs::path> paths)
     : program(program), pipeline(findPipeline(program, "eval")), options(options),
-      data(openShards(paths), program, pipeline),
-      platform(openPlatform(worldSize(pipeline), options)) {
+      data(openShards(paths), pipeline), platform(openPlatform(worldSize(pipeline), options)) {
   checkData(data);
 }
 

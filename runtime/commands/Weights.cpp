@@ -1,6 +1,7 @@
 #include "commands/Weights.h"
 
 #include "comm/Processes.h"
+#include "commands/Migration.h"
 #include "core/Residents.h"
 #include "formats/Adapters.h"
 
@@ -14,7 +15,9 @@ bool isAdapter(const std::string &name) {
 }
 
 void checkGraph(const gpipe_program &program, const Checkpoint &checkpoint, bool resumes) {
-  bool isKnown = !checkpoint.graph.empty() && *program.graph;
+  auto schemeOf = [](std::string_view key) { return key.substr(0, key.find(':') + 1); };
+  bool isOfOtherScheme = schemeOf(checkpoint.graph) != schemeOf(program.graph);
+  bool isKnown = !checkpoint.graph.empty() && *program.graph && !isOfOtherScheme;
   if (isKnown ? checkpoint.graph == program.graph : !resumes)
     return;
   std::string file = quote(checkpoint.weights.path().string());
@@ -24,7 +27,7 @@ void checkGraph(const gpipe_program &program, const Checkpoint &checkpoint, bool
   };
   std::set<std::string> own = weightsOf(program);
   for (const std::string &name : checkpoint.weights.names())
-    if (!own.contains(name))
+    if (!own.contains(name) && !(isOfOtherScheme && isExportersConstant(name)))
       throw refusal("this one has no tensor " + quote(name));
   if (isKnown && resumes)
     throw refusal("their ops differ");
@@ -41,6 +44,12 @@ void checkAdapters(const gpipe_program &program, const ArrayFile &adapters) {
       throw Error(quote(adapters.path().string()),
                   " is from another model or another --lora: only ",
                   own.contains(name) ? "the program" : "it", " has ", quote(name));
+}
+
+uint32_t checksumOf(const std::set<std::string> &names, const ArrayFile &weights) {
+  return gpipe::checksumOfAdapted(names, [&](const std::string &name) {
+    return weights.contains(name) ? weights.get(name).bytes : Bytes();
+  });
 }
 
 } // namespace
@@ -64,16 +73,14 @@ ArrayFile overlay(const ArrayFile &top, const ArrayFile &base) {
 }
 
 uint32_t checksumOfAdapted(const gpipe_program &program, const ArrayFile &weights) {
-  return gpipe::checksumOfAdapted(weightsOf(program), [&](const std::string &name) {
-    return weights.contains(name) ? weights.get(name).bytes : Bytes();
-  });
+  return checksumOf(weightsOf(program), weights);
 }
 
 ArrayFile weightsFrom(const gpipe_program &program, const Checkpoint &checkpoint, bool resumes,
                       const std::function<ArrayFile()> &base) {
   if (!checkpoint.warning.empty())
     warn(checkpoint.warning);
-  const ArrayFile &stored = checkpoint.weights;
+  ArrayFile stored = withOptionalWeights(program, checkpoint.weights, base);
   std::string file = quote(stored.path().string());
   bool holdsAdapters = stored.contains(kAdapterScale);
   if (holdsAdapters && !program.trains_adapters)
@@ -87,7 +94,9 @@ ArrayFile weightsFrom(const gpipe_program &program, const Checkpoint &checkpoint
   if (holdsAdapters)
     checkAdapters(program, stored);
   ArrayFile rest = base(), all = overlay(stored, rest);
-  if (checkpoint.frozenChecksum && checkpoint.frozenChecksum != checksumOfAdapted(program, all))
+  std::vector<std::string> saved = checkpoint.weights.names();
+  if (checkpoint.frozenChecksum &&
+      checkpoint.frozenChecksum != checksumOf({saved.begin(), saved.end()}, all))
     throw Error(file,
                 " is from another model: its adapters were trained on other weights than "
                 "those of ",

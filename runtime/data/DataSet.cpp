@@ -5,8 +5,7 @@
 
 namespace gpipe::runtime {
 
-DataSet::DataSet(std::vector<ArrayFile> files, const gpipe_program &program,
-                 const gpipe_pipeline &pipeline)
+DataSet::DataSet(std::vector<ArrayFile> files, const gpipe_pipeline &pipeline)
     : pipeline(pipeline) {
   for (int input = 0; input < pipeline.inputs.count; ++input)
     if (layouts.emplace_back(pipeline.inputs.items[input], pipeline).port.source == GPIPE_DATA)
@@ -25,11 +24,11 @@ DataSet::DataSet(std::vector<ArrayFile> files, const gpipe_program &program,
                       std::ranges::any_of(items(pipeline.outputs), [](const gpipe_port &port) {
                         return port.batch_axis < 0;
                       });
-  if (*program.sample_mixer &&
+  if (pipeline.sample_mixer &&
       (joinsOutputs ? samples() != pipeline.batch : samples() % pipeline.batch != 0))
     throw Error(name, " holds ", samples(), " samples, and the program needs ",
                 joinsOutputs ? "exactly " : "a multiple of ", pipeline.batch,
-                ", since its samples are not independent at ", program.sample_mixer);
+                ", since its samples are not independent at ", pipeline.sample_mixer);
 }
 
 void DataSet::addShard(ArrayFile file) {
@@ -69,6 +68,12 @@ std::pair<Shard *, int64_t> DataSet::locate(int64_t sample) {
 
 void DataSet::read(int input, MicroBatch microBatch, std::byte *tensor) {
   const PortLayout &layout = layouts[input];
+  if (layout.port.source == GPIPE_WHOLE_BATCH) {
+    size_t bytes = layouts[layout.port.piece].tensorBytes;
+    for (int number = 0; number < layout.port.tensor.shape.items[0]; ++number)
+      read(layout.port.piece, {microBatch.batch, number}, tensor + number * bytes);
+    return;
+  }
   if (!layout.isBatched())
     return shards.front().read(input, 0, 0, tensor);
   for (int64_t slot = 0; slot < pipeline.micro_batch_size; ++slot) {

@@ -10,10 +10,9 @@ namespace gpipe::runtime {
 class DataSet {
 public:
   /// Reads only headers, and throws if an array is missing, or has the wrong type or shape.
-  DataSet(std::vector<ArrayFile> files, const gpipe_program &program,
-          const gpipe_pipeline &pipeline);
-  DataSet(const ArrayFile &file, const gpipe_program &program, const gpipe_pipeline &pipeline)
-      : DataSet(std::vector{file}, program, pipeline) {}
+  DataSet(std::vector<ArrayFile> files, const gpipe_pipeline &pipeline);
+  DataSet(const ArrayFile &file, const gpipe_pipeline &pipeline)
+      : DataSet(std::vector{file}, pipeline) {}
 
   /// Throws if an array is damaged, or has a value or label that is out of range. Without this,
   /// each array of each shard is checked when it is first read, and others are never touched.

@@ -35,7 +35,7 @@ std::unique_ptr<DataSet> Model::openData(const Arrays &inputs, const gpipe_pipel
   for (const CallerArray &input : inputs)
     arrays[input.name] = input.read();
   return blamingArguments([&] {
-    auto data = std::make_unique<DataSet>(asFile("inputs", arrays), program, pipeline);
+    auto data = std::make_unique<DataSet>(asFile("inputs", arrays), pipeline);
     data->checkAll();
     return data;
   });

@@ -17,12 +17,24 @@ inline void addNote(mlir::ModuleOp module, llvm::StringRef note) {
   module->setAttr(kNotes, mlir::ArrayAttr::get(module.getContext(), notes));
 }
 
-/// On a module that trains with batch normalisation in training mode: the names of the running
-/// statistics that a step updates, which may be none.
+/// On a module that trains with batch normalisation in training mode.
+inline constexpr llvm::StringLiteral kHasBatchNorm = "nn.batch_norm";
+
+/// The names of the buffers that a step updates without a gradient, such as running statistics.
 inline constexpr llvm::StringLiteral kRunningStatistics = "nn.running_statistics";
 
 /// For each weight of the file that is tied to another as its transpose, that other's name.
 inline constexpr llvm::StringLiteral kTwins = "nn.twins";
+
+/// For each weight that stored files may lack, the name of the one that it starts as a copy of, or
+/// "" if it starts as it was compiled.
+inline constexpr llvm::StringLiteral kOptionalWeights = "nn.optional_weights";
+
+/// The precision that the file computes its products in, as `--precision` spells it.
+inline constexpr llvm::StringLiteral kOwnPrecision = "nn.precision";
+
+/// A phrase that says where the file computes with data in float64, such as "node 'sub'".
+inline constexpr llvm::StringLiteral kFloat64 = "nn.float64";
 
 /// A hash of the kinds of the main graph's nodes, by which checkpoints know their model.
 inline constexpr llvm::StringLiteral kGraphKey = "nn.graph";

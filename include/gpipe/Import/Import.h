@@ -15,6 +15,8 @@ struct TrainingSelection {
   std::vector<std::string> freeze, unfreeze;
   /// Whether a loss will be attached.
   bool trains = false;
+  /// Whether adapters will be added, which may adapt the parameters that a module had frozen.
+  bool adapts = false;
 };
 
 /// The graph has a fixed batch, and cannot be given the size that was asked for.
@@ -23,9 +25,9 @@ public:
   using Error::Error;
 };
 
-/// Returns a module with the model `@infer`, at `microBatchSize` samples, and with `@train` if that
-/// computes something else. If the model mixes samples, the module says where, in its
-/// `nn::kSampleMixer` attribute. Throws `Error`.
+/// Returns a module with the model `@infer`, at `microBatchSize` samples, and for training with
+/// `@train`, and `@eval` if the model has its own loss. If the model mixes samples, the module says
+/// where, in its `nn::kSampleMixer` attribute. Throws `Error`.
 mlir::OwningOpRef<mlir::ModuleOp> importOnnx(mlir::MLIRContext &context, const OnnxFile &file,
                                              const Signature &signature, int64_t microBatchSize,
                                              const TrainingSelection &selection = {},

@@ -15,7 +15,7 @@ struct GraphLoss {
   std::vector<std::string> predictions;
 };
 
-/// Like `importOnnx`. A loss that is the mean over the batch becomes a value for each sample.
+/// Like `importOnnx`. A loss that sums over the batch becomes a micro-batch's share of it.
 mlir::OwningOpRef<mlir::ModuleOp> importWithLoss(mlir::MLIRContext &context, const OnnxFile &file,
                                                  const Signature &signature, int64_t microBatchSize,
                                                  const TrainingSelection &selection,

@@ -16,7 +16,8 @@ inline constexpr llvm::StringLiteral kGraphLoss = "graph", kLossModel = "loss";
 /// end.
 inline constexpr llvm::StringLiteral kClassAxis = "nn.class_axis";
 
-/// On the division that ends a loss, if each operand is a sample's share of a sum over the batch.
+/// On the division that ends a loss, if its operands are a micro-batch's shares of the sum and
+/// of the count. With a count of 0, the loss is the sum.
 inline constexpr llvm::StringLiteral kBatchQuotient = "nn.batch_quotient";
 
 } // namespace gpipe

@@ -40,13 +40,19 @@ public:
   /// The version of the default operator set.
   int64_t opset() const { return defaultOpset; }
 
+  /// The model's own value for that key, or "".
+  std::string metadata(const char *key) const;
+
   /// The graph's inputs, without those that are stored tensors.
   std::vector<ModelInput> inputs() const;
 
   /// The initializers and the tensors of Constant nodes, by name.
   const std::map<std::string, const onnx::TensorProto *> &storedTensors() const { return tensors; }
 
-  /// The files of those tensors' external data.
+  /// The weights that the exporter had merged into equal ones, each with the name of that one. They
+  /// are stored tensors of their own here.
+  const std::map<std::string, std::string> &separatedWeights() const { return separated; }
+  /// The files of the stored tensors' external data.
   std::set<fs::path> dataFiles() const;
 
   /// Reads nothing but the graph, so external data need not exist.
@@ -62,6 +68,7 @@ private:
   std::unique_ptr<onnx::ModelProto> proto;
   int64_t defaultOpset = 0;
   std::map<std::string, const onnx::TensorProto *> tensors;
+  std::map<std::string, std::string> separated;
   mutable std::map<std::string, Bytes> externalFiles;
 };
 

@@ -91,6 +91,8 @@ struct PlanSummary {
   std::vector<Candidate> candidates;
   Tensors trained, frozen, runningStatistics;
   std::vector<std::string> reasons, notes;
+  /// Those of a captured module's `forward`, as the Python package wrote them, or "".
+  std::string arguments;
   /// The attributes of `pipe.program` that bring an unedited plan back exactly.
   std::vector<int> kernelChunks;
   std::vector<int64_t> recomputed;

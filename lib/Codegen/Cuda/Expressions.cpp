@@ -42,6 +42,7 @@ const char *patternOf(Operation *op, bool quick) {
       .Case("math.floor", "floorf({0})")
       .Case("math.ceil", "ceilf({0})")
       .Case("math.roundeven", "rintf({0})")
+      .Case("arith.remf", "fmodf({0}, {1})")
       .Case("math.powf", "powf({0}, {1})")
       .Default(nullptr);
 }

@@ -48,6 +48,13 @@ std::string notesOn(Operation *port) {
   return fields;
 }
 
+std::string sampleMixerOf(pipe::ProgramOp program) {
+  auto mixer = program->getParentOp()->getAttrOfType<StringAttr>(nn::kSampleMixer);
+  auto spared = program->getParentOp()->getAttrOfType<ArrayAttr>(nn::kIndependentModels);
+  bool mixes = mixer && !(spared && llvm::is_contained(spared, program.getSymNameAttr()));
+  return mixes ? cString(mixer) : "0";
+}
+
 std::string cTime(double microseconds) { return formatv("{0:f3}", microseconds); }
 
 int64_t axisOrNone(IntegerAttr axis) { return axis ? axis.getInt() : -1; }
@@ -105,15 +112,15 @@ public:
     Items ranks;
     for (pipe::RankOp rank : index.ranks)
       ranks.push_back(printRank(rank));
-    return formatv("{{{0}, .batch = {1}, .micro_batch_size = {2}, .micro_batches = {3},\n"
-                   " .inputs = {4},\n .outputs = {5},\n .ranks = {6}{7},\n .step_us = {8},\n"
-                   " .replicas = {9}, .replicas_adjacent = {10}}",
-                   cString(program.getSymName()), program.getBatch().value_or(1),
-                   program.getMicroBatchSize(), program.getMicroBatches(),
-                   cList("gpipe_port", inputs), cList("gpipe_port", outputs),
-                   cList("gpipe_rank", ranks), scalesLoss ? ",\n .scales_loss = 1" : "",
-                   cTime(program.getStepUsAttr() ? program.getStepUsAttr().getValueAsDouble() : 0),
-                   program.getReplicaCount(), int{program.getReplicasAdjacent()});
+    return formatv(
+        "{{{0}, .batch = {1}, .micro_batch_size = {2}, .micro_batches = {3},\n"
+        " .inputs = {4},\n .outputs = {5},\n .ranks = {6}{7},\n .step_us = {8},\n"
+        " .replicas = {9}, .replicas_adjacent = {10}, .sample_mixer = {11}}",
+        cString(program.getSymName()), program.getBatch().value_or(1), program.getMicroBatchSize(),
+        program.getMicroBatches(), cList("gpipe_port", inputs), cList("gpipe_port", outputs),
+        cList("gpipe_rank", ranks), scalesLoss ? ",\n .scales_loss = 1" : "",
+        cTime(program.getStepUsAttr() ? program.getStepUsAttr().getValueAsDouble() : 0),
+        program.getReplicaCount(), int{program.getReplicasAdjacent()}, sampleMixerOf(program));
   }
 
 private:
@@ -275,17 +282,29 @@ private:
                   llvm::join(llvm::map_range(call.buffers, addressOf), ", "));
   }
 
-  void printInput(nn::InputOp input) {
-    std::string port =
-        formatv("{{{0}, .batch_axis = {1}, .source = {2}, .classes = {3}{4}}",
-                describeTensor(input.getName(), nn::elementOf(input), nn::shapeOf(input)),
-                axisOrNone(input.getBatchAxisAttr()), enumerator(stringifyEnum(input.getSource())),
-                input.getClasses().value_or(0), notesOn(input));
-    scalesLoss |=
-        input.getSource() == nn::InputSource::Hyperparameter && input.getName() == nn::kLossScale;
+  /// Returns its number, which equal inputs share.
+  size_t addInput(nn::InputOp input, nn::InputSource source, ArrayRef<int64_t> shape,
+                  IntegerAttr batchAxis, StringRef more = "") {
+    std::string port = formatv("{{{0}, .batch_axis = {1}, .source = {2}, .classes = {3}{4}{5}}",
+                               describeTensor(input.getName(), nn::elementOf(input), shape),
+                               axisOrNone(batchAxis), enumerator(stringifyEnum(source)),
+                               input.getClasses().value_or(0), notesOn(input), more);
     size_t number = llvm::find(inputs, port) - inputs.begin();
     if (number == inputs.size())
       inputs.push_back(port);
+    return number;
+  }
+
+  void printInput(nn::InputOp input) {
+    using enum nn::InputSource;
+    std::string piece;
+    if (input.getSource() == WholeBatch)
+      piece = formatv(", .piece = {0}",
+                      addInput(input, input.getName().empty() ? SampleWeights : Data,
+                               nn::shapeOf(input).drop_front(), input.getPieceAxisAttr()));
+    scalesLoss |= input.getSource() == Hyperparameter && input.getName() == nn::kLossScale;
+    size_t number =
+        addInput(input, input.getSource(), nn::shapeOf(input), input.getBatchAxisAttr(), piece);
     os << formatv("  gpipe_read_input(context, {0}, {1});\n", number, addressOf(input));
   }
 
@@ -337,15 +356,19 @@ LogicalResult emitHost(ModuleOp module, StringRef description, raw_ostream &os) 
   for (auto program : module.getOps<pipe::ProgramOp>())
     pipelines.push_back(ProgramPrinter(program, pipelines.size(), routines, os).print());
 
-  auto mixer = module->getAttrOfType<StringAttr>(nn::kSampleMixer);
+  Items optional;
+  if (auto weights = module->getAttrOfType<DictionaryAttr>(kOptionalWeights))
+    for (NamedAttribute weight : weights)
+      optional.push_back(formatv("{{{0}, {1}}", cString(weight.getName()),
+                                 cString(cast<StringAttr>(weight.getValue()))));
   auto graph = module->getAttrOfType<StringAttr>(kGraphKey);
   os << formatv("static const gpipe_program program = {{\n.routines = {0},\n.pipelines = {1},\n"
-                ".sample_mixer = {2},\n.description = {3},\n.model = {4},\n.graph = {5},\n"
-                ".trains_adapters = {6}};\n\n",
+                ".description = {2},\n.model = {3},\n.graph = {4},\n.trains_adapters = {5},\n"
+                ".optional_weights = {6}};\n\n",
                 cList("gpipe_routine", routines.entries), cList("gpipe_pipeline", pipelines),
-                cString(mixer ? mixer.getValue() : ""), cString(description),
-                cString(modelKey(module)), cString(graph ? graph.getValue() : ""),
-                int{module->hasAttr(kHasAdapters)});
+                cString(description), cString(modelKey(module)),
+                cString(graph ? graph.getValue() : ""), int{module->hasAttr(kHasAdapters)},
+                cList("gpipe_optional_weight", optional));
   os << "#ifdef GPIPE_LIBRARY\nconst gpipe_program *const gpipe_library_program = "
         "&program;\n#else\n"
         "int main(int argc, char **argv) { return gpipe_main(&program, argc, argv); }\n#endif\n";

@@ -9,7 +9,7 @@ namespace {
 __device__ float activate(float x, gpipe_activation activation) {
   if (activation == GPIPE_GELU)
     return 0.5F * x * (1 + tanhf(0.7978845608F * (x + 0.044715F * x * x * x)));
-  return activation == GPIPE_RELU && x < 0 ? 0 : x;
+  return x;
 }
 
 /// `bias` may be null.

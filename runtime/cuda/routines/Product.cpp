@@ -23,8 +23,6 @@ cudaDataType_t blasType(gpipe_type type) {
 }
 
 cublasLtEpilogue_t epilogueOf(const Product &p) {
-  if (p.activation == GPIPE_RELU)
-    return p.bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
   if (p.activation == GPIPE_GELU)
     return p.bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
   return p.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;

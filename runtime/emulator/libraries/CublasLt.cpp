@@ -145,7 +145,7 @@ struct Product {
     }
     bool computes = operation.compute == CUBLAS_COMPUTE_32F ||
                     (operation.compute == CUBLAS_COMPUTE_32F_FAST_TF32 && a.type == CUDA_R_32F);
-    constexpr uint32_t kKnown = CUBLASLT_EPILOGUE_RELU_BIAS | CUBLASLT_EPILOGUE_GELU;
+    constexpr uint32_t kKnown = CUBLASLT_EPILOGUE_GELU_BIAS;
     if (!computes || operation.scale != CUDA_R_32F || a.type != b.type ||
         (d.type != a.type && d.type != CUDA_R_32F) ||
         (operation.hasEpilogue() && (operation.epilogue & ~kKnown) != 0))
@@ -176,7 +176,7 @@ struct Product {
   float activate(float x) const {
     if (operation.has(CUBLASLT_EPILOGUE_GELU))
       return 0.5F * x * (1 + std::tanh(0.7978845608F * (x + 0.044715F * x * x * x)));
-    return operation.has(CUBLASLT_EPILOGUE_RELU) ? std::fmax(x, 0.0F) : x; // Of NaN it is 0.
+    return x;
   }
 
   void run() const {

@@ -34,7 +34,7 @@ typedef struct {
 } gpipe_operand;
 
 /// `GPIPE_GELU` is the approximation by tanh.
-typedef enum { GPIPE_NO_ACTIVATION, GPIPE_RELU, GPIPE_GELU } gpipe_activation;
+typedef enum { GPIPE_NO_ACTIVATION, GPIPE_GELU } gpipe_activation;
 
 /// c = activation(a b + bias), or c += a b, over a batch of two levels. Matrices are row-major
 /// unless `transposed`, and `c` is contiguous. Offsets, leading dimensions and strides count
@@ -128,7 +128,13 @@ typedef struct {
   GPIPE_LIST(gpipe_int) shape;
 } gpipe_tensor;
 
-typedef enum { GPIPE_DATA, GPIPE_SAMPLE_WEIGHTS, GPIPE_HYPERPARAMETER } gpipe_source;
+/// `GPIPE_WHOLE_BATCH` stacks another input for all micro-batches of a step, over all replicas.
+typedef enum {
+  GPIPE_DATA,
+  GPIPE_SAMPLE_WEIGHTS,
+  GPIPE_HYPERPARAMETER,
+  GPIPE_WHOLE_BATCH
+} gpipe_source;
 
 /// What stands in for an input of [samples, tokens] that the data lacks. Positions count from the
 /// first token that `attention_mask` does not hide. Tokens are `input_ids`, with -100 where it
@@ -148,6 +154,8 @@ typedef struct {
   gpipe_fallback fallback;
   /// A hyperparameter's value if the user gives none.
   double preset;
+  /// The number of the input that `GPIPE_WHOLE_BATCH` stacks.
+  int piece;
 } gpipe_port;
 
 /// `GPIPE_ROUNDED` is the copy in 16 bits of the weight with its name. It is made on loading, kept
@@ -278,21 +286,29 @@ typedef struct {
   /// Copies of the pipeline, each on its own samples; 0 counts as 1. Devices are numbered replica
   /// by replica, or with `replicas_adjacent`, stage by stage.
   int replicas, replicas_adjacent;
+  /// Where its samples affect each other, or null if they do not.
+  const char *sample_mixer;
 } gpipe_pipeline;
+
+/// A weight that stored files may lack. It then starts as a copy of the file's `original`, or
+/// without one as it was compiled.
+typedef struct {
+  const char *name, *original;
+} gpipe_optional_weight;
 
 typedef struct {
   GPIPE_LIST(gpipe_routine) routines;
   GPIPE_LIST(gpipe_pipeline) pipelines;
-  /// Where the model's samples affect each other, or "" if they do not.
-  const char *sample_mixer;
   /// The plan, for `info`.
   const char *description;
   /// Tells this model's profiles from those of others.
   const char *model;
-  /// Tells this model's checkpoints from those of others, whatever the plan; "" if unknown.
+  /// Tells this model's checkpoints from those of others, whatever the plan; "" if unknown. Keys
+  /// can be compared only if they have the same text before any colon.
   const char *graph;
   /// Whether it trains only adapters, so that checkpoints leave the frozen weights out.
   int trains_adapters;
+  GPIPE_LIST(gpipe_optional_weight) optional_weights;
 } gpipe_program;
 
 // What generated code calls.

@@ -3,8 +3,9 @@
 !m = tensor<4x4xf32>
 
 // CHECK-LABEL: @infer
-// CHECK: %[[RELU:.*]] = nn.linear relu %{{.*}} bias
-// Another op reads the second sum, so its activation stays apart.
+// The library's ReLU would hide a NaN.
+// CHECK: %[[FIRST:.*]] = nn.linear none %{{.*}} bias
+// CHECK: %[[RELU:.*]] = nn.unary relu %[[FIRST]]
 // CHECK: %[[SUM:.*]] = nn.linear none %[[RELU]], %{{.*}} bias
 // CHECK: nn.unary relu %[[SUM]]
 // CHECK-NOT: nn.matmul
@@ -20,18 +21,4 @@ nn.model @infer micro_batch_size 1 {
   %5 = nn.unary relu %4 : !m
   %6 = nn.binary mul %4, %5 : !m
   nn.output "y" %6 : !m
-}
-
-// The library's ReLU would hide a NaN from the loss.
-// CHECK-LABEL: @train
-// CHECK: %[[SUM:.*]] = nn.linear none %{{.*}} bias
-// CHECK: nn.unary relu %[[SUM]]
-nn.model @train micro_batch_size 1 {
-  %x = nn.input data "x" : !m
-  %vector = nn.weight trained "bias" : tensor<1x4xf32>
-  %bias = nn.broadcast %vector : tensor<1x4xf32> -> !m
-  %0 = nn.matmul %x, %x : !m, !m -> !m
-  %1 = nn.binary add %0, %bias : !m
-  %2 = nn.unary relu %1 : !m
-  nn.output "y" %2 : !m
 }

@@ -89,7 +89,7 @@ struct Sums {
 double activate(double x, gpipe_int activation) {
   if (activation == GPIPE_GELU)
     return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-  return activation == GPIPE_RELU ? std::max(x, 0.0) : x;
+  return x;
 }
 
 gpipe_int volumeOf(const gpipe_int *extents) { return extents[0] * extents[1] * extents[2]; }

@@ -103,7 +103,7 @@ TEST(CpuRoutines, ARankThatHasFinishedHelpsUntilAllHave) {
 TEST(CpuRoutines, RefuseAnEpilogue) {
   Random random(1);
   gpipe_matmul p = plainMatmul(2, 2, 2);
-  p.activation = GPIPE_RELU;
+  p.activation = GPIPE_GELU;
   EXPECT_THROW(run(matmulCase(random, p, GPIPE_F32, GPIPE_F32)), Error);
 }
 

@@ -112,7 +112,7 @@ void expectRightBy(const Case &call, const Outcome &outcome, std::string_view pr
 std::vector<Case> epilogueCases(Random &random) {
   std::vector<Case> cases;
   for (gpipe_type type : kFloatTypes)
-    for (gpipe_activation activation : {GPIPE_NO_ACTIVATION, GPIPE_RELU, GPIPE_GELU})
+    for (gpipe_activation activation : {GPIPE_NO_ACTIVATION, GPIPE_GELU})
       for (int trial = 0; trial < 8; ++trial) {
         gpipe_matmul p = randomMatmul(random);
         p.activation = activation;

@@ -1,0 +1,1 @@
+"""Runs a module on tensors without contents, and records what it computes as a graph."""

@@ -1,0 +1,173 @@
+"""Sees PyTorch's functions as the module calls them, for what the ATen ops no longer show."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import rnn
+from torch.overrides import TorchFunctionMode
+
+from gpipe._capture import recurrent
+from gpipe._capture.autograd import add_hook
+from gpipe._capture.places import is_users
+from gpipe._capture.recorder import Recorder
+from gpipe._capture.scalars import DEPENDS_ON_DATA
+from gpipe._graph import Refusal, Trait, stop_gradient
+from gpipe._translate.layers import scale_and_shift
+
+
+class _Numbers(list[Any]):
+    """What `tolist` gives for a tensor whose contents are not known."""
+
+    tensor: Tensor
+
+
+def _caller() -> FrameType:
+    """The frame that called the function which is being intercepted."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """PyTorch folds the batch into the channels of a batch normalisation, which hides it."""
+    if not use_input_stats:
+        return functional.batch_norm(input, running_mean, running_var, weight, bias, False, 0, eps)
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            variance, mean = torch.var_mean(input.flatten(2), 2)
+            running_mean.lerp_(mean.mean(0), momentum)
+            running_var.lerp_(variance.mean(0), momentum)
+    rows = input.flatten(2)
+    normalized = functional.layer_norm(rows, rows.shape[2:], eps=eps).view(input.shape)
+    return scale_and_shift(normalized, weight, bias)
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder, self.recurrences = recorder, recurrent.Recurrences(recorder)
+        self.names: set[str] = set()
+        """Of the functions that were called."""
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            Tensor.item: self._item,
+            Tensor.tolist: self._tolist,
+            Tensor.numpy: self._contents,
+            Tensor.__array__: self._contents,
+            Tensor.__float__: self._float,
+            Tensor.__bool__: self._bool,
+            Tensor.__format__: lambda tensor, _: f"<a tensor of {list(tensor.shape)}>",
+            Tensor.register_hook: self._register_hook,
+            Tensor.data.__set__: self._set_data,
+            Tensor.detach_: self._detach,
+            Tensor.cuda: lambda tensor, *_, **__: tensor,
+            functional.instance_norm: _instance_norm,
+            torch._pack_padded_sequence: self.recurrences.pack,
+            torch._pad_packed_sequence: self._pad_packed,
+        }
+
+    def _substitute(self, argument: Any) -> Any:
+        if isinstance(argument, Tensor):
+            return self.recorder.stand_in(argument)
+        if isinstance(argument, _Numbers):
+            return argument.tensor
+        if type(argument) in (list, tuple):
+            return type(argument)(map(self._substitute, argument))
+        return argument
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(getattr(func, "__name__", ""))
+        args = self._substitute(tuple(args))
+        kwargs = {key: self._substitute(each) for key, each in (kwargs or {}).items()}
+        if handler := self._handlers.get(func):
+            with self.recorder.places.here():
+                return handler(*args, **kwargs)
+        if func in recurrent.LAYERS:
+            with self.recorder.places.here():
+                return self.recurrences.run(func, *args)
+        if func is torch.sort and self._is_called_by(rnn.pack_padded_sequence.__code__):
+            return args[0], self.recurrences.as_order(torch.arange(len(args[0])))
+        if any(map(self.recurrences.is_order, args)):
+            if func is Tensor.scatter_:  # It inverts the order.
+                return self.recurrences.as_order(args[0].copy_(args[2]))
+            if func in (Tensor.index_select, Tensor.__getitem__):
+                return args[0]
+        if any(map(self.recurrences.is_batch_sizes, args)) and is_users(
+            _caller().f_code.co_filename
+        ):
+            raise Refusal(DEPENDS_ON_DATA, self.recorder.places.current())
+        return func(*args, **kwargs)
+
+    @staticmethod
+    def _is_called_by(code: CodeType) -> bool:
+        return _caller().f_code is code
+
+    def _varies(self, tensor: Tensor) -> bool:
+        return Trait.VARIES in self.recorder.slot(tensor).read().traits
+
+    def _contents(self, tensor: Tensor, *_: object, **__: object) -> Any:
+        if self._varies(tensor):
+            raise Refusal(DEPENDS_ON_DATA)
+        return self.recorder.scalars.read(self.recorder.slot(tensor).read())
+
+    def _item(self, tensor: Tensor) -> Any:
+        """A tensor without axes does nearly all that the number would."""
+        if self._varies(tensor) or self.recorder.state.has_changed(self.recorder.slot(tensor)):
+            return tensor.detach().reshape(()).clone()
+        return self._contents(tensor).item()
+
+    def _tolist(self, tensor: Tensor) -> Any:
+        if not self._varies(tensor):
+            return self._contents(tensor).tolist()
+        if tensor.ndim == 0:
+            return self._item(tensor)
+        numbers = _Numbers(map(self._tolist, tensor))
+        numbers.tensor = tensor.detach()
+        return numbers
+
+    def _bool(self, tensor: Tensor) -> bool:
+        return bool(tensor if tensor.dtype == torch.bool else tensor != 0)
+
+    def _float(self, tensor: Tensor) -> float:
+        if self._is_called_by(_BatchNorm.forward.__code__):  # It has `momentum=None`.
+            self.recorder.state.batch_count = tensor
+            return 1.0
+        return float(self._contents(tensor).item())
+
+    def _register_hook(self, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        with self:
+            add_hook(self.recorder, tensor, hook)
+        return tensor.register_hook(lambda _: None)
+
+    def _set_data(self, tensor: Tensor, data: Tensor) -> None:
+        if data.shape != tensor.shape or data.dtype != tensor.dtype:
+            raise Refusal("the module gives a tensor `.data` of another shape or type")
+        with torch.no_grad():
+            tensor.copy_(data)
+
+    def _detach(self, tensor: Tensor) -> Tensor:
+        slot = self.recorder.slot(tensor)
+        if not self.recorder.state.owns(slot):
+            slot.value = stop_gradient(slot.read())
+        return tensor.detach_()
+
+    def _pad_packed(self, *arguments: Any) -> Any:
+        is_given = _caller().f_locals.get("total_length") is not None
+        return self.recurrences.pad(*arguments, is_given=is_given)

@@ -1,0 +1,348 @@
+"""Records the ATen ops that PyTorch dispatches, below autograd.
+
+Each tensor has a slot that holds its present value in the graph. The slot of a view reads and writes
+through that of its base, which turns in-place ops into pure ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gpipe._capture.places import Places
+from gpipe._capture.scalars import Scalars
+from gpipe._capture.state import State
+from gpipe._graph import PLACE, Refusal, Trait, Untranslatable, Value, refused, stop_gradient
+from gpipe._translate import DECOMPOSITIONS, LOWERINGS, VIEWS, decomposition_of
+from gpipe._translate.table import LOWER, View, look_up
+
+aten = torch.ops.aten
+_READS_PACKED = {"mm", "addmm", "embedding", "native_layer_norm", "detach", "cat"}
+_READS_PACKED |= {"empty_like", "zeros_like", "new_empty", "new_zeros"}
+
+
+@dataclass(eq=False)
+class Slot:
+    value: Value | None
+    base: Slot | None = None
+    view: View | None = None
+    seen: Value | None = None
+    """The base's value that `value` is the view of."""
+    is_detached: bool = False
+
+    def read(self) -> Value:
+        if self.base and self.view and (current := self.base.read()) is not self.seen:
+            self.seen, self.value = current, self.view.read(current)
+        assert self.value
+        return self.value
+
+    def write(self, value: Value) -> None:
+        if self.base and self.view:
+            old = self.base.read()
+            self.base.write(self.view.write(old, value).like(old.dtype, old.shape))
+            self.seen = self.base.read()
+        self.value = value
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, state: State, places: Places, scalars: Scalars) -> None:
+        super().__init__()
+        self.state, self.places, self.scalars = state, places, scalars
+        self.fake_mode = FakeTensorMode()
+        self.keeps_all = False
+        """Whether random masks are all ones, so that the result can be compared with PyTorch's."""
+        self.recomputes = False
+        """Whether the backward pass would change buffers again."""
+        # By identity. They hold on to the tensors, so that no other gets one's.
+        self._slots: dict[int, tuple[Tensor, Slot]] = {}
+        self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
+        self._translating: list[Any] = []
+
+    # Tensors and their values.
+
+    def tensor_for(self, value: Value, like: Tensor, learns: bool = False) -> Tensor:
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), self.fake_mode:
+            tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+            tensor.requires_grad_(learns)
+        self.bind(tensor, value)
+        return tensor
+
+    def bind(self, tensor: Tensor, value: Value) -> None:
+        self._slots[id(tensor)] = tensor, Slot(value.like(tensor.dtype, tensor.shape))
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """A real tensor is the module's or a constant, and is never computed with or changed."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self._fakes:
+            with _disable_current_modes(), torch._C.DisableTorchFunction(), self.places.here():
+                value = self.state.first_value(tensor)
+                fake = self.tensor_for(value, tensor, tensor.requires_grad)
+            self._fakes[id(tensor)] = tensor, fake
+            self.state.watch(tensor, fake, self.slot(fake))
+        return self._fakes[id(tensor)][1]
+
+    def slot(self, tensor: Tensor) -> Slot:
+        if id(tensor := self.stand_in(tensor)) not in self._slots:
+            raise Refusal("the module keeps a tensor from one call to the next; make it a buffer")
+        return self._slots[id(tensor)][1]
+
+    def read(self, tensor: Tensor) -> Value:
+        value = self.slot(tensor).read()
+        return value if self._translating or torch.is_grad_enabled() else stop_gradient(value)
+
+    def write(self, tensor: Tensor, value: Value) -> None:
+        slot = self.slot(tensor)
+        if not self._translating and not torch.is_grad_enabled():
+            value = stop_gradient(value, proxy=slot.read())
+        try:
+            slot.write(value.like(tensor.dtype, tensor.shape))
+        except Untranslatable as error:
+            raise Refusal(f"the module {error}") from None
+        self.note_write(slot)
+
+    def note_write(self, slot: Slot) -> None:
+        while slot.base:
+            slot = slot.base
+        is_checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        self.recomputes |= is_checkpointed and self.state.owns(slot)
+
+    def lower(self, like: Any, lower: Callable[..., Any], *tensors: Tensor | None) -> Any:
+        values = lower(*(each if each is None else self.read(each) for each in tensors))
+        if isinstance(like, Tensor):
+            return self.tensor_for(values, like.new_empty(like.shape))
+        return [
+            self.lower(each, lambda v=value: v) for each, value in zip(like, values, strict=True)
+        ]
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        token = LOWER.set(self.lower)
+        try:
+            with self:
+                yield
+        finally:
+            LOWER.reset(token)
+
+    # Ops.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:
+            return torch.device("cpu")
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") is not None:
+            kwargs |= {"device": torch.device("cpu")}
+        with torch._C.DisableTorchFunction(), self.places.here(nested=bool(self._translating)):
+            if func is aten.lift_fresh.default:  # As `torch.tensor` has just made it.
+                with _disable_current_modes():
+                    return self.tensor_for(self.state.first_value(args[0]), args[0])
+            given = args
+            args, kwargs = tree_map_only(Tensor, self.stand_in, (args, kwargs))
+            result = self._dispatch(func, args, kwargs)
+            return given[0] if args and result is args[0] and func._schema.is_mutable else result
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is aten._local_scalar_dense.default:
+            return self.scalars.read(self.slot(args[0]).read()).item()
+        if func in (aten.equal.default, aten.allclose.default):
+            compare = torch.eq if func is aten.equal.default else torch.isclose
+            with self:
+                return args[0].shape == args[1].shape and bool(compare(*args, **kwargs).all())
+        if func.namespace == "profiler" or func.overloadpacket.__name__.startswith("_assert"):
+            return func(*args, **kwargs) if func.namespace == "profiler" else None
+        # Autograd has expanded these already, except within a translation.
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+            with self:
+                return func.decompose(*args, **kwargs)
+        if func.overloadpacket is aten.native_batch_norm and self.state.updates_statistics(
+            self, *args
+        ):
+            return self.state.batch_norm(self, self._run(func, args, kwargs), *args)
+        if func._schema.is_mutable and (changed := self._mutate(func, args, kwargs)) is not None:
+            return changed
+
+        out = self._run(func, args, kwargs)
+        if not any(isinstance(each, Tensor) for each in tree_leaves(out)):
+            return out
+        try:
+            self._translate(func, out, args, kwargs)
+        except Untranslatable as error:
+            if self._translating:
+                raise
+            if func._schema.is_mutable:
+                raise Refusal(f"{func.name()} {error}") from None
+            self._bind_refusal(func, tree_leaves(out), str(error))
+        return out
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            with self.fake_mode:
+                return func(*args, **kwargs)
+        except DynamicOutputShapeException:
+            raise Refusal(
+                f"{func.name()} gives a shape that depends on the data, and shapes are fixed when "
+                "compiling; keep all elements, and choose among them with torch.where"
+            ) from None
+
+    def _bind_refusal(self, func: Any, results: list[Any], cause: str) -> None:
+        for result in results:
+            if isinstance(result, Tensor):
+                self.bind(result, value := refused(f"{func.name()} {cause}"))
+                value.node.attributes["aten"] = func.overloadpacket.__name__
+
+    def _translate(self, func: Any, out: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        results = tree_leaves(out)
+        if any(
+            x.is_complex() or x.layout != torch.strided for x in tensors + results if x is not None
+        ):
+            raise Untranslatable("has complex numbers or a sparse tensor")
+        if not self._translating:
+            self._check_packing(func, tensors)
+        if make_view := look_up(VIEWS, func):
+            return self._bind_view(func, out, args[0], make_view(out, *args, **kwargs))
+        if all(each is not None and each.numel() == 0 for each in results):
+            values = [LOWERINGS["empty"](each) for each in results]
+        elif func is aten.bernoulli.p and self.keeps_all:
+            values = [LOWERINGS["ones"](out)]
+        elif lower := look_up(LOWERINGS, func):
+            lowered_args, lowered_kwargs = tree_map_only(Tensor, self.read, (args, kwargs))
+            values = tree_leaves(lower(out, *lowered_args, **lowered_kwargs))
+            if self._translating and values[0].node.op == "Cast":
+                values[0].node.rounds = False
+        else:
+            return self._decompose(func, results, args, kwargs)
+        for result, value in zip(results, values, strict=False):
+            self.bind(result, value)
+        self._bind_refusal(
+            func, results[len(values) :], "gives a further result with no translation"
+        )
+
+    def _bind_view(self, func: Any, out: Tensor, base: Tensor, view: View) -> None:
+        slot, detaches = self.slot(base), func is aten.detach.default
+        # Autograd detaches a result to save it, and again to give it back with its history.
+        if detaches and slot.is_detached and slot.base and torch._C._current_autograd_node():
+            self._slots[id(out)] = out, slot.base
+            return
+        dtype, shape, place = out.dtype, out.shape, PLACE.get()
+        has_gradient = bool(self._translating) or torch.is_grad_enabled()
+
+        def read(value: Value) -> Value:
+            with Places.at(place):
+                return view.read(value if has_gradient else stop_gradient(value)).like(dtype, shape)
+
+        def write(old: Value, new: Value) -> Value:
+            written = view.write(old, new)
+            return written if has_gradient else stop_gradient(written, proxy=old)
+
+        self._slots[id(out)] = out, Slot(None, slot, View(read, write), is_detached=detaches)
+
+    def _decompose(self, func: Any, results: list[Any], args: Any, kwargs: dict[str, Any]) -> None:
+        own = look_up(DECOMPOSITIONS, func)
+        decompose = own or decomposition_of(func)
+        if not decompose or (not own and self._translating.count(func) > 1):
+            is_random = torch.Tag.nondeterministic_seeded in func.tags
+            raise Untranslatable("draws random numbers" if is_random else "has no translation")
+        if not func.is_view:
+            args, kwargs = tree_map_only(Tensor, self._as_operand, (args, kwargs))
+        with self._nested(func):
+            parts = tree_leaves(decompose(*args, **kwargs))
+            for result, part in zip(results, parts, strict=False):
+                if func.is_view or "split" in func.name():
+                    self._slots[id(result)] = result, self.slot(part)
+                elif result is not None:
+                    self.bind(result, self.read(part.to(result.dtype).reshape_as(result)))
+        self._bind_refusal(
+            func, results[len(parts) :], "gives a further result with no translation"
+        )
+
+    def _as_operand(self, tensor: Tensor) -> Tensor:
+        """Without gradients, a translation gets the tensor detached."""
+        if self._translating or torch.is_grad_enabled():
+            return tensor
+        with self:
+            return aten.detach.default(tensor)
+
+    @contextmanager
+    def _nested(self, func: Any) -> Iterator[None]:
+        self._translating.append(func)
+        try:
+            with self:
+                yield
+        finally:
+            self._translating.pop()
+
+    def _mutate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Computes the op's pure form, and writes that. None if it has none."""
+        name, schema = func.overloadpacket.__name__, func._schema
+        targets = [kwargs.pop(each.name) for each in schema.arguments if each.is_out]
+        if not targets:
+            if name.startswith("__i"):
+                name = f"__{name[3:]}"
+            elif not name.endswith("_"):
+                return None
+            else:
+                name = name[:-1]
+            targets = [args[0]]
+        if torch.Tag.inplace_view in func.tags:
+            return self._restride(func, name, args, kwargs)
+        with self:
+            if name == "bernoulli" and not any(isinstance(each, Tensor) for each in args[1:]):
+                results = aten.bernoulli.p(args[0], args[1] if args[1:] else 0.5)
+            elif hasattr(aten, name):
+                results = getattr(aten, name)(*args, **kwargs)
+            else:
+                raise Refusal(f"{func.name()} has no translation")
+            for target, result in zip(tree_leaves(targets), tree_leaves(results), strict=True):
+                self._assign(target, result)
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _assign(self, target: Tensor, result: Tensor) -> None:
+        if (
+            target.numel() == 0 and target.shape != result.shape
+        ):  # An `out` that is yet to be sized.
+            with _disable_current_modes(), self.fake_mode:
+                target.resize_(result.shape)
+            return self.bind(target, self.read(result.to(target.dtype)))
+        if target.shape != result.shape:
+            raise RuntimeError(
+                f"a result of {result.shape} does not fit a tensor of {target.shape}"
+            )
+        self.write(target, self.slot(result.to(target.dtype)).read())
+
+    def _restride(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        tensor = args[0]
+        if name.startswith("resize") and list(args[1]) == list(tensor.shape):
+            return tensor
+        if name not in VIEWS or self.state.owns(self.slot(tensor)):
+            raise Refusal(
+                f"{func.name()} changes a tensor's shape or memory in place; if the module does "
+                "so only on its first call, call it once before compiling"
+            )
+        with self:
+            slot = self.slot(getattr(aten, name)(*args, **kwargs))
+        self._run(func, args, kwargs)
+        self._slots[id(tensor)] = tensor, slot
+        return tensor
+
+    def _check_packing(self, func: Any, tensors: list[Tensor]) -> None:
+        keeps_rows = (
+            torch.Tag.pointwise in func.tags or func.overloadpacket.__name__ in _READS_PACKED
+        )
+        if (
+            not keeps_rows
+            and self.state.has_packed
+            and any(Trait.PACKED in self.slot(x).read().traits for x in tensors)
+        ):
+            raise Refusal(
+                f"{func.name()} reads the data of a packed sequence, whose shape depends on the "
+                "lengths; use pad_packed_sequence first"
+            )

@@ -1,0 +1,235 @@
+"""One call of a module, recorded."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gpipe._call import LABELS, Call
+from gpipe._capture.attributes import Attributes
+from gpipe._capture.autograd import add_parameter_hooks, capturing_functions
+from gpipe._capture.functions import Functions
+from gpipe._capture.places import Places
+from gpipe._capture.recorder import Recorder
+from gpipe._capture.scalars import Scalars
+from gpipe._capture.state import State
+from gpipe._errors import ArgumentError
+from gpipe._graph import Node, Place, Refusal, Trait, Value, ancestors
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Setting:
+    trains: bool
+    """Otherwise the module is in `eval()` mode, and changes no buffer."""
+    shapes: Shapes
+    keeps_all: bool = False
+    """As the recorder has it."""
+    answers: Mapping[Place, bool] = field(default_factory=dict)
+    """To the conditions that depend on the data. The others are false."""
+
+
+@dataclass
+class Trace:
+    outputs: dict[str, Value]
+    loss: Value | None
+    updates: list[Value]
+    functions: set[str]
+    conditions: list[Place]
+    changed_attributes: list[tuple[nn.Module, str]]
+    unpadded_at: Place | None
+
+    def results(self) -> list[Value]:
+        return [*self.outputs.values(), *filter(None, [self.loss]), *self.updates]
+
+    def nodes(self) -> list[Node]:
+        return ancestors(self.results())
+
+
+class ModuleFailed(Refusal):
+    """The module itself raised an error."""
+
+    def __init__(self, call: Call, error: Exception, place: Place, guarded: Place | None) -> None:
+        cause = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+        super().__init__(f"{type(call.module).__name__} fails on the example: {cause}", place)
+        self.guarded = guarded
+        """The condition on the data that led straight to a `raise` or an `assert`, if one did."""
+
+
+def _are_equal(x: Any, y: Any) -> bool:
+    if isinstance(x, np.ndarray):
+        return x.dtype == y.dtype and np.array_equal(x, y, equal_nan=x.dtype.kind == "f")
+    return bool(x == y)
+
+
+def differences(first: Trace, second: Trace) -> Iterator[tuple[Node, Node]]:
+    """The pairs of nodes that differ. Only those after a pair of constants mean anything."""
+    nodes, others = first.nodes(), second.nodes()
+    numbers = {node: number for each in (nodes, others) for number, node in enumerate(each)}
+
+    def wiring(values: Sequence[Value | None]) -> list[Any]:
+        return [value and (numbers[value.node], value.index) for value in values]
+
+    for node, other in zip(nodes, others, strict=False):
+        if (
+            (node.op, wiring(node.inputs)) != (other.op, wiring(other.inputs))
+            or node.attributes.keys() != other.attributes.keys()
+            or not all(_are_equal(x, other.attributes[key]) for key, x in node.attributes.items())
+        ):
+            yield node, other
+    if (list(first.outputs), wiring(first.results())) != (
+        list(second.outputs),
+        wiring(second.results()),
+    ):
+        yield Node("Outputs", (), {}, place=nodes[0].place), others[0]
+
+
+@contextmanager
+def in_mode(call: Call, trains: bool) -> Iterator[None]:
+    """Not through `eval()`, which some modules take as the time to change their weights."""
+    flags = [(module, module.training) for module in call.modules()]
+    try:
+        for module, was_training in flags:
+            module.training = was_training and trains
+        yield
+    finally:
+        for module, was_training in flags:
+            module.training = was_training
+
+
+@contextmanager
+def _as_exporting() -> Iterator[None]:
+    """Libraries then skip the shortcuts that they take after a look at the data."""
+    from torch._export.utils import _compiling_state_context
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_compiling_state_context())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        yield
+
+
+class _Tracer:
+    def __init__(self, call: Call, setting: Setting) -> None:
+        self.call, self.setting = call, setting
+        self.state, self.places = State(call.module, setting.trains), Places(call.module)
+        self.scalars = Scalars(self.state.tensors, setting.answers)
+        self.recorder = Recorder(self.state, self.places, self.scalars)
+        self.recorder.keeps_all = setting.keeps_all
+        self.state.on_first_use = partial(add_parameter_hooks, self.recorder)
+        self.functions = Functions(self.recorder)
+        self.attributes = Attributes(call.modules())
+
+    def run(self, after_another: bool) -> Trace:
+        self.places.start()
+        try:
+            with (
+                _as_exporting(),
+                in_mode(self.call, self.setting.trains),
+                capturing_functions(self.recorder),
+                self.recorder.recording(),
+                self.functions,
+            ):
+                if after_another:
+                    self._call(prefix="the last call's ")
+                    self.state.forget_changes()
+                return self._finish(*self._call())
+        except (Refusal, ArgumentError):
+            raise
+        except Exception as error:
+            raise self._failure(error) from error
+        finally:
+            self.attributes.restore()
+
+    def _call(self, prefix: str = "") -> tuple[dict[str, Tensor], Tensor | None, set[str]]:
+        inputs = {}
+        for name, example in self.call.inputs.items():
+            value = Value(
+                Node("Input", (), {"name": prefix + name}), 0, example.dtype, Trait.VARIES
+            )
+            like = torch.empty(self.setting.shapes[name], dtype=example.dtype)
+            inputs[name] = self.recorder.tensor_for(value, like)
+        outputs = self.call.forward(inputs)
+        functions, loss = set(self.functions.names), None
+        if self.call.loss:
+            loss = self.call.loss(next(iter(outputs.values())), inputs[LABELS])
+            if not isinstance(loss, Tensor):
+                raise ArgumentError(f"the loss returns a {type(loss).__name__}, and not a tensor")
+        if self.recorder.recomputes and self.setting.trains:
+            self._run_backward([*outputs.values()] if loss is None else [loss])
+        for buffer, replacement in self.attributes.take_replaced_buffers():
+            with torch.no_grad():
+                buffer.copy_(replacement)
+        return outputs, loss, functions
+
+    def _run_backward(self, results: list[Tensor]) -> None:
+        """A checkpoint runs its function again, which updates buffers a second time."""
+        if roots := [result for result in results if result.requires_grad]:
+            seeds = tuple(map(torch.ones_like, roots))
+            torch.autograd.graph._engine_run_backward(
+                tuple(roots), seeds, False, False, (), True, True
+            )
+
+    def _finish(
+        self, outputs: dict[str, Tensor], loss: Tensor | None, functions: set[str]
+    ) -> Trace:
+        trace = Trace(
+            {name: self.recorder.read(output) for name, output in outputs.items()},
+            None if loss is None else self.recorder.read(loss),
+            self.state.updates(),
+            functions,
+            list(self.scalars.conditions),
+            self.attributes.changed(),
+            self.functions.recurrences.unpadded_at,
+        )
+        for update in trace.updates:
+            name = update.node.inputs[0].node.attributes["name"]  # type: ignore[union-attr]
+            if place := self.scalars.buffers.get(name):
+                raise Refusal(
+                    f"the module's Python takes a value from the buffer {name!r}, which changes from "
+                    "step to step; compute with the tensor, as with torch.where",
+                    place,
+                )
+        changed = self.state.changed_constants()
+        for node in trace.nodes():
+            if node in changed:
+                raise Refusal(
+                    "the module changes a tensor that outlives the call; make it a buffer",
+                    changed[node].node.place,
+                )
+        for value in trace.results():
+            if Trait.PACKED in value.traits:
+                raise Refusal("the module returns a packed sequence; pad it", value.node.place)
+            if Trait.BACKWARD in value.traits:
+                raise Refusal("the module changes a buffer in its backward pass", value.node.place)
+        return trace
+
+    def _failure(self, error: Exception) -> ModuleFailed:
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        condition, (innermost, _) = self.scalars.last_condition, frames[0]
+        is_guard = condition and (
+            isinstance(error, AssertionError)
+            or condition.line.startswith(f"{innermost.f_code.co_filename}:")
+        )
+        return ModuleFailed(
+            self.call, error, self.places.of(iter(frames)), condition if is_guard else None
+        )
+
+
+def trace(call: Call, setting: Setting, after_another: bool = False) -> Trace:
+    """Leaves the module as it was. With `after_another`, records the second of two calls."""
+    return _Tracer(call, setting).run(after_another)
