@@ -14,3 +14,6 @@ dependencies:
   - pytest
   - pytest-xdist
   - mypy
+  - pip
+  # PyTorch's own samples import it, and conda-forge lacks it.
+  - pip: [expecttest]

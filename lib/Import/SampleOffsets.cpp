@@ -43,6 +43,8 @@ Offset offsetOfArithmetic(BinaryOp op, SampleOffset lhs, SampleOffset rhs) {
 Offset combine(Operation *op, ArrayRef<SampleOffset> operands, int64_t batch) {
   if (llvm::all_of(operands, [](SampleOffset x) { return x.step == 0; }))
     return SampleOffset{};
+  if (isa<CompareOp>(op) && operands[0].step == operands[1].step)
+    return SampleOffset{};
   if (isFloat(op->getResult(0)) || elementOf(op->getResult(0)).isInteger(1))
     return std::nullopt;
   if (isView(op) || isa<CastOp, GatherOp>(op))
@@ -65,8 +67,10 @@ Offset combine(Operation *op, ArrayRef<SampleOffset> operands, int64_t batch) {
 } // namespace
 
 Offset SampleOffsets::of(Value tensor, int64_t stride, int depth) {
-  if (uniformValue(tensor) || tensor.getDefiningOp<InputOp>())
-    return strides.contains(tensor) || uniformValue(tensor) ? SampleOffset{} : Offset();
+  if (sizeOf(tensor) == 0 || uniformValue(tensor))
+    return SampleOffset{};
+  if (tensor.getDefiningOp<InputOp>())
+    return strides.contains(tensor) ? SampleOffset{} : Offset();
   if (auto found = offsets.find({tensor, stride}); found != offsets.end())
     return found->second;
   if (isa<CustomGradientOp>(tensor.getDefiningOp()))
@@ -98,7 +102,7 @@ Offset SampleOffsets::fromOperands(Operation *op, int64_t stride, int depth) {
 
 Offset SampleOffsets::fromElements(Value tensor, int64_t stride) {
   const KnownValues::Elements &elements = *known.of(tensor);
-  if (elements.size() % (stride * batch) != 0 || elements.empty())
+  if (stride == 0 || elements.size() % (stride * batch) != 0)
     return std::nullopt;
   auto difference = [&](size_t index) {
     return static_cast<int64_t>(static_cast<uint64_t>(elements[index].integer) -
@@ -135,7 +139,7 @@ std::optional<BlockLookup> SampleOffsets::asBlockLookup(Operation *op, int64_t s
   bool gathers = isa<GatherOp>(op);
   Value table = gathers ? op->getOperand(0) : op->getResult(0), indices = op->getOperand(1);
   int64_t axis = op->getAttrOfType<IntegerAttr>("axis").getInt(), width = innerSize(table, axis);
-  if (width == 0 || stride % width != 0)
+  if (width == 0 || stride == 0 || stride % width != 0)
     return std::nullopt;
   for (int64_t indexStride :
        gathers ? SmallVector<int64_t>{stride / width} : possibleStrides(indices)) {

@@ -132,7 +132,8 @@ private:
         for (Operation *user : input.getUsers())
           if (Draft *draft = homeOf(user))
             holders.insert(draft->rank);
-    return holders;
+    // A buffer may be written and never read.
+    return holders.empty() ? std::set{0} : holders;
   }
 
   void place(Operation *op, Draft &draft) {

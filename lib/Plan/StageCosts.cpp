@@ -143,7 +143,7 @@ private:
     }
   }
 
-  /// Every rank that holds a weight updates it.
+  /// Every rank that reads a weight updates it, or else the first.
   void runUpdate(int number) {
     llvm::SmallSet<int, 2> updaters;
     int64_t usedBytes = 0;
@@ -158,6 +158,8 @@ private:
           }
       usedBytes += isUsed ? buffer.sentBytes : 0;
     }
+    if (updaters.empty())
+      updaters.insert(0);
     for (int rank : updaters) {
       costs.ranks[rank].updatedBytes += usedBytes;
       run(number, static_cast<int>(stages.size()) - ranks.size() + rank, [](int, int) {});

@@ -93,7 +93,10 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
     };
     if (!holdsFloats(output))
       return refuse() << "holds no floats";
-    if (loss == "bce" && squashingOf(output.getValue()) == Squashing::Softmax)
+    // Training may go on past the squashing, as through a dropout.
+    Squashing squashing =
+        model.getSymName() == kTrainModel ? squashingOf(output.getValue()) : Squashing::None;
+    if (loss == "bce" && squashing == Squashing::Softmax)
       return refuse() << "holds probabilities from a softmax, and not from a sigmoid; use "
                          "cross-entropy, or a loss of your own";
     if (!hasClasses())
@@ -106,8 +109,7 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
                              : refuse() << "cannot have its classes on axis " << classAxis
                                         << (axis >= 0 && axis < rank ? ", where its samples are"
                                                                      : ", since it lacks that");
-    if (squashingOf(output.getValue()) != Squashing::None &&
-        !isSoftmaxAlong(output.getValue(), axis))
+    if (squashing != Squashing::None && !isSoftmaxAlong(output.getValue(), axis))
       return refuse() << "holds probabilities, and not from a softmax over axis " << axis
                       << "; use --class-axis, bce, or a loss of your own";
     Shape others = axisRange(0, rank);

@@ -41,7 +41,8 @@ LossTerms LossBuilder::meanSquaredError() {
 
 LossTerms LossBuilder::binaryCrossEntropy() {
   // No exponential can overflow, and the tie of `max` makes the gradient right at 0 too.
-  Value x = logitsOf(b, prediction), labels = labelsLikePrediction();
+  Value x = squashingOf(prediction) == Squashing::Sigmoid ? logitsOf(b, prediction) : prediction;
+  Value labels = labelsLikePrediction();
   Value positive = b.binary(BinaryKind::Max, x, b.fullLike(x, 0));
   Value linear = b.sub(positive, b.mul(x, labels));
   Value odds = b.unary(UnaryKind::Exp, b.unary(UnaryKind::Neg, b.unary(UnaryKind::Abs, x)));
@@ -61,7 +62,9 @@ LossTerms LossBuilder::given() {
 }
 
 InputOp LossBuilder::classLabels(int64_t classAxis) {
-  prediction = b.moveAxis(logitsOf(b, prediction), classAxis, rankOf(prediction) - 1);
+  if (isSoftmaxAlong(prediction, classAxis))
+    prediction = logitsOf(b, prediction);
+  prediction = b.moveAxis(prediction, classAxis, rankOf(prediction) - 1);
   if (batchAxis && batchAxis.getInt() > classAxis)
     batchAxis = b.builder.getI64IntegerAttr(batchAxis.getInt() - 1);
   ArrayRef<int64_t> shape = shapeOf(prediction);

@@ -67,7 +67,7 @@ def _graph_key(call: Call, capture: Capture) -> str:
     return "module:" + hashlib.sha256("\n".join([*kinds, *functions]).encode()).hexdigest()[:16]
 
 
-def _check_is_computable(capture: Capture, outputs: Iterable[Value]) -> None:
+def check_is_computable(capture: Capture, outputs: Iterable[Value]) -> None:
     nodes = sorted(ancestors(outputs), key=lambda node: node.number)
     if refusal := next((node for node in nodes if node.op == "Refused"), None):
         raise Refusal(refusal.attributes["cause"], refusal.place)
@@ -149,7 +149,7 @@ class Writer:
     def write(self, path: Path) -> None:
         training = self._capture.traces.get(True)
         roots = [*self._outputs.values(), *(training.updates if training else [])]
-        _check_is_computable(self._capture, roots)
+        check_is_computable(self._capture, roots)
         for name, example in self._call.inputs.items():
             if example.dtype not in ONNX_TYPES:
                 raise Refusal(f"the argument {name!r} holds {example.dtype}")

@@ -25,7 +25,8 @@ ARCHITECTURES = {
     ),
     "swin": (
         "SwinForImageClassification",
-        {"image_size": 32, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4},
+        {"image_size": 32, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4}
+        | {"drop_path_rate": 0.0},
         {"pixel_values": (3, 32, 32)},
     ),
     "whisper": (
@@ -51,6 +52,17 @@ ARCHITECTURES = {
 }
 
 
+def inputs_of(shapes):
+    import torch
+
+    return {
+        name: torch.randn(SAMPLES, *shape)
+        if len(shape) > 1
+        else torch.randint(2, 60, (SAMPLES, *shape))
+        for name, shape in shapes.items()
+    }
+
+
 def check(inner, shapes, folder, dynamo, **options):
     import torch
 
@@ -62,12 +74,7 @@ def check(inner, shapes, folder, dynamo, **options):
         def forward(self, first, second=None):
             return self.inner(**dict(zip(shapes, [first, second], strict=False)))[0]
 
-    inputs = {
-        name: torch.randn(SAMPLES, *shape)
-        if len(shape) > 1
-        else torch.randint(2, 60, (SAMPLES, *shape))
-        for name, shape in shapes.items()
-    }
+    inputs = inputs_of(shapes)
     module, path = Logits().eval(), folder / "model.onnx"
     batch = {"dynamic_shapes": [{0: "batch"}] * len(inputs), "optimize": False, "verbose": False}
     if not dynamo:
@@ -99,15 +106,38 @@ def check(inner, shapes, folder, dynamo, **options):
     np.testing.assert_allclose(program.train(folder / "data.npz", steps=3, lr=rate), losses, 2e-4)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_architecture(name, tmp_path):
+def build(name):
     import torch
     import transformers
 
     kind, configuration, shapes = ARCHITECTURES[name]
     model_class = getattr(transformers, kind)
     torch.manual_seed(0)
-    model = model_class(model_class.config_class(**configuration))
+    return model_class(model_class.config_class(**configuration)), shapes
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architecture_as_a_module_in_training_mode(name):
+    """Compiling compares its gradients with PyTorch's, and must raise no false alarm."""
+    import torch
+
+    import gpipe
+
+    model, shapes = build(name)
+    inputs, is_half = inputs_of(shapes), name == "gemma2"
+    expected = model.eval()(**inputs)[0].detach().numpy()
+    model.train().to(torch.bfloat16 if is_half else torch.float32)
+    options = {"loss": "cross-entropy", "target": "cpu", "stages": 2, "micro_batches": 2}
+    with gpipe.compile(model, inputs, **options) as compiled:
+        logits = {"logits": compiled.infer(inputs)["logits"]}
+    assert_close(logits, {"logits": expected}, 3e-2 if is_half else 1e-4)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architecture(name, tmp_path):
+    import torch
+
+    model, shapes = build(name)
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) / 100  # Exporters merge equal ones.
         parameter.requires_grad_()

@@ -61,5 +61,6 @@ def test_epilogues(tmp_path):
     lines = (tmp_path / "project" / "host.c").read_text().splitlines()
     products = [line for line in lines if "GPIPE_MATMUL" in line]
     biased = [line for line in products if ".bias = 1" in line]
-    assert len(products) == 4
-    assert sorted(line.split(".activation = ")[1][0] for line in biased) == ["0", "1", "2"]
+    # A ReLU and an exact GELU stay apart, so one routine serves both their products.
+    assert len(products) == 3
+    assert sorted(line.split(".activation = ")[1][0] for line in biased) == ["0", "1"]

@@ -257,3 +257,66 @@ def test_a_plan_with_a_loss_of_its_own_file_comes_back(tmp_path):
     run(BIN / "gpipe-plan", model, loss=loss, stages=2, plan=first)
     run(BIN / "gpipe-plan", model, loss=loss, from_plan=first, plan=second)
     assert json.loads(second.read_text())["stages"] == json.loads(first.read_text())["stages"]
+
+
+def add_total(g, x):
+    return g.op("ReduceSum", g.op("Mul", x, x), keepdims=0)
+
+
+def add_cross_entropy(g, logits, labels):
+    return g.op("SoftmaxCrossEntropyLoss", logits, labels, ignore_index=-100)
+
+
+WHOLE_BATCH_LOSSES = {
+    "a sum": (
+        lambda g, x, y: g.op("Mul", add_total(g, x), 1e-3),
+        lambda x, y: x.square().sum() / 1000,
+    ),
+    "two quotients": (
+        lambda g, x, y: g.op(
+            "Add", add_cross_entropy(g, x, y), add_weighted_cross_entropy(g, g.op("Neg", x), y)
+        ),
+        lambda x, y: (
+            functional.cross_entropy(x, y)
+            + functional.cross_entropy(-x, y, torch.tensor([1.0, 2, 4]))
+        ),
+    ),
+    "a quotient, a mean and a sum": (
+        lambda g, x, y: g.op(
+            "Sum",
+            add_cross_entropy(g, x, y),
+            g.op("ReduceMean", g.op("Abs", x), keepdims=0),
+            g.op("Div", add_total(g, x), 2000.0),
+        ),
+        lambda x, y: functional.cross_entropy(x, y) + x.abs().mean() + x.square().sum() / 2000,
+    ),
+}
+
+
+@pytest.mark.parametrize("form", WHOLE_BATCH_LOSSES)
+@pytest.mark.parametrize("plan", [{}, {"replicas": 2, "micro_batches": 2, "stages": 1}])
+def test_a_loss_has_its_own_value_over_the_whole_batch(tmp_path, form, plan):
+    build, reference = WHOLE_BATCH_LOSSES[form]
+    g = segmenter().output("logits")
+    program = compile_graph(g, tmp_path, loss=save_loss(tmp_path, build, g.classes), **plan)
+    check_training(program, g, g.data | {"labels": g.classes}, on_logits(reference))
+
+
+@pytest.mark.parametrize(
+    ("last", "loss", "reference", "kind"),
+    [
+        ("Softmax", "cross-entropy", functional.cross_entropy, "classes"),
+        ("Sigmoid", "bce", functional.binary_cross_entropy_with_logits, "masks"),
+    ],
+)
+def test_probabilities_are_not_squashed_twice(tmp_path, last, loss, reference, kind):
+    g = segmenter()
+    g.output(g.op(last, "logits", **{"axis": 1} if last == "Softmax" else {}))
+    arrays = g.data | {"labels": getattr(g, kind)}
+    program = compile_graph(g, tmp_path, loss=loss, example=save_data(tmp_path, arrays))
+    check_training(program, g, arrays, on_logits(reference))
+    assert_close(program.infer(save_data(tmp_path, g.data)), g.expected())
+
+    other = {"loss": "bce"} if loss == "cross-entropy" else {"loss": "cross-entropy"}
+    refusal = attempt(BIN / "gpipe-plan", tmp_path / "model.onnx", **other)
+    assert (refusal.returncode, last.lower() in refusal.stderr.lower()) == (1, True)

@@ -210,5 +210,6 @@ def test_each_op_that_imports_is_named_by_a_test_or_has_a_node_test():
     contributed = quoted_in("test_language_models.py")
     named |= quoted_in("test_graph_structure.py") | contributed
     named |= {f"com.microsoft.{name}" for name in contributed}
+    named |= {f"gpipe.{name}" for name in quoted_in("test_gpipe_domain.py")}
     table = run(BIN / "gpipe-translate", "--list-onnx-ops")
     assert {row.split()[1] for row in table.splitlines()[2:]} - named == set()

@@ -30,11 +30,7 @@ def check_training(module, model, step, loss_of):
         optimizer.step()
         assert step() == pytest.approx(loss.item(), rel=1e-4)
     model.copy_to(module)
-    states = [
-        {key: value for key, value in each.state_dict().items() if value.is_floating_point()}
-        for each in (module, reference)
-    ]
-    torch.testing.assert_close(*states, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(module.state_dict(), reference.state_dict(), rtol=1e-4, atol=1e-5)
 
 
 def compile_for_sgd(*arguments, **options):
@@ -96,7 +92,6 @@ class BiasedAttention(torch.nn.Module):
         heads = self.project(x).unflatten(-1, (2, 4)).transpose(1, 2)
         bias = self.bias.tanh()
         mixed = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, bias)
-        # `len` keeps a trace from standing in.
         return mixed.transpose(1, 2).contiguous().view(-1, len(bias[0, 0]), 8)
 
 
@@ -124,23 +119,12 @@ class PoolsChannelsLast(torch.nn.Module):
 
 
 @pytest.mark.parametrize("make", [BiasedAttention, Recurrent, PoolsChannelsLast])
-def test_modules_that_pytorch_exports_badly(make):
+def test_modules_on_which_pytorch_s_exporter_fails(make):
     module, x, y = make().eval(), torch.randn(4, 5, 8), torch.randn(4, 5, 8)
     model = compile_for_sgd(module, x, loss="mse", micro_batches=2)
     check_training(
         module, model, lambda: model.step(x, y), lambda net: (net(x) - y).square().mean()
     )
-
-
-def test_control_flow_that_depends_on_the_data_is_never_traced():
-    class Branches(torch.nn.Module):
-        def forward(self, x):
-            return x.sin() if x.sum() > 0 else x.cos()
-
-    with pytest.raises(
-        gpipe.CompileError, match="PyTorch cannot export Branches: .*data-dependent"
-    ):
-        gpipe.compile(Branches(), torch.randn(4, 5))
 
 
 def test_a_function_as_the_loss_and_an_example_of_one_sample():
@@ -215,8 +199,8 @@ def test_an_argument_with_the_name_of_a_weight_is_an_error():
         gpipe.compile(Net(5, 3), (torch.randn(8, 5), torch.randn(8, 3)))
 
 
-def test_a_module_that_cannot_be_exported_is_an_error():
-    with pytest.raises(gpipe.CompileError, match="PyTorch cannot export Linear"):
+def test_a_module_that_fails_on_its_example_is_an_error():
+    with pytest.raises(gpipe.CompileError, match="Linear fails on the example"):
         gpipe.compile(torch.nn.Linear(3, 3), torch.randn(4, 5))
     with pytest.raises(gpipe.ArgumentError, match="needs an example"):
         gpipe.compile(torch.nn.Linear(3, 3))

@@ -84,13 +84,23 @@ def test_folded_tensors_inherit_their_sources_marks(tmp_path):
             x = x + self.positions(torch.arange(3)[None])
             return torch.cat([self.token.expand(2, 1, 4), x], dim=1) @ self.filters.T
 
-    model = tmp_path / "model.onnx"
-    torch.onnx.export(Module().eval(), (torch.zeros(2, 3, 4),), model, verbose=False)
+    module, model = Module().eval(), tmp_path / "model.onnx"
+    torch.onnx.export(module, (torch.zeros(2, 3, 4),), model, verbose=False)
     shapes = {tensor.name: list(tensor.dims) for tensor in onnx.load(model).graph.initializer}
     plan = plan_of(model)
-    assert [shapes[name] for name in plan["trained"]] == [[1, 3, 4]]
-    assert [shapes[name] for name in plan["frozen"]] == [[2, 1, 4]]
-    assert "optimize=False" in plan["notes"][0]
+    assert [shapes[name] for name in plan["trained"]] == [[1, 3, 4], [2, 1, 4]]
+
+    # The token's copies for the batch train as one.
+    x, y = torch.randn(2, 3, 4), torch.randn(2, 4, 5)
+    np.savez(tmp_path / "data.npz", x=x, labels=y)
+    program = Program.compile(model, tmp_path / "program", loss="mse", optimizer="sgd")
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for loss in program.train(tmp_path / "data.npz", steps=3, lr=0.1):
+        optimizer.zero_grad()
+        expected = torch.nn.functional.mse_loss(module(x), y)
+        expected.backward()
+        optimizer.step()
+        assert loss == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_initializers_that_are_also_inputs_are_weights(tmp_path):
@@ -181,20 +191,15 @@ def test_only_an_exact_twin_that_can_be_read_is_tied(tmp_path):
     assert "cannot be read" in plan["notes"][0]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("separate", [False, True])
-@pytest.mark.parametrize(
-    ("dynamo", "flag", "value"),
-    [(False, "keep_initializers_as_inputs", True), (True, "optimize", False)],
-)
-def test_merged_weights_get_a_warning_whose_advice_works(dynamo, flag, value, separate, tmp_path):
-    module = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.Tanh(), torch.nn.LayerNorm(4))
-    model = tmp_path / "model.onnx"
-    options = {flag: value} if separate else {}
-    torch.onnx.export(module.eval(), (torch.zeros(2, 4),), model, dynamo=dynamo, **options)
-    plan = plan_of(model)
-    assert len(plan["trained"]) == (4 if separate else 2)
-    assert (f"{flag}={value}" in plan["printed"]) != separate
+def test_constants_that_normalise_the_input_and_tensors_without_a_gradient_do_not_train(tmp_path):
+    g = Graph()
+    x = g.op("Sub", g.batched(g.normal(8, 3)), g.weight(g.normal(1, 3), "mean"))
+    x = g.op("Mul", x, g.weight(g.normal(1, 3), "inverse_deviation"))
+    x = g.op("MatMul", x, g.weight(g.normal(3, 3), "w"))
+    is_high = g.op("Greater", g.op("MatMul", x, g.weight(g.normal(3, 3), "chooser")), 0.0)
+    plan = plan_of(g.output(g.op("Where", is_high, x, 0.0)).save(tmp_path)[0])
+    assert plan["trained"] == ["w"]
+    assert set(plan["frozen"]) == {"mean", "inverse_deviation", "chooser"}
 
 
 def test_gradient_of_negative_and_repeated_indices(tmp_path):

@@ -146,17 +146,18 @@ class _Capturer:
         return Capture(self.at(shapes), shapes, axes)
 
     def for_any_batch(self, batch: int) -> Capture:
-        # The example's own errors and refusals come first.
-        given = self.as_given()
         sizes = [size for size in _PROBES if size != batch][:2]
+        # The example's own errors come first, unless it only lacks samples, as for a batch norm.
+        given = None if self.call.batch == 1 < batch else self.as_given()
         found = self.find_axes(sizes) if self.call.batch else None
         if not found:
+            given = given or self.as_given()
             check_repeats(self.call, self.settings[self.trains], given.traces[self.trains])
             return given
         axes, probes = found
         shapes = shapes_at(self.call, axes, batch)
         capture = Capture(
-            given.traces if batch == self.call.batch else self.at(shapes), shapes, axes
+            given.traces if given and batch == self.call.batch else self.at(shapes), shapes, axes
         )
         for trains, own in capture.traces.items():
             try:

@@ -1,14 +1,9 @@
-"""Records the ATen ops that PyTorch dispatches, below autograd.
-
-Each tensor has a slot that holds its present value in the graph. The slot of a view reads and writes
-through that of its base, which turns in-place ops into pure ones.
-"""
+"""Records the ATen ops that PyTorch dispatches, below autograd, as a graph."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,39 +12,20 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTenso
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gpipe._capture.folding import fold, without_fixed_masks
+from gpipe._capture.mutations import mutate
 from gpipe._capture.places import Places
 from gpipe._capture.scalars import Scalars
+from gpipe._capture.slots import Slot, read_only
 from gpipe._capture.state import State
 from gpipe._graph import PLACE, Refusal, Trait, Untranslatable, Value, refused, stop_gradient
-from gpipe._translate import DECOMPOSITIONS, LOWERINGS, VIEWS, decomposition_of
+from gpipe._translate import DECOMPOSITIONS, LOWERINGS, VIEWS, complex_numbers, decomposition_of
+from gpipe._translate.complex_numbers import Complex
 from gpipe._translate.table import LOWER, View, look_up
 
 aten = torch.ops.aten
 _READS_PACKED = {"mm", "addmm", "embedding", "native_layer_norm", "detach", "cat"}
 _READS_PACKED |= {"empty_like", "zeros_like", "new_empty", "new_zeros"}
-
-
-@dataclass(eq=False)
-class Slot:
-    value: Value | None
-    base: Slot | None = None
-    view: View | None = None
-    seen: Value | None = None
-    """The base's value that `value` is the view of."""
-    is_detached: bool = False
-
-    def read(self) -> Value:
-        if self.base and self.view and (current := self.base.read()) is not self.seen:
-            self.seen, self.value = current, self.view.read(current)
-        assert self.value
-        return self.value
-
-    def write(self, value: Value) -> None:
-        if self.base and self.view:
-            old = self.base.read()
-            self.base.write(self.view.write(old, value).like(old.dtype, old.shape))
-            self.seen = self.base.read()
-        self.value = value
 
 
 class Recorder(TorchDispatchMode):
@@ -64,6 +40,7 @@ class Recorder(TorchDispatchMode):
         # By identity. They hold on to the tensors, so that no other gets one's.
         self._slots: dict[int, tuple[Tensor, Slot]] = {}
         self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
+        self._complex: dict[int, Complex] = {}
         self._translating: list[Any] = []
 
     # Tensors and their values.
@@ -76,16 +53,26 @@ class Recorder(TorchDispatchMode):
         return tensor
 
     def bind(self, tensor: Tensor, value: Value) -> None:
-        self._slots[id(tensor)] = tensor, Slot(value.like(tensor.dtype, tensor.shape))
+        self.attach(tensor, Slot(value.like(tensor.dtype, tensor.shape)))
+
+    def attach(self, tensor: Tensor, slot: Slot) -> None:
+        self._slots[id(tensor)] = tensor, slot
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        """For a real tensor, which is the module's or a constant."""
+        fake = self.tensor_for(self.state.first_value(tensor), tensor, tensor.requires_grad)
+        if tensor.is_complex() and not tensor.requires_grad:
+            parts = torch.view_as_real(tensor.resolve_conj()).unbind(-1)
+            self._complex[id(fake)] = Complex(*(self.fake(part.clone()) for part in parts))
+        return fake
 
     def stand_in(self, tensor: Tensor) -> Tensor:
-        """A real tensor is the module's or a constant, and is never computed with or changed."""
+        """The same each time, so that a real tensor is never computed with or changed."""
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self._fakes:
             with _disable_current_modes(), torch._C.DisableTorchFunction(), self.places.here():
-                value = self.state.first_value(tensor)
-                fake = self.tensor_for(value, tensor, tensor.requires_grad)
+                fake = self.fake(tensor)
             self._fakes[id(tensor)] = tensor, fake
             self.state.watch(tensor, fake, self.slot(fake))
         return self._fakes[id(tensor)][1]
@@ -143,7 +130,7 @@ class Recorder(TorchDispatchMode):
         with torch._C.DisableTorchFunction(), self.places.here(nested=bool(self._translating)):
             if func is aten.lift_fresh.default:  # As `torch.tensor` has just made it.
                 with _disable_current_modes():
-                    return self.tensor_for(self.state.first_value(args[0]), args[0])
+                    return self.fake(args[0])
             given = args
             args, kwargs = tree_map_only(Tensor, self.stand_in, (args, kwargs))
             result = self._dispatch(func, args, kwargs)
@@ -152,6 +139,7 @@ class Recorder(TorchDispatchMode):
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten._local_scalar_dense.default:
             return self.scalars.read(self.slot(args[0]).read()).item()
+        self.scalars.has_just_answered = False
         if func in (aten.equal.default, aten.allclose.default):
             compare = torch.eq if func is aten.equal.default else torch.isclose
             with self:
@@ -165,16 +153,27 @@ class Recorder(TorchDispatchMode):
         if func.overloadpacket is aten.native_batch_norm and self.state.updates_statistics(
             self, *args
         ):
-            return self.state.batch_norm(self, self._run(func, args, kwargs), *args)
-        if func._schema.is_mutable and (changed := self._mutate(func, args, kwargs)) is not None:
+            return self.state.batch_norm(self, self.run(func, args, kwargs), *args)
+        if func._schema.is_mutable and (changed := mutate(self, func, args, kwargs)) is not None:
             return changed
 
-        out = self._run(func, args, kwargs)
+        func, args = without_fixed_masks(self, func, args)
+        try:
+            out = self.run(func, args, kwargs)
+        except DynamicOutputShapeException:
+            if (folded := fold(self, func, args, kwargs)) is not None:
+                return folded
+            raise Refusal(
+                f"{func.name()} gives a shape that depends on the data, and shapes are fixed when "
+                "compiling; keep all elements, and choose among them with torch.where"
+            ) from None
         if not any(isinstance(each, Tensor) for each in tree_leaves(out)):
             return out
         try:
             self._translate(func, out, args, kwargs)
         except Untranslatable as error:
+            if (folded := fold(self, func, args, kwargs)) is not None:
+                return folded
             if self._translating:
                 raise
             if func._schema.is_mutable:
@@ -182,15 +181,10 @@ class Recorder(TorchDispatchMode):
             self._bind_refusal(func, tree_leaves(out), str(error))
         return out
 
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        try:
-            with self.fake_mode:
-                return func(*args, **kwargs)
-        except DynamicOutputShapeException:
-            raise Refusal(
-                f"{func.name()} gives a shape that depends on the data, and shapes are fixed when "
-                "compiling; keep all elements, and choose among them with torch.where"
-            ) from None
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For the shapes alone."""
+        with self.fake_mode:
+            return func(*args, **kwargs)
 
     def _bind_refusal(self, func: Any, results: list[Any], cause: str) -> None:
         for result in results:
@@ -201,10 +195,11 @@ class Recorder(TorchDispatchMode):
     def _translate(self, func: Any, out: Any, args: Any, kwargs: dict[str, Any]) -> None:
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         results = tree_leaves(out)
-        if any(
-            x.is_complex() or x.layout != torch.strided for x in tensors + results if x is not None
-        ):
-            raise Untranslatable("has complex numbers or a sparse tensor")
+        involved = [each for each in tensors + results if each is not None]
+        if any(each.layout != torch.strided for each in involved):
+            raise Untranslatable("has a sparse tensor")
+        if any(each.is_complex() for each in involved):
+            return self._translate_complex(func, out, args, kwargs)
         if not self._translating:
             self._check_packing(func, tensors)
         if make_view := look_up(VIEWS, func):
@@ -226,11 +221,31 @@ class Recorder(TorchDispatchMode):
             func, results[len(values) :], "gives a further result with no translation"
         )
 
+    def _translate_complex(self, func: Any, out: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        def operand(tensor: Tensor) -> Tensor | Complex:
+            if not tensor.is_complex():
+                return self._as_operand(tensor)
+            if not (parts := self._complex.get(id(tensor))):
+                raise Untranslatable("has no translation for a complex parameter or argument")
+            return Complex(self._as_operand(parts.real), self._as_operand(parts.imag))
+
+        args, kwargs = tree_map_only(Tensor, operand, (args, kwargs))
+        with self._nested(func):
+            result = complex_numbers.translate(func, args, kwargs)
+            if isinstance(result, Complex):
+                self.bind(out, refused("the module returns a complex tensor"))
+                self._complex[id(out)] = Complex(*torch.broadcast_tensors(result.real, result.imag))
+            else:
+                value = self.read(result).like(out.dtype, out.shape)
+                self.attach(
+                    out, read_only(value, "a complex tensor") if func.is_view else Slot(value)
+                )
+
     def _bind_view(self, func: Any, out: Tensor, base: Tensor, view: View) -> None:
         slot, detaches = self.slot(base), func is aten.detach.default
         # Autograd detaches a result to save it, and again to give it back with its history.
         if detaches and slot.is_detached and slot.base and torch._C._current_autograd_node():
-            self._slots[id(out)] = out, slot.base
+            self.attach(out, slot.base)
             return
         dtype, shape, place = out.dtype, out.shape, PLACE.get()
         has_gradient = bool(self._translating) or torch.is_grad_enabled()
@@ -243,7 +258,7 @@ class Recorder(TorchDispatchMode):
             written = view.write(old, new)
             return written if has_gradient else stop_gradient(written, proxy=old)
 
-        self._slots[id(out)] = out, Slot(None, slot, View(read, write), is_detached=detaches)
+        self.attach(out, Slot(None, slot, View(read, write), is_detached=detaches))
 
     def _decompose(self, func: Any, results: list[Any], args: Any, kwargs: dict[str, Any]) -> None:
         own = look_up(DECOMPOSITIONS, func)
@@ -257,7 +272,7 @@ class Recorder(TorchDispatchMode):
             parts = tree_leaves(decompose(*args, **kwargs))
             for result, part in zip(results, parts, strict=False):
                 if func.is_view or "split" in func.name():
-                    self._slots[id(result)] = result, self.slot(part)
+                    self.attach(result, self.slot(part))
                 elif result is not None:
                     self.bind(result, self.read(part.to(result.dtype).reshape_as(result)))
         self._bind_refusal(
@@ -279,59 +294,6 @@ class Recorder(TorchDispatchMode):
                 yield
         finally:
             self._translating.pop()
-
-    def _mutate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Computes the op's pure form, and writes that. None if it has none."""
-        name, schema = func.overloadpacket.__name__, func._schema
-        targets = [kwargs.pop(each.name) for each in schema.arguments if each.is_out]
-        if not targets:
-            if name.startswith("__i"):
-                name = f"__{name[3:]}"
-            elif not name.endswith("_"):
-                return None
-            else:
-                name = name[:-1]
-            targets = [args[0]]
-        if torch.Tag.inplace_view in func.tags:
-            return self._restride(func, name, args, kwargs)
-        with self:
-            if name == "bernoulli" and not any(isinstance(each, Tensor) for each in args[1:]):
-                results = aten.bernoulli.p(args[0], args[1] if args[1:] else 0.5)
-            elif hasattr(aten, name):
-                results = getattr(aten, name)(*args, **kwargs)
-            else:
-                raise Refusal(f"{func.name()} has no translation")
-            for target, result in zip(tree_leaves(targets), tree_leaves(results), strict=True):
-                self._assign(target, result)
-        return targets[0] if len(targets) == 1 else tuple(targets)
-
-    def _assign(self, target: Tensor, result: Tensor) -> None:
-        if (
-            target.numel() == 0 and target.shape != result.shape
-        ):  # An `out` that is yet to be sized.
-            with _disable_current_modes(), self.fake_mode:
-                target.resize_(result.shape)
-            return self.bind(target, self.read(result.to(target.dtype)))
-        if target.shape != result.shape:
-            raise RuntimeError(
-                f"a result of {result.shape} does not fit a tensor of {target.shape}"
-            )
-        self.write(target, self.slot(result.to(target.dtype)).read())
-
-    def _restride(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        tensor = args[0]
-        if name.startswith("resize") and list(args[1]) == list(tensor.shape):
-            return tensor
-        if name not in VIEWS or self.state.owns(self.slot(tensor)):
-            raise Refusal(
-                f"{func.name()} changes a tensor's shape or memory in place; if the module does "
-                "so only on its first call, call it once before compiling"
-            )
-        with self:
-            slot = self.slot(getattr(aten, name)(*args, **kwargs))
-        self._run(func, args, kwargs)
-        self._slots[id(tensor)] = tensor, slot
-        return tensor
 
     def _check_packing(self, func: Any, tensors: list[Tensor]) -> None:
         keeps_rows = (

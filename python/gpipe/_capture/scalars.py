@@ -61,6 +61,8 @@ class Scalars:
         self._stored, self._answers = stored, answers
         self.conditions: Counter[Place] = Counter()
         self.last_condition: Place | None = None
+        self.has_just_answered = False
+        """Whether no op has run since that condition."""
         self.buffers: dict[str, Place] = {}
         """Those whose contents were given away, which therefore must not change."""
 
@@ -80,4 +82,5 @@ class Scalars:
         is_condition = value.dtype == torch.bool and np.prod(value.shape) == 1
         if not is_condition or self.conditions[line] > _MOST_QUESTIONS:
             raise Refusal(DEPENDS_ON_DATA)
+        self.has_just_answered = True
         return np.full(value.shape, self._answers.get(line, False))

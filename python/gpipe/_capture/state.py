@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from gpipe._capture.scalars import contents_of
+from gpipe._capture.slots import Slot
 from gpipe._graph import PLACE, Node, Refusal, Trait, Value, constant, op, ops, refused
 from gpipe._translate.layers import batch_norm_inputs
 from gpipe._weights import tensors_of
 
 if TYPE_CHECKING:
-    from gpipe._capture.recorder import Recorder, Slot
+    from gpipe._capture.recorder import Recorder
 
 
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -44,7 +45,7 @@ class State:
         for name, tensor in self.tensors.items():
             if nn.parameter.is_lazy(tensor):
                 raise Refusal(f"{name!r} has no shape yet; call the module once before compiling")
-            if tensor.numel() > 0:
+            if tensor.numel() > 0 and tensor.layout == torch.strided:
                 self._memory.setdefault(tensor.data_ptr(), []).append(name)
         self._watched: dict[Slot, _Watched] = {}
         self._statistics: list[Value] = []
@@ -54,6 +55,8 @@ class State:
         """For the next batch normalisation, if that averages all batches so far."""
 
     def first_value(self, tensor: Tensor) -> Value:
+        if tensor.is_complex() or tensor.layout != torch.strided:
+            return refused("the module reads a complex or sparse tensor")
         name = self._names.get(id(tensor))
         sharers = self._memory.get(tensor.data_ptr(), []) if tensor.numel() > 0 else []
         if others := [x for x in sharers if x != name and self.tensors[x].requires_grad]:
@@ -65,8 +68,6 @@ class State:
                     "the module reads a tensor that an earlier call computed from its parameters; "
                     "compute it in `forward`, or detach it"
                 )
-            if tensor.is_complex() or tensor.layout != torch.strided:
-                return refused("the module reads a complex or sparse tensor")
             return constant(contents_of(tensor), tensor.dtype)
         # Even a frozen parameter may train, through `unfreeze` or an adapter.
         learns = isinstance(tensor, nn.Parameter) or tensor.requires_grad

@@ -223,6 +223,7 @@ class _Tracer:
         condition, (innermost, _) = self.scalars.last_condition, frames[0]
         is_guard = condition and (
             isinstance(error, AssertionError)
+            or self.scalars.has_just_answered
             or condition.line.startswith(f"{innermost.f_code.co_filename}:")
         )
         return ModuleFailed(

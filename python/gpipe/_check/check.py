@@ -35,12 +35,12 @@ _LAUNCHERS = ("OMPI_", "PMI_", "PMIX_", "SLURM_", "PRTE_")
 
 
 def _projection(output: Tensor, labels: Tensor) -> Tensor:
-    """Stands in for a loss by name, which is no part of the module. No two elements weigh alike."""
-    weights = (
-        torch.arange(output.numel(), dtype=torch.float32).remainder(97).sin().view(output.shape)
-    )
-    # Some models hide classes with minus infinity.
-    return (output.clamp(-1e4, 1e4) * weights).sum() / output.numel() ** 0.5
+    """Stands in for a loss by name, which is no part of the module. Elements weigh unlike."""
+    total = output.clamp(-1e4, 1e4)  # Some models hide classes with minus infinity.
+    for size in reversed(output.shape):
+        weights = np.sin(np.arange(size) * 2.0 + total.ndim) / size**0.5
+        total = (total * torch.tensor(weights, dtype=total.dtype)).sum(-1)
+    return total
 
 
 def _stored_in(nodes: list[Node]) -> set[str]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -20,33 +21,55 @@ from gpipe._weights import tensors_of
 
 _MOST_SAMPLES = 4
 _MOST_POSITIONS = 64
+_FEW_TOKENS = 2, 8
+"""Samples and positions, for a large model of tokens, whose logits are what takes time."""
 _SMALL_MODEL = 2**23
-"""In elements. It has all its layers checked, and a larger one gets as many gradients."""
+"""In elements. It has all its layers and gradients checked."""
+_MOST_GRADIENTS = 2**20
+"""In elements, for a larger one."""
 
 
 def smaller_examples(call: Call, capture: Capture) -> Iterator[Call]:
     """The smallest first, and last the example itself. The module may not take them all."""
 
-    def cut(length: Callable[[str, int, int], int]) -> Call:
+    given = {
+        name: _with_more_samples(x.detach(), capture.axes.get(name), capture.shapes.get(name, ()))
+        for name, x in call.inputs.items()
+    }
+
+    def cut(length: Callable[[str, int], int]) -> Call:
         inputs = {
-            name: _varied(x[tuple(slice(length(name, *each)) for each in enumerate(x.shape))].cpu())
-            for name, x in call.inputs.items()
+            name: _varied(x[tuple(slice(length(name, axis)) for axis in range(x.ndim))].cpu())
+            for name, x in given.items()
         }
         arguments = {name: inputs.get(name, x) for name, x in call.arguments.items()}
         return replace(call, arguments=arguments, labels=inputs[LABELS] if call.loss else None)
 
-    def fewer(name: str, axis: int, size: int) -> int:
-        return min(size, _MOST_SAMPLES) if axis == capture.axes.get(name) else size
+    def at_most(samples: int, positions: int = sys.maxsize) -> Call:
+        return cut(lambda name, axis: samples if axis == capture.axes.get(name) else positions)
 
-    if any(size > _MOST_POSITIONS for x in call.inputs.values() for size in x.shape[1:]):
-        yield cut(lambda name, axis, size: min(fewer(name, axis, size), _MOST_POSITIONS))
-    yield cut(fewer)
-    yield cut(lambda name, axis, size: size)
+    if _is_large(call) and not any(x.is_floating_point() and x.ndim for x in given.values()):
+        yield at_most(*_FEW_TOKENS)
+    if any(size > _MOST_POSITIONS for x in given.values() for size in x.shape[1:]):
+        yield at_most(_MOST_SAMPLES, _MOST_POSITIONS)
+    yield at_most(_MOST_SAMPLES)
+    yield at_most(sys.maxsize)
+
+
+def _is_large(call: Call) -> bool:
+    return sum(x.numel() for x in call.module.parameters()) > _SMALL_MODEL
+
+
+def _with_more_samples(example: Tensor, axis: int | None, shape: Sequence[int]) -> Tensor:
+    """From an example of one, since a batch normalisation needs several that differ."""
+    if axis is None or example.shape[axis] > 1:
+        return example
+    shifts = range(min(shape[axis], _MOST_SAMPLES))
+    return torch.cat([example.roll(n * example.is_floating_point()) for n in shifts], axis)
 
 
 def _varied(example: Tensor) -> Tensor:
     """An example that only gives a shape, such as zeros, would leave norms nothing but rounding."""
-    example = example.detach()
     if not example.is_floating_point():
         return example
     if example.numel() > 1 and example.min() == example.max():
@@ -92,7 +115,7 @@ def without_repeats(call: Call, capture: Capture) -> Iterator[set[str]]:
     """In a large model, layers that compute what an earlier one in their list does are skipped.
     Gives the names of the tensors that only those have."""
     skipped: list[str] = []
-    is_large = sum(x.numel() for x in call.module.parameters()) > _SMALL_MODEL
+    is_large = _is_large(call)
     signatures = _signatures(call, capture) if is_large else {}
     with ExitStack() as stack:
         for path, container in call.module.named_modules() if is_large else []:
@@ -129,10 +152,10 @@ def with_few_gradients(call: Call, read: set[str]) -> Iterator[list[str]]:
     candidates = [
         n for n, x in parameters.items() if x.is_floating_point() and n in read and flags[n]
     ]
-    chosen, total = [], 0
+    chosen, total, most = [], 0, _MOST_GRADIENTS if _is_large(call) else _SMALL_MODEL
     for name in sorted(candidates, key=lambda each: parameters[each].numel()):
         total += parameters[name].numel()
-        if total <= _SMALL_MODEL or not chosen:
+        if total <= most or not chosen:
             chosen.append(name)
     try:
         for name in set(candidates) - set(chosen):

@@ -348,27 +348,3 @@ def rrelu(
     if training:
         raise Untranslatable("draws random slopes")
     return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
-
-
-@decomposition("fake_quantize_per_tensor_affine_cachemask")
-def fake_quantize(x: Tensor, scale: Any, zero: Any, low: int, high: int) -> tuple[Tensor, Tensor]:
-    steps = (x * (1 / scale)).round() + zero
-    passes = (steps >= low) & (steps <= high)
-    return with_slope(((steps.clamp(low, high) - zero) * scale).to(x.dtype), x, passes), passes
-
-
-@decomposition("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
-def fake_quantize_if(
-    x: Tensor, scale: Tensor, zero: Tensor, enabled: Tensor, low: int, high: int
-) -> tuple[Tensor, Tensor]:
-    result, passes = fake_quantize(x, scale.view(()), zero.view(()), low, high)
-    is_off = enabled.view(()) == 0
-    return torch.where(is_off, x, result), passes | is_off
-
-
-@decomposition("fake_quantize_per_channel_affine_cachemask")
-def fake_quantize_channels(
-    x: Tensor, scale: Tensor, zero: Tensor, axis: int, low: int, high: int
-) -> tuple[Tensor, Tensor]:
-    along = [-1 if each == axis % x.ndim else 1 for each in range(x.ndim)]
-    return fake_quantize(x, scale.view(along), zero.view(along), low, high)

@@ -6,11 +6,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpipe._graph import Value, cast, constant, op, ops, reshape
-from gpipe._translate.table import DECOMPOSITIONS, LOWERINGS, decomposition, lowered, lowering
+from gpipe._translate.table import (
+    DECOMPOSITIONS,
+    LOWERINGS,
+    decomposition,
+    lowered,
+    lowering,
+    with_gradient_of,
+)
 
 Dims = int | Sequence[int] | None
 
@@ -98,6 +106,16 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: object = No
 def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     ranks = x.topk(k, dim, largest=False)[1]
     return _picked(x, ranks.narrow(dim, k - 1, 1) if x.ndim else ranks, dim, keepdim)
+
+
+@decomposition("median.default")
+def median_of_all(x: Tensor) -> Tensor:
+    """All that tie share the gradient."""
+    value = median(x.flatten(), 0)[0]
+    if not x.is_floating_point():
+        return value
+    ties = x == value
+    return with_gradient_of(value, x.masked_fill(~ties, 0).sum() / ties.sum())
 
 
 @decomposition("median.dim")
@@ -230,6 +248,12 @@ def distances(x: Tensor, y: Tensor, order: float, mode: object = None) -> Tensor
     # As PyTorch does for many points, without a tensor of all their differences.
     lengths = x.square().sum(-1, True) + y.square().sum(-1).unsqueeze(-2)
     return root((lengths - 2 * x @ y.mT).clamp_min(0))
+
+
+@decomposition("_pdist_forward")
+def pair_distances(x: Tensor, order: float = 2) -> Tensor:
+    first, second = map(torch.tensor, np.triu_indices(len(x), 1))
+    return norm(x[first] - x[second], order, -1)
 
 
 @decomposition("searchsorted.Tensor")

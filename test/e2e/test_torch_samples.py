@@ -1,0 +1,21 @@
+"""A seeded sample of PyTorch's own OpInfo and ModuleInfo samples. The manual says how to run all."""
+
+import random
+
+import pytest
+
+pytestmark = pytest.mark.xdist_group("torch-samples")
+
+
+@pytest.mark.parametrize("prefix", ["nn.functional.", "nn.", ""])
+def test_none_is_wrong(prefix):
+    from gpipe_reference import torch_samples
+
+    def group_of(name):
+        return next(each for each in ["nn.functional.", "nn.", ""] if name.startswith(each))
+
+    names = [name for name in torch_samples.catalogue() if group_of(name) == prefix]
+    chosen = random.Random(0).sample(names, 6)
+    verdicts = [each for name in chosen for each in torch_samples.run(name, most=4)]
+    assert [each for each in verdicts if each.kind == torch_samples.WRONG] == []
+    assert sum(each.kind == torch_samples.RIGHT for each in verdicts) >= len(verdicts) / 2 > 0
