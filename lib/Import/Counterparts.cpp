@@ -24,6 +24,22 @@ bool isSameOp(Operation *x, Operation *y) {
          (isa<FlatIndexOp>(x) || x->getPropertiesAsAttribute() == y->getPropertiesAsAttribute());
 }
 
+bool agreeByPosition(ArrayRef<Number> first, ArrayRef<int64_t> firstShape, ArrayRef<Number> second,
+                     ArrayRef<int64_t> secondShape) {
+  for (auto [index, number] : llvm::enumerate(first)) {
+    int64_t other = 0;
+    for (auto [axis, size] : llvm::enumerate(secondShape)) {
+      int64_t position = index / product(firstShape.drop_front(axis + 1)) % firstShape[axis];
+      other = other < 0 || position >= size ? -1 : other * size + position;
+    }
+    if (other >= 0 &&
+        (number.integer != second[other].integer ||
+         std::bit_cast<uint32_t>(number.real) != std::bit_cast<uint32_t>(second[other].real)))
+      return false;
+  }
+  return true;
+}
+
 class Matcher {
 public:
   Matcher(Counterparts &found, ModelOp probe, ModelOp model, const BatchStrides &strides,
@@ -96,18 +112,19 @@ private:
     const KnownValues::Elements *first = known.of(x), *second = first ? known.of(y) : nullptr;
     if (!second || rankOf(x) != rankOf(y))
       return false;
-    for (auto [index, number] : llvm::enumerate(*first)) {
-      int64_t other = 0;
-      for (auto [axis, size] : llvm::enumerate(shapeOf(y))) {
-        int64_t position = index / innerSize(x, axis) % shapeOf(x)[axis];
-        other = other < 0 || position >= size ? -1 : other * size + position;
-      }
-      if (other >= 0 &&
-          (number.integer != (*second)[other].integer ||
-           std::bit_cast<uint32_t>(number.real) != std::bit_cast<uint32_t>((*second)[other].real)))
-        return false;
-    }
-    return true;
+    return agreeByPosition(*first, shapeOf(x), *second, shapeOf(y)) ||
+           agreeAsRepeats(*first, *second);
+  }
+
+  /// For a constant that was repeated for each sample, and then reshaped around the batch.
+  bool agreeAsRepeats(ArrayRef<Number> first, ArrayRef<Number> second) const {
+    int64_t each = std::ssize(first) / probeSize;
+    if (each * probeSize != std::ssize(first) || each * modelSize != std::ssize(second))
+      return false;
+    return llvm::any_of(llvm::seq_inclusive<int64_t>(1, each), [&](int64_t inner) {
+      return each % inner == 0 && agreeByPosition(first, {each / inner, probeSize, inner}, second,
+                                                  {each / inner, modelSize, inner});
+    });
   }
 
   bool matchFactor(OpOperand &probed, OpOperand &own) {

@@ -30,13 +30,14 @@ class DataFile:
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self._path, self._file = path, file
-        self._places: dict[tuple[str, torch.dtype], dict[str, str]] = {}
+        self._places: dict[tuple[str, torch.dtype, torch.Size], dict[str, str]] = {}
 
     def store(self, name: str, tensor: Tensor, is_shared: bool) -> onnx.TensorProto:
         if tensor.dtype not in ONNX_TYPES:
             raise Refusal(f"the module's tensor {name!r} holds {tensor.dtype}")
         proto = onnx.TensorProto(name=name, dims=tensor.shape, data_type=ONNX_TYPES[tensor.dtype])
-        place = self._places.get((name, tensor.dtype)) if is_shared else None
+        key = name, tensor.dtype, tensor.shape
+        place = self._places.get(key) if is_shared else None
         if place is None:
             contents = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
             if contents.size < _PAGE:
@@ -50,7 +51,7 @@ class DataFile:
                 "offset": str(offset),
                 "length": str(contents.size),
             }
-            self._places[name, tensor.dtype] = place
+            self._places[key] = place
         proto.data_location = proto.EXTERNAL
         proto.external_data.extend(_entries(place))
         return proto

@@ -90,6 +90,11 @@ IDIOMS = {
     "a surrogate gradient": lambda: Net(
         lambda net, h: Spike.apply(h, net.threshold), threshold=nn.Parameter(torch.randn(WIDTH) / 4)
     ),
+    "vmap": lambda: Net(lambda net, h: torch.vmap(lambda row: row * row.detach().sum())(h)),
+    "a learnt scale": lambda: Net(
+        lambda net, h: torch._fake_quantize_learnable_per_tensor_affine(h, *net.levels, -8, 7, 0.1),
+        levels=nn.ParameterList([torch.tensor([0.1]), torch.tensor([0.8])]),
+    ),
     "a hook": lambda: Net(hooked),
     "fake quantisation": lambda: Net(fake_quantized),
     "checkpoints": lambda: Net(checkpointed, inner=nn.Linear(WIDTH, WIDTH)),
@@ -141,9 +146,10 @@ def test_quantisation_aware_training(by_channel):
     check_module(make)
 
 
-def test_an_embedding_s_padding_row_gets_no_gradient():
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_an_embedding_s_padding_row_gets_no_gradient(kind):
     def make():
-        table = nn.Embedding(5, WIDTH, padding_idx=2)
+        table = kind(5, WIDTH, padding_idx=2)
         nn.init.normal_(table.weight)
         return nn.Sequential(table, nn.Linear(WIDTH, WIDTH))
 

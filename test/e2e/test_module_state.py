@@ -69,6 +69,28 @@ def test_inference_and_evaluation_take_the_branch_of_eval():
     assert model.evaluate(x, y).loss == pytest.approx(expected, rel=1e-5)
 
 
+class Merges(nn.Linear):
+    """As loralib's layers do, it has `eval()` add its adapter to its frozen weight."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.adapter, self.is_merged = nn.Parameter(torch.randn(WIDTH, WIDTH)), False
+        self.weight.requires_grad_(False)
+
+    def train(self, mode=True):
+        if self.is_merged == mode:
+            self.weight.data += (-1 if mode else 1) * self.adapter.data
+        self.is_merged, self.gain = not mode, 1 if mode else 0.5
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.gain * (super().forward(x) + (0 if self.is_merged else x @ self.adapter.T))
+
+
+def test_a_module_s_own_eval_is_heeded_and_undone():
+    check_module(lambda: Merges().train(), micro_batches=2)
+
+
 def test_an_example_of_one_sample_suits_a_batch_normalisation():
     module, x, y = seeded(STATEFUL["batch norm"]), rows(), rows()
     with gpipe.compile(module, x[:1], loss="mse", batch=len(x), **PLAN) as model:

@@ -36,6 +36,16 @@ def test_the_size_is_the_whole_batch_s(plan, tmp_path):
     assert_close(Program(tmp_path / "program").infer(g.save(tmp_path)[1]), g.expected())
 
 
+def test_a_table_that_is_repeated_for_each_sample_does_not_depend_on_their_number(tmp_path):
+    def add_table(g, x):
+        shape = g.op("Concat", [3], g.op("Shape", x), axis=0)
+        table = g.op("Reshape", g.op("Expand", g.normal(3, 1, 4), shape), [-1, 4])
+        keys = g.op("Reshape", g.op("MatMul", table, g.weight(g.normal(4, 4))), shape)
+        return g.op("ReduceSum", g.op("Mul", keys, x), [0], keepdims=0)
+
+    check_gradients(model_with(add_table), tmp_path, batch=SAMPLES, micro_batches=2)
+
+
 def next_sample(g, x):
     return g.op("Gather", x, g.op("Mod", g.op("Add", positions(g, x), 1), size_of(g, x)))
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._ops import HigherOrderOperator
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import rnn
@@ -60,6 +62,18 @@ def _instance_norm(
     return scale_and_shift(normalized, weight, bias)
 
 
+def _embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    """PyTorch makes one list of all samples' bags, which hides the batch too."""
+    is_plain = not options["max_norm"] and not options["scale_grad_by_freq"]
+    if input.ndim != 2 or options["mode"] == "max" or not is_plain or input.numel() == 0:
+        return functional.embedding_bag(input, weight, **options)
+    padding, scales = options["padding_idx"], options["per_sample_weights"]
+    counts = (input != (-1 if padding is None else padding % len(weight))).unsqueeze(2)
+    rows = functional.embedding(input, weight) * (1 if scales is None else scales.unsqueeze(2))
+    sums = rows.masked_fill(~counts, 0).sum(1)
+    return sums / counts.sum(1).clamp_min(1) if options["mode"] == "mean" else sums
+
+
 class Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -79,12 +93,14 @@ class Functions(TorchFunctionMode):
             Tensor.detach_: self._detach,
             Tensor.cuda: lambda tensor, *_, **__: tensor,
             functional.instance_norm: _instance_norm,
+            functional.embedding_bag: _embedding_bag,
             torch._pack_padded_sequence: self.recurrences.pack,
             torch._pad_packed_sequence: self._pad_packed,
         }
 
     def _substitute(self, argument: Any) -> Any:
-        if isinstance(argument, Tensor):
+        # Those that `vmap` wraps reach the recorder unwrapped.
+        if isinstance(argument, Tensor) and not is_functorch_wrapped_tensor(argument):
             return self.recorder.stand_in(argument)
         if isinstance(argument, _Numbers):
             return argument.tensor
@@ -99,6 +115,9 @@ class Functions(TorchFunctionMode):
         if handler := self._handlers.get(func):
             with self.recorder.places.here():
                 return handler(*args, **kwargs)
+        if isinstance(func, HigherOrderOperator):
+            cause = f"torch's {func.name()} has no translation; compute with tensors, as with torch.where"
+            raise Refusal(cause, self.recorder.places.current())
         if func in recurrent.LAYERS:
             with self.recorder.places.here():
                 return self.recurrences.run(func, *args)

@@ -87,6 +87,11 @@ class State:
     def has_changed(self, slot: Slot) -> bool:
         return slot in self._watched and slot.read() is not self._watched[slot].unchanged
 
+    def keep_changes(self) -> None:
+        """Those so far are no part of a call."""
+        for each in self._watched.values():
+            each.start = each.unchanged = each.slot.read()
+
     def forget_changes(self) -> None:
         self._statistics.clear()
         for each in self._watched.values():

@@ -96,11 +96,13 @@ def differences(first: Trace, second: Trace) -> Iterator[tuple[Node, Node]]:
 
 @contextmanager
 def in_mode(call: Call, trains: bool) -> Iterator[None]:
-    """Not through `eval()`, which some modules take as the time to change their weights."""
+    """A module's own `eval()` may change its attributes and tensors, which the caller must undo."""
     flags = [(module, module.training) for module in call.modules()]
     try:
-        for module, was_training in flags:
-            module.training = was_training and trains
+        if not trains and any(was_training for _, was_training in flags):
+            for root in (call.module, call.loss):
+                if isinstance(root, nn.Module):
+                    root.eval()
         yield
     finally:
         for module, was_training in flags:
@@ -136,14 +138,18 @@ class _Tracer:
 
     def run(self, after_another: bool) -> Trace:
         self.places.start()
+        at_first = self.attributes
         try:
             with (
                 _as_exporting(),
-                in_mode(self.call, self.setting.trains),
                 capturing_functions(self.recorder),
                 self.recorder.recording(),
                 self.functions,
+                in_mode(self.call, self.setting.trains),
             ):
+                if not self.setting.trains:
+                    self.state.keep_changes()
+                    self.attributes = Attributes(self.call.modules())
                 if after_another:
                     self._call(prefix="the last call's ")
                     self.state.forget_changes()
@@ -153,7 +159,7 @@ class _Tracer:
         except Exception as error:
             raise self._failure(error) from error
         finally:
-            self.attributes.restore()
+            at_first.restore()
 
     def _call(self, prefix: str = "") -> tuple[dict[str, Tensor], Tensor | None, set[str]]:
         inputs = {}

@@ -34,6 +34,10 @@ _NOISES = (1e-6, -3e-6, 1e-5)
 _LAUNCHERS = ("OMPI_", "PMI_", "PMIX_", "SLURM_", "PRTE_")
 
 
+class _NoAnswer(Exception):
+    """PyTorch itself fails."""
+
+
 def _projection(output: Tensor, labels: Tensor) -> Tensor:
     """Stands in for a loss by name, which is no part of the module. Elements weigh unlike."""
     total = output.clamp(-1e4, 1e4)  # Some models hide classes with minus infinity.
@@ -178,11 +182,7 @@ def _compare(
         except Refusal:
             raise
         except Exception as error:
-            warnings.warn(
-                f"PyTorch fails on the example, so the compiled module is not checked against it: {error}",
-                stacklevel=2,
-            )
-            return
+            raise _NoAnswer(error) from error
         try:
             arrays = compiled.result()
         except CompileError:
@@ -223,18 +223,30 @@ def check(call: Call, whole: Capture, loss: str | None, data: DataFile, folder: 
         labels = call.inputs.get(LABELS, torch.zeros(()))
         call = replace(call, loss=_projection, labels=labels)
     examples = list(reduced.smaller_examples(call, whole))
-    # With as few layers, samples and positions as the module takes.
-    for skips_repeats, small in itertools.product([True, False], examples):
+    # With as few words, layers, samples and positions as the module takes.
+    attempts = [(True, True, examples[0]), *itertools.product([False], [True, False], examples)]
+    for attempt in attempts:
+        cuts_words, skips_repeats, small = attempt
         with ExitStack() as stack:
             read = _read_by(whole)
             if skips_repeats:
                 read -= stack.enter_context(reduced.without_repeats(small, whole))
+            if cuts_words:
+                small = stack.enter_context(reduced.with_few_words(small))
             try:
                 stack.enter_context(reduced.on_the_host(small, read))
                 learning = stack.enter_context(reduced.with_few_gradients(small, read))
                 capture = capture_for_check(small, trains)
             except Refusal:
-                if not skips_repeats and small is examples[-1]:
+                if attempt is attempts[-1]:
                     raise
                 continue
-            return _compare(small, capture, loss, learning, data, folder)
+            try:
+                return _compare(small, capture, loss, learning, data, folder)
+            except _NoAnswer as error:
+                if not cuts_words:
+                    return warnings.warn(
+                        "PyTorch fails on the example, so the compiled module is not checked "
+                        f"against it: {error}",
+                        stacklevel=2,
+                    )

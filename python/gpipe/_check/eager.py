@@ -34,6 +34,19 @@ class _KeepingAll(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+class _NotingWrites(TorchDispatchMode):
+    """Has `stack` undo what ops write in place."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        super().__init__()
+        self._stack = stack
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func._schema.is_mutable and isinstance(args[0], Tensor):
+            self._stack.callback(args[0].data.copy_, args[0].detach().clone())
+        return func(*args, **(kwargs or {}))
+
+
 def _shaken(x: Tensor, noise: float) -> Tensor:
     """Equal numbers stay equal and zeros stay zeros, so the same elements tie."""
     return (
@@ -49,6 +62,7 @@ def _leaving_alone(
 ) -> Iterator[None]:
     tensors = stored_tensors(call.module).items()
     saved, attributes = [(name, x, x.data) for name, x in tensors], Attributes(call.modules())
+    learning = [x for _, x in tensors if x.is_leaf and x.requires_grad]
     try:
         for name, tensor, data in saved:
             if name in updated or not isinstance(tensor, nn.Parameter):
@@ -61,16 +75,19 @@ def _leaving_alone(
                 torch.compiler.set_stance("force_eager"),
                 torch.inference_mode(False),
                 torch.enable_grad(),
-                in_mode(call, trains),
                 warnings.catch_warnings(action="ignore"),
-                _KeepingAll(),
             ):
                 stack.enter_context(context)
-            yield
+            with _NotingWrites(stack):  # Adapters, for one, merge themselves in `eval()`.
+                stack.enter_context(in_mode(call, trains))
+            with _KeepingAll():
+                yield
     finally:
         attributes.restore()
         for _, tensor, data in saved:
             tensor.data = data
+        for tensor in learning:
+            tensor.requires_grad_()
 
 
 @contextmanager

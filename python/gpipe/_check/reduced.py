@@ -21,8 +21,9 @@ from gpipe._weights import tensors_of
 
 _MOST_SAMPLES = 4
 _MOST_POSITIONS = 64
+_MOST_WORDS = 1000
 _FEW_TOKENS = 2, 8
-"""Samples and positions, for a large model of tokens, whose logits are what takes time."""
+"""Samples and positions, for a large model of tokens."""
 _SMALL_MODEL = 2**23
 """In elements. It has all its layers and gradients checked."""
 _MOST_GRADIENTS = 2**20
@@ -42,8 +43,7 @@ def smaller_examples(call: Call, capture: Capture) -> Iterator[Call]:
             name: _varied(x[tuple(slice(length(name, axis)) for axis in range(x.ndim))].cpu())
             for name, x in given.items()
         }
-        arguments = {name: inputs.get(name, x) for name, x in call.arguments.items()}
-        return replace(call, arguments=arguments, labels=inputs[LABELS] if call.loss else None)
+        return _with_inputs(call, inputs)
 
     def at_most(samples: int, positions: int = sys.maxsize) -> Call:
         return cut(lambda name, axis: samples if axis == capture.axes.get(name) else positions)
@@ -54,6 +54,11 @@ def smaller_examples(call: Call, capture: Capture) -> Iterator[Call]:
         yield at_most(_MOST_SAMPLES, _MOST_POSITIONS)
     yield at_most(_MOST_SAMPLES)
     yield at_most(sys.maxsize)
+
+
+def _with_inputs(call: Call, inputs: dict[str, Tensor]) -> Call:
+    arguments = {name: inputs.get(name, x) for name, x in call.arguments.items()}
+    return replace(call, arguments=arguments, labels=inputs[LABELS] if call.loss else None)
 
 
 def _is_large(call: Call) -> bool:
@@ -133,6 +138,25 @@ def without_repeats(call: Call, capture: Capture) -> Iterator[set[str]]:
         tensors, prefixes = tensors_of(call.module), tuple(skipped)
         in_use = {id(x) for name, x in tensors.items() if not name.startswith(prefixes)}
         yield {name for name, x in tensors.items() if id(x) not in in_use}
+
+
+@contextmanager
+def with_few_words(call: Call) -> Iterator[Call]:
+    """In a large model, each axis as long as a large embedding is cut. Gives a call to suit."""
+    tables = [x.num_embeddings for x in call.modules() if isinstance(x, nn.Embedding)]
+    lengths = {length for length in tables if length > 4 * _MOST_WORDS and _is_large(call)}
+    saved = [(x, x.data) for x in stored_tensors(call.module).values() if lengths & {*x.shape}]
+    inputs = {
+        name: x.fmod(_MOST_WORDS) if saved and x.dtype in (torch.int32, torch.int64) else x
+        for name, x in call.inputs.items()
+    }
+    try:
+        for tensor, data in saved:
+            tensor.data = data[tuple(slice(_MOST_WORDS if n in lengths else n) for n in data.shape)]
+        yield _with_inputs(call, inputs)
+    finally:
+        for tensor, data in saved:
+            tensor.data = data
 
 
 def _keeps_width(layer: nn.Module) -> bool:

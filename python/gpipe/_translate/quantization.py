@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gpipe._translate.table import decomposition, with_slope
+from gpipe._translate.table import decomposition, with_gradient_of, with_slope
 
 _LEAST_SCALE = 6.1e-5
 """PyTorch's observers keep a scale above it, so that float16 can hold it."""
@@ -33,6 +33,17 @@ def fake_quantize_channels(
 ) -> tuple[Tensor, Tensor]:
     along = [-1 if each == axis % x.ndim else 1 for each in range(x.ndim)]
     return fake_quantize(x, scale.view(along), zero.view(along), low, high)
+
+
+@decomposition("_fake_quantize_learnable_per_tensor_affine")
+def fake_quantize_learnably(
+    x: Tensor, scale: Tensor, zero: Tensor, low: int, high: int, rate: float = 1
+) -> Tensor:
+    """The scale and the zero point get gradients too, times `rate`, as in LSQ."""
+    step, level = scale.detach(), zero.detach().round().clamp(low, high)
+    result, passes = fake_quantize(x, step, level, low, high)
+    by_scale = ((result - x * passes) / step).detach()
+    return with_gradient_of(result, result + rate * (scale * by_scale - zero * step * ~passes))
 
 
 def _scale_and_zero(
