@@ -10,6 +10,7 @@ alone. The expected values come from eager PyTorch here, and not from the check 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 import functools
 import itertools
@@ -17,7 +18,7 @@ import math
 import multiprocessing
 import sys
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -129,12 +130,14 @@ def catalogue() -> dict[str, Callable[[], Iterator[Sample]]]:
     return operators | {info.name: functools.partial(_module_samples, info) for info in module_db}
 
 
-def _run_eagerly(samples: Sequence[Sample]) -> dict[str, Tensor]:
+def _run_eagerly(samples: Sequence[Sample], in_float64: bool = False) -> dict[str, Tensor]:
     """The outputs in `eval()` mode, and then the gradients and buffers of a step."""
-    module = copy.deepcopy(Together(samples))
-    results = copy.deepcopy(module).eval()(torch.ones(()))
+    module, one = copy.deepcopy(Together(samples)), torch.ones(())
+    if in_float64:
+        module, one = module.double(), one.double()
+    results = copy.deepcopy(module).eval()(one)
     del results["loss"]
-    module(torch.ones(()))["loss"].sum().backward()
+    module(one)["loss"].sum().backward()
     for name, parameter in module.named_parameters():
         results[name] = (
             torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
@@ -190,6 +193,10 @@ def _judge(samples: Sequence[Sample], steps: bool, compares: bool = True) -> Ite
             yield from _judge(half, steps, compares)
         return
     faults = dict(_differences(got, _run_eagerly(samples))) if compares else {}
+    if faults:  # Where terms cancel, PyTorch's own float32 result may be only its rounding.
+        with contextlib.suppress(RuntimeError):
+            still = dict(_differences(got, _run_eagerly(samples, in_float64=True)))
+            faults = {number: fault for number, fault in faults.items() if number in still}
     for number, sample in enumerate(samples):
         yield Verdict(sample.label, WRONG if number in faults else RIGHT, faults.get(number, ""))
 
@@ -235,28 +242,23 @@ def _run_on_one_thread(name: str) -> list[Verdict]:
     return run(name)
 
 
+def group_of(name: str) -> str:
+    if name.startswith("nn.functional."):
+        return "nn.functional"
+    return "torch.nn" if name.startswith(("nn.", "ao.")) else "other ops"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("globs", nargs="*", default=["*"], help="the names of ops and modules")
     parser.add_argument("--refusals", action="store_true", help="list those too")
     arguments = parser.parse_args()
     names = [name for name in catalogue() if any(fnmatchcase(name, x) for x in arguments.globs)]
-    counts: dict[str, Counter[str]] = {
-        "nn.functional": Counter(),
-        "torch.nn": Counter(),
-        "other ops": Counter(),
-    }
+    counts = defaultdict[str, Counter[str]](Counter)
     # A process never unloads a model's library, so each takes only a few ops.
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=20) as pool:
         for name, verdicts in zip(names, pool.imap(_run_on_one_thread, names), strict=True):
-            group = (
-                "nn.functional"
-                if "nn.functional" in name
-                else "torch.nn"
-                if name[:3] in ("nn.", "ao.")
-                else "other ops"
-            )
-            counts[group].update(verdict.kind for verdict in verdicts)
+            counts[group_of(name)].update(verdict.kind for verdict in verdicts)
             for each in verdicts:
                 if each.kind == WRONG or (each.kind == REFUSED and arguments.refusals):
                     print(f"{each.label}: {each.kind}: {each.detail}", flush=True)

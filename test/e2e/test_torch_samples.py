@@ -7,14 +7,11 @@ import pytest
 pytestmark = pytest.mark.xdist_group("torch-samples")
 
 
-@pytest.mark.parametrize("prefix", ["nn.functional.", "nn.", ""])
-def test_none_is_wrong(prefix):
+@pytest.mark.parametrize("group", ["nn.functional", "torch.nn", "other ops"])
+def test_none_is_wrong(group):
     from gpipe_reference import torch_samples
 
-    def group_of(name):
-        return next(each for each in ["nn.functional.", "nn.", ""] if name.startswith(each))
-
-    names = [name for name in torch_samples.catalogue() if group_of(name) == prefix]
+    names = [name for name in torch_samples.catalogue() if torch_samples.group_of(name) == group]
     chosen = random.Random(0).sample(names, 6)
     verdicts = [each for name in chosen for each in torch_samples.run(name, most=4)]
     assert [each for each in verdicts if each.kind == torch_samples.WRONG] == []
