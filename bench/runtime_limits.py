@@ -57,7 +57,7 @@ def measure(case: Path, folder: Path, options: dict[str, object]) -> None:
     )
     cells = memory_cells(program, "train", data=data, steps=1, checkpoint=saved)
     cells += memory_cells(program, "infer", data=data, weights=saved, output=folder / "out.npz")
-    for saving in ({}, {"checkpoint": saved}):
+    for saving in ({}, {"checkpoint": saved, "overwrite": True}):
         worst = max(seconds_to_stop(program, delay, data=data, **saving) for delay in (0.1, 0.5))
         cells.append(f"{worst:.2f}")
     print("|", " | ".join([case.name, *cells]), "|", flush=True)

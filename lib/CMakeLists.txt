@@ -17,7 +17,7 @@ gpipe_mlir_library(gpipe_import
   Import/LossGraph.cpp Import/Export.cpp Import/TunedWeights.cpp
   Import/BatchImporter.cpp Import/BatchStrides.cpp Import/Counterparts.cpp Import/SampleOffsets.cpp
   Import/SplitLoss.cpp Import/WholeBatch.cpp Import/BufferUpdates.cpp Import/DeclaredTypes.cpp
-  Import/FxRecords.cpp Import/GpipeDomain.cpp Import/MergedWeights.cpp
+  Import/FxRecords.cpp Import/GpipeDomain.cpp Import/MergedWeights.cpp Import/ModelWriter.cpp
   LINK gpipe_nn gpipe_formats)
 target_link_libraries(gpipe_import PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
 
@@ -50,7 +50,7 @@ gpipe_mlir_library(gpipe_passes
   Codegen/Host/Buffers.cpp Schedule/OrderCollectives.cpp
   Memory/Recompute.cpp Plan/ModulePlanner.cpp Plan/Pins.cpp Plan/PlanPass.cpp Plan/ProgramGraph.cpp
   Plan/Record.cpp
-  Transforms/AttachLoss.cpp Transforms/Bounds.cpp Transforms/Decompose.cpp
+  Transforms/AttachLoss.cpp Transforms/BoundIndices.cpp Transforms/Bounds.cpp Transforms/Decompose.cpp
   Transforms/FoldScales.cpp Transforms/FormEpilogues.cpp Transforms/Losses.cpp
   Transforms/Precision.cpp Transforms/Probabilities.cpp
   Transforms/AddAdapters.cpp Transforms/MultiplyPatches.cpp Transforms/Recognize.cpp

@@ -68,6 +68,7 @@ void buildLoweringPipeline(OpPassManager &passes, const PipelineOptions &options
   }
   models.addPass(createDecomposePass());
   models.addPass(createCSEPass());
+  models.addPass(createBoundIndicesPass());
   models.addPass(createLegalizeViewsPass());
   models.addPass(createPrecisionPass(options.precision));
   passes.addPass(createFusePass());
@@ -83,7 +84,7 @@ void buildPlannedPipeline(OpPassManager &passes, const PipelineOptions &options)
   planned.addPass(createReplicatePass());
   planned.addPass(createSchedulePass(options.schedule));
   planned.addPass(createOrderTransfersPass());
-  planned.addPass(createAllocatePass(options.allocate));
+  planned.addPass(createAllocatePass());
   if (options.verifies)
     planned.addPass(createVerifyPass());
 }
@@ -118,8 +119,7 @@ void registerPasses() {
                                         .reduceInBf16 = flags.reduceInBf16},
                                .schedule = {flags.schedule, flags.batch},
                                .precision = {flags.precision},
-                               .allocate = {flags.offloadOptimizer},
-                               .forCuda = flags.cuda});
+                               .forCuda = flags.cuda || flags.device == "gpu"});
       });
 }
 

@@ -15,11 +15,12 @@ find_package(Threads REQUIRED)
 find_package(ZLIB QUIET)
 
 add_library(gpipe_formats STATIC
-  formats/Array.cpp formats/Checkpoint.cpp formats/CheckpointWriter.cpp formats/Checksum.cpp
-  formats/Error.cpp formats/Files.cpp formats/FortranOrder.cpp formats/Manifest.cpp formats/Npy.cpp
+  formats/Adapters.cpp formats/Array.cpp formats/Checkpoint.cpp formats/CheckpointWriter.cpp
+  formats/Checksum.cpp formats/Cleanup.cpp formats/ControlGroups.cpp formats/Error.cpp
+  formats/Files.cpp formats/FortranOrder.cpp formats/Manifest.cpp formats/Mapping.cpp formats/Npy.cpp
   formats/Safetensors.cpp formats/Scratch.cpp formats/Shards.cpp formats/Zip.cpp)
 target_include_directories(gpipe_formats PUBLIC . include)
-target_link_libraries(gpipe_formats PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(gpipe_formats PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
 if(ZLIB_FOUND)
   target_link_libraries(gpipe_formats PRIVATE ZLIB::ZLIB)
   set_source_files_properties(formats/Checksum.cpp formats/Zip.cpp PROPERTIES

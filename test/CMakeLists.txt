@@ -9,7 +9,8 @@ endfunction()
 
 add_executable(solver_tests unit/PackingTest.cpp unit/PartitionTest.cpp unit/ScheduleTest.cpp)
 target_sources(solver_tests PRIVATE
-  unit/CpuCostTest.cpp unit/ScheduleCsvTest.cpp unit/TransfersTest.cpp unit/VerifierTest.cpp)
+  unit/CpuCostTest.cpp unit/PlannerTest.cpp unit/ScheduleCsvTest.cpp
+  unit/TransfersTest.cpp unit/VerifierTest.cpp)
 target_link_libraries(solver_tests PRIVATE gpipe_solvers GTest::gtest_main)
 set(unit_tests solver_tests)
 

@@ -168,6 +168,7 @@ int runModelTool(const ModelTool &tool, int argc, char **argv) {
   addLoraFlags(app, options.lora);
 
   return runCommandLine(app, argc, argv, [&] {
+    cleanUpOnSignals();
     if (costGraph.empty()) {
       if (app.count("model") == 0)
         throw CLI::RequiredError("model");

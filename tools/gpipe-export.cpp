@@ -13,6 +13,7 @@ int main(int argc, char **argv) {
   app.add_flag("--for-inference", options.forInference,
                "Turns dropout off, and has batch normalisation use its running statistics");
   return gpipe::runCommandLine(app, argc, argv, [&] {
+    gpipe::cleanUpOnSignals();
     gpipe::OnnxFile file(model);
     gpipe::Checkpoint weights = gpipe::readWeights(checkpoint);
     // A lone file may come from elsewhere, and hold more than the model needs.

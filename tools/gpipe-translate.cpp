@@ -26,9 +26,9 @@ int main(int argc, char **argv) {
         flag, [&options, chosen = translation] { options.translation = chosen; }, summary);
 
   app.option_defaults()->group("Importing");
-  app.add_option("--micro-batch-size", options.microBatchSize, "The size of a symbolic batch")
-      ->check(gpipe::upTo(1 << 24))
-      ->capture_default_str();
+  app.add_option("--micro-batch-size", options.microBatchSize,
+                 "Samples (default: the model's fixed batch, or 1)")
+      ->check(gpipe::upTo(1 << 24));
   app.add_option("--dim", options.dimensions, "Binds a symbolic dimension; repeatable")
       ->type_name("NAME=N")
       ->allow_extra_args(false);
@@ -37,5 +37,8 @@ int main(int argc, char **argv) {
   app.add_flag("--mlir-print-debuginfo", options.printLocations,
                "Print each op's ONNX node, as its location");
 
-  return gpipe::runCommandLine(app, argc, argv, [&] { gpipe::translate(options); });
+  return gpipe::runCommandLine(app, argc, argv, [&] {
+    gpipe::cleanUpOnSignals();
+    gpipe::translate(options);
+  });
 }

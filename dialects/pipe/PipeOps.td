@@ -122,6 +122,7 @@ def Pipe_ProgramOp : Pipe_Op<"program", [IsolatedFromAbove, NoRegionArguments, N
     | `replicas` | Copies of the pipeline, which all run these ranks. Without it, there is one |
     | `replicas_adjacent` | Devices are numbered stage by stage, instead of replica by replica |
     | `shards_optimizer`, `reduces_in_bf16` | How replicas combine their gradients |
+    | `offloads_optimizer` | The optimizer's state is in host memory |
     | `collective_us` | By rank: what that adds to a step, beyond what the backward pass hides |
     | `links` | Source, target, latency and bytes a microsecond, for each pair of ranks in use |
     | `placement` | The rank of each chunk, in forward order. Without it, each rank has one |
@@ -144,6 +145,7 @@ def Pipe_ProgramOp : Pipe_Op<"program", [IsolatedFromAbove, NoRegionArguments, N
                        OptionalAttr<StrArrayAttr>:$reasons, OptionalAttr<DictArrayAttr>:$candidates,
                        OptionalAttr<Pipe_Count>:$replicas, UnitAttr:$replicas_adjacent,
                        UnitAttr:$shards_optimizer, UnitAttr:$reduces_in_bf16,
+                       UnitAttr:$offloads_optimizer,
                        OptionalAttr<DenseF64ArrayAttr>:$collective_us);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "int64_t":$microBatchSize), [{

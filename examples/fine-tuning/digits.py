@@ -84,7 +84,16 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     export(make_network(), model)
     flags = ["--loss", "cross-entropy", "--optimizer", "adamw", "--stages", 2, "--batch", BATCH]
     run(TOOLS / "gpipe-compile", model, *flags, "-o", program)
-    flags = ["--epochs", options.epochs, "--no-shuffle", "--lr", RATE, "--checkpoint", checkpoint]
+    flags = [
+        "--epochs",
+        options.epochs,
+        "--no-shuffle",
+        "--lr",
+        RATE,
+        "--checkpoint",
+        checkpoint,
+        "--overwrite",
+    ]
     run(program, "train", "--data", train_file, *flags)
     run(program, "infer", "--data", test_file, "--weights", checkpoint, "--output", answers)
     run(TOOLS / "gpipe-export", model, checkpoint, "--for-inference", "-o", tuned)

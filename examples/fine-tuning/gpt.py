@@ -174,7 +174,8 @@ def fine_tune(options: argparse.Namespace) -> Results:
         return float(json.loads(printed)["loss"])
 
     losses = {"before tuning": evaluate()}
-    flags = ["--epochs", 1, "--no-shuffle", "--lr", rate, "--checkpoint", checkpoint, "--log", log]
+    flags = ["--epochs", 1, "--no-shuffle", "--lr", rate, "--log", log]
+    flags += ["--checkpoint", checkpoint, "--overwrite"]
     run(program, "train", "--data", train_file, *flags)
     losses["gpipe"] = evaluate("--weights", checkpoint)
     run(TOOLS / "gpipe-export", model, checkpoint, "-o", tuned)

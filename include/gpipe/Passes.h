@@ -21,7 +21,6 @@ struct PipelineOptions {
   PlanPassOptions plan;
   SchedulePassOptions schedule;
   PrecisionPassOptions precision;
-  AllocatePassOptions allocate;
   /// Whether to use what only the CUDA runtime has, epilogues and bundles, and cuDNN for all
   /// convolutions.
   bool forCuda = false;

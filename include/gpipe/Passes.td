@@ -50,6 +50,14 @@ def AttachLossPass : Pass<"nn-attach-loss", "mlir::ModuleOp"> {
            "cross-entropy, causal-lm, mse, bce or output:NAME">];
 }
 
+def BoundIndicesPass : Pass<"nn-bound-indices", "nn::ModelOp"> {
+  let summary = "Notes on each input of indices, such as tokens, the size of its table";
+  let description = [{
+    The runtime then finds one that is out of range before the first step, and names its sample. An
+    input counts only if all its elements reach a lookup unchanged, so no valid data is refused.
+  }];
+}
+
 def FoldScalesPass : Pass<"nn-fold-scales", "nn::ModelOp"> {
   let summary = "Moves a trained scale for each channel into the weights of the product before it";
   let description = [{
@@ -76,6 +84,8 @@ def RecognizeAttentionPass : Pass<"nn-recognize-attention", "nn::ModelOp"> {
     A `select` of -1e9 or less counts as a mask. That changes only the gradient of a row that is
     wholly masked by a finite value, which becomes that of an added mask.
   }];
+  let options = [Option<"printScans", "print-scans", "bool", "false",
+                        "Remark on each mask that is scanned to see whether it is causal">];
 }
 
 def AutodiffPass : Pass<"nn-autodiff", "nn::ModelOp"> {
@@ -181,7 +191,9 @@ def PlanPass : Pass<"pipe-plan", "mlir::ModuleOp"> {
     Option<"replicas", "replicas", "int", "1", "Copies of the pipeline">,
     Option<"shardOptimizer", "shard-optimizer", "bool", "false",
            "Each replica holds a share of the optimizer state">,
-    Option<"reduceInBf16", "reduce-in-bf16", "bool", "false", "Gradients travel in bf16">
+    Option<"reduceInBf16", "reduce-in-bf16", "bool", "false", "Gradients travel in bf16">,
+    Option<"printEstimates", "print-estimates", "bool", "false",
+           "Remark on what the planner expects the later passes to build">
   ];
 }
 
@@ -267,8 +279,6 @@ def AllocatePass : Pass<"pipe-allocate", "pipe::ProgramOp"> {
     lives from the first of those actions to the last. Within a stage's own scratch frame, a
     buffer lives until its last reader.
   }];
-  let options = [Option<"offloadOptimizer", "offload-optimizer", "bool", "false",
-                        "Keep optimizer state in host memory">];
 }
 
 def VerifyPass : Pass<"pipe-verify", "pipe::ProgramOp"> {
@@ -277,7 +287,8 @@ def VerifyPass : Pass<"pipe-verify", "pipe::ProgramOp"> {
     It changes nothing. Every rank's list must finish with unbuffered sends and one communication
     stream a rank, each run must happen once and have its inputs, messages must pair up in order,
     type and size, and no byte of an arena may be reused while it is live. With replicas, each sum
-    must be reduced once, after its last term and before it is read.
+    must be reduced once, after its last term and before it is read. No rank may exceed its
+    `memory_bytes`.
   }];
 }
 

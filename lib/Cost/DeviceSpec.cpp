@@ -128,14 +128,15 @@ Cluster hostCluster(bool gpus, int ranks) {
   std::vector<Device> devices = gpus ? describeGpus() : std::vector<Device>();
   if (devices.empty())
     devices.push_back(findBoard(gpus ? kNominalGpu : "cpu").value().device);
-  HostFiller host;
-  for (int rank = 0; rank < ranks; ++rank) {
-    const Device &device = devices[rank % devices.size()];
-    Board board = findBoard(device.name).value_or(boardFor(device));
+  std::vector<Board> boards;
+  for (const Device &device : devices) {
+    Board &board = boards.emplace_back(findBoard(device.name).value_or(boardFor(device)));
     board.device = device;
     board.perHost = ranks;
-    host.add(board, 1);
   }
+  HostFiller host;
+  for (int rank = 0; rank < ranks; ++rank)
+    host.add(boards[rank % boards.size()], 1);
   return host.finish(concat(ranks, "x", devices.front().name));
 }
 

@@ -4,16 +4,19 @@
 #include "Driver/Jobs.h"
 #include "Driver/Project.h"
 #include "Driver/Toolchain.h"
-#include "formats/Error.h"
+#include "formats/Checksum.h"
+#include "formats/Mapping.h"
 #include "formats/Overwriting.h"
 #include "formats/Safetensors.h"
 #include "gpipe/Codegen/Emitters.h"
+#include "gpipe/Import/Findings.h"
 #include "gpipe/Passes.h"
 #include "gpipe/Report/Plan.h"
 
 #include "mlir/Pass/PassManager.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/xxhash.h"
 
-#include <csignal>
 #include <set>
 
 using namespace mlir;
@@ -33,10 +36,10 @@ public:
       if (!attempt.fits()) {
         if (jobs.size() == 1)
           throw Error(explainNoFit(model, job, attempt));
-        alternative.failure = attempt.planner->describeShortfall(attempt.search.best);
+        alternative.failure = attempt.planner->describeShortfall(attempt.planner->findLeanest());
         continue;
       }
-      alternative.plan = apply(job, attempt);
+      alternative.plan = apply(attempt);
       if (module && alternative.plan->stepUs >= summary.stepUs)
         continue;
       summary = *alternative.plan;
@@ -69,15 +72,24 @@ public:
 
   std::set<fs::path> dataFiles() const { return model.file.dataFiles(); }
 
+  /// Tells the model's ops and the values of its weights from others, whatever the plan.
+  std::string weightsKey() {
+    auto graph = (*module)->getAttrOfType<StringAttr>(kGraphKey);
+    std::string all = graph ? graph.str() : "";
+    for (const LazyArray &array : weights())
+      all += concat(";", array.name, array.type.name(), checksumOf(array.fetch()));
+    return llvm::utohexstr(llvm::xxh3_64bits(all));
+  }
+
   /// Consumes the module.
-  Sources generate(const CompileOptions &options) {
+  Sources generate(const CompileOptions &options, const std::string &key) {
     PlanSummary forLibrary = summary;
     forLibrary.arguments = model.file.metadata("gpipe.arguments");
-    Sources sources{.plan = formatPlanAsJson(forLibrary, alternatives)};
+    Sources sources{.plan = formatPlanAsJson(forLibrary, alternatives), .weightsKey = key};
     for (const BoundInput &input : model.signature.inputs)
       sources.inputs.push_back(input.name);
     llvm::raw_string_ostream hostStream(sources.host), kernelStream(sources.kernels);
-    model.check(emitHost(*module, formatPlan(summary), hostStream));
+    model.check(emitHost(*module, formatPlan(summary), key, hostStream));
     if (target == Target::Cpu) {
       PassManager passes(module->getContext());
       passes.addPass(createVectorizeKernelsPass());
@@ -106,37 +118,16 @@ private:
     return alternative;
   }
 
-  PlanSummary apply(const Job &job, Attempt &attempt) const {
+  PlanSummary apply(Attempt &attempt) const {
     attempt.planner->record(attempt.search);
     PassManager passes(attempt.module->getContext());
-    buildPlannedPipeline(passes, {.allocate = {job.options.offloadOptimizer},
-                                  .forCuda = attempt.choices.target != Target::Cpu});
+    buildPlannedPipeline(passes, {.forCuda = attempt.choices.target != Target::Cpu});
     model.check(passes.run(*attempt.module));
     return summarizePlan(*attempt.module, model.modules);
   }
 
   Model model;
   OwningOpRef<ModuleOp> module;
-};
-
-/// Holds back Ctrl-C and SIGTERM while it lives, so that unfinished files are removed first.
-class DeferredSignals {
-public:
-  DeferredSignals() {
-    for (int signal : {SIGINT, SIGTERM})
-      std::signal(signal, [](int number) { received = number; });
-  }
-  ~DeferredSignals() {
-    for (int signal : {SIGINT, SIGTERM})
-      std::signal(signal, SIG_DFL);
-    if (pending())
-      std::raise(received);
-  }
-
-  static bool pending() { return received != 0; }
-
-private:
-  static inline volatile std::sig_atomic_t received = 0;
 };
 
 void refuseToOverwriteInputs(const CompileOptions &options, const PlannedModel &model,
@@ -191,8 +182,10 @@ fs::path programPathOf(const CompileOptions &options) {
 void planModel(const CompileOptions &options, std::ostream &out) {
   // A profile knows its model by the weights of all three programs.
   PlannedModel model(options, /*mainOnly=*/options.profile.empty());
-  PendingReports(options, model).commit();
-  out << formatPlan(model.summary) << formatComparison(model.alternatives);
+  PendingReports reports(options, model);
+  checkMappedFiles();
+  flushOutput(out << formatPlan(model.summary) << formatComparison(model.alternatives));
+  uninterrupted([&] { reports.commit(); });
 }
 
 void compileModel(const CompileOptions &options, std::ostream &out) {
@@ -201,7 +194,6 @@ void compileModel(const CompileOptions &options, std::ostream &out) {
   Target target = model.target;
   bool builds = options.emit.empty() || !options.output.empty() || !options.bundle.empty();
 
-  DeferredSignals signals;
   std::optional<PendingBundle> bundle;
   if (!options.bundle.empty())
     bundle.emplace(options.bundle);
@@ -216,15 +208,16 @@ void compileModel(const CompileOptions &options, std::ostream &out) {
   std::optional<PendingPath> program;
   std::optional<OutputFile> weights;
   std::vector<LazyArray> arrays = model.weights();
+  std::string key = model.weightsKey();
   if (builds) {
     checkTargetIsBuilt(target);
     refuseToOverwriteInputs(options, model, {programPath, weightsPath});
     program.emplace(programPath);
-    writeSafetensors(weights.emplace(weightsPath), arrays);
+    writeSafetensors(weights.emplace(weightsPath), arrays, key);
   }
   PendingReports reports(options, model);
   out << formatPlan(model.summary) << formatComparison(model.alternatives) << std::flush;
-  Sources sources = model.generate(options);
+  Sources sources = model.generate(options, key);
   if (project)
     project->write(target, sources, arrays);
   if (program)
@@ -232,21 +225,25 @@ void compileModel(const CompileOptions &options, std::ostream &out) {
   if (bundle && program)
     bundle->addLibrariesOf(program->path());
 
-  if (DeferredSignals::pending())
-    return;
-  if (project) {
-    project->commit();
-    out << "\nWrote the project " << quote(options.emit.string()) << ".\n";
-  }
-  if (program && weights) {
-    weights->commit();
-    program->commit();
-    if (bundle)
+  if (weights)
+    weights->sync();
+  checkMappedFiles();
+
+  uninterrupted([&] {
+    if (project)
+      project->commit();
+    if (program && weights) {
+      weights->commit();
+      program->commit();
+    }
+    if (program && bundle)
       bundle->commit();
-    std::string written = options.bundle / name;
+    reports.commit();
+  });
+  if (project)
+    out << "\nWrote the project " << quote(options.emit.string()) << ".\n";
+  if (std::string written = options.bundle / name; program)
     out << "\nWrote " << quote(written) << " and " << quote(written + ".weights") << ".\n";
-  }
-  reports.commit();
 }
 
 } // namespace gpipe

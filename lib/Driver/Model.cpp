@@ -81,7 +81,7 @@ void Model::note(Diagnostic &diagnostic) {
 
 void Model::check(LogicalResult result) const {
   if (failed(result))
-    throw Error(firstError);
+    throw PassFailure(firstError);
 }
 
 } // namespace gpipe

@@ -13,6 +13,12 @@
 
 namespace gpipe {
 
+/// A pass has failed. Unlike an import, that says nothing of which sizes or flags suit the model.
+class PassFailure : public Error {
+public:
+  using Error::Error;
+};
+
 /// Diagnostics become exceptions here.
 class Model {
 public:
@@ -26,7 +32,7 @@ public:
   /// A weight of a lowered module: one of the file's tensors, or an adapter's.
   LazyArray initialValueOf(const std::string &name) const;
 
-  /// Throws the first error that was diagnosed.
+  /// Throws the first error that was diagnosed, as a `PassFailure`.
   void check(mlir::LogicalResult result) const;
 
   OnnxFile file;

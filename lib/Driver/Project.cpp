@@ -88,21 +88,19 @@ PendingProject::PendingProject(const fs::path &folder, std::initializer_list<fs:
     if (!fs::exists(destination.parent_path()))
       throw Error("cannot write the project ", name, ": its parent folder does not exist");
 
-    temporary = concat(destination.string(), ".partial-", ::getpid());
-    fs::remove_all(temporary);
-    fs::create_directory(temporary);
+    std::unique_lock held = holdBackCleanup();
+    pending.emplace(concat(destination.string(), ".partial-", ::getpid()));
+    fs::remove_all(pending->path);
+    fs::create_directory(pending->path);
   } catch (const fs::filesystem_error &error) {
     failToWrite(name, error);
   }
 }
 
-PendingProject::~PendingProject() {
-  std::error_code ignored;
-  fs::remove_all(temporary, ignored);
-}
-
 void PendingProject::write(Target target, const Sources &sources, std::vector<LazyArray> weights) {
+  const fs::path &temporary = pending->path;
   try {
+    std::unique_lock held = holdBackCleanup(); // Making folders would bring this one back.
     for (const auto &[place, source] : copiedFiles()) {
       fs::create_directories((temporary / place).parent_path());
       fs::copy(source, temporary / place, fs::copy_options::recursive);
@@ -115,11 +113,12 @@ void PendingProject::write(Target target, const Sources &sources, std::vector<La
   writeFile(temporary / kMarker, "gpipe-compile --emit wrote this folder, and may replace it.\n");
   sources.write(target, temporary);
   OutputFile weightsFile(temporary / "program.weights");
-  writeSafetensors(weightsFile, std::move(weights));
+  writeSafetensors(weightsFile, std::move(weights), sources.weightsKey);
   weightsFile.commit();
 }
 
 void PendingProject::commit() {
+  const fs::path &temporary = pending->path;
   try {
     if (!fs::exists(destination))
       return fs::rename(temporary, destination);

@@ -13,9 +13,6 @@ public:
   /// Throws unless `folder` is new, empty or an earlier project, and holds none of `otherFiles`,
   /// which the command reads or writes.
   PendingProject(const fs::path &folder, std::initializer_list<fs::path> otherFiles);
-  PendingProject(const PendingProject &) = delete;
-  PendingProject &operator=(const PendingProject &) = delete;
-  ~PendingProject();
 
   void write(Target target, const Sources &sources, std::vector<LazyArray> weights);
 
@@ -25,7 +22,8 @@ public:
 private:
   /// As the user spelt it, for messages.
   std::string name;
-  fs::path destination, temporary;
+  fs::path destination;
+  std::optional<TemporaryPath> pending;
 };
 
 } // namespace gpipe

@@ -36,20 +36,23 @@ std::vector<Remedy> listRemedies(const CompileOptions &options, const Attempt &c
   return remedies;
 }
 
-bool fits(Model &model, const Job &job) {
+bool fits(Model &model, Job job) {
+  job.onlyAsksIfItFits = true;
   try {
     return searchSizes(model, job).fits();
+  } catch (const PassFailure &) {
+    throw;
   } catch (const Error &) {
     return false;
   }
 }
 
 /// More stages, each with the memory of the smallest so far; 0 if no number will do.
-int findStages(Model &model, Job job, const Attempt &closest) {
+int findStages(Model &model, Job job, const Attempt &closest, const Plan &leanest) {
   const Ranks &ranks = closest.planner->ranks();
   job.options.memoryBytes = *llvm::min_element(ranks.memory);
   double needed = 0;
-  for (int64_t bytes : closest.search.best.peakBytes)
+  for (int64_t bytes : leanest.peakBytes)
     needed += static_cast<double>(bytes) / static_cast<double>(job.options.memoryBytes);
   // Not all of the present peaks is needed, so this starts lower, and grows by half each time.
   int most = closest.planner->units();
@@ -63,7 +66,7 @@ int findStages(Model &model, Job job, const Attempt &closest) {
 } // namespace
 
 std::string explainNoFit(Model &model, const Job &job, const Attempt &closest) {
-  const Plan &plan = closest.search.best;
+  Plan plan = closest.planner->findLeanest();
   bool recomputes = llvm::is_contained(plan.runsAgain, true);
   std::string oversized = closest.planner->describeOversizedKernel();
   std::string text =
@@ -80,7 +83,7 @@ std::string explainNoFit(Model &model, const Job &job, const Attempt &closest) {
   Job all = base;
   std::vector<std::string> enough, combined;
   auto addStages = [&](const Job &with, std::vector<std::string> &list) {
-    int stages = findStages(model, with, closest);
+    int stages = findStages(model, with, closest, plan);
     if (stages > 0)
       list.push_back(concat("more stages (--stages ", stages, ", each with as much memory)"));
     return stages > 0;

@@ -92,7 +92,10 @@ private:
                                      .modules = &model.modules,
                                      .replicas = {choices.replicas, options.shardOptimizer,
                                                   options.reducePrecision == "bf16"}});
-    attempt.search = attempt.planner->search(stepToBeat);
+    if (job.onlyAsksIfItFits)
+      attempt.search.best = attempt.planner->findLeanest(/*onlyIfItFits=*/true);
+    else
+      attempt.search = attempt.planner->search(stepToBeat);
     llvm::append_range(candidates, attempt.search.candidates);
     return attempt;
   }
@@ -110,10 +113,14 @@ private:
       if (module->hasAttr(nn::kSampleMixer))
         return false;
       Attempt attempt = plan(choices, module, best.fits() ? best.search.best.stepUs : kAnyStep);
-      if (!attempt.search.best.beats(best.search.best))
+      bool isSmaller = choices.microBatchSize < best.choices.microBatchSize;
+      if (best.fits() ? !attempt.search.best.beats(best.search.best)
+                      : !attempt.fits() && !isSmaller)
         return false;
       best = std::move(attempt);
       return true;
+    } catch (const PassFailure &) {
+      throw;
     } catch (const Error &) {
       return false; // The model or the flags do not suit this size, and one that they do is known.
     }

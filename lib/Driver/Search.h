@@ -14,9 +14,11 @@ struct Job {
   std::optional<Cluster> cluster;
   std::optional<Schedule> actions;
   std::optional<SavedPlan> saved;
+  /// Whether any plan that fits will do, however slow.
+  bool onlyAsksIfItFits = false;
 };
 
-/// The best plan at one micro-batch size. If that does not fit, it is the one that comes closest.
+/// The best plan at one micro-batch size. If none fits at any, the size is the smallest.
 struct Attempt {
   Choices choices;
   mlir::OwningOpRef<mlir::ModuleOp> module;

@@ -2,30 +2,27 @@
 
 #pragma once
 
+#include "formats/Cleanup.h"
 #include "formats/Error.h"
-#include "formats/Files.h"
 
 #include "llvm/ADT/SmallString.h"
 #include "llvm/Support/FileSystem.h"
 
 namespace gpipe {
 
-class TemporaryFolder {
+class TemporaryFolder : public TemporaryPath {
 public:
-  TemporaryFolder() {
+  TemporaryFolder() : TemporaryFolder(holdBackCleanup()) {}
+
+private:
+  explicit TemporaryFolder(std::unique_lock<std::recursive_mutex>) : TemporaryPath(create()) {}
+
+  static fs::path create() {
     llvm::SmallString<128> created;
     if (std::error_code error = llvm::sys::fs::createUniqueDirectory("gpipe", created))
       throw Error("cannot create a temporary folder: ", error.message());
-    path = created.c_str();
+    return created.c_str();
   }
-  TemporaryFolder(const TemporaryFolder &) = delete;
-  TemporaryFolder &operator=(const TemporaryFolder &) = delete;
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    fs::remove_all(path, ignored);
-  }
-
-  fs::path path;
 };
 
 } // namespace gpipe

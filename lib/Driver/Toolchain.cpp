@@ -10,7 +10,12 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Program.h"
 
+#include <csignal>
+#include <fcntl.h>
 #include <set>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 namespace gpipe {
 namespace {
@@ -29,14 +34,54 @@ const char *librariesOf(Target target) {
   return target == Target::Cuda ? commands::kCudaLibraries : commands::kEmulatedLibraries;
 }
 
+/// In a process group of its own, with its temporary files in `folder`. Returns 0 or an `errno`.
+int spawn(pid_t &child, const Command &command, const fs::path &folder, const fs::path &log) {
+  std::vector<std::string> words(command.begin(), command.end());
+  std::string temporary = "TMPDIR=" + folder.string();
+  std::vector<char *> arguments, variables{temporary.data()};
+  arguments.reserve(words.size() + 1);
+  for (std::string &word : words)
+    arguments.push_back(word.data());
+  for (char **variable = environ; *variable; ++variable)
+    if (!llvm::StringRef(*variable).starts_with("TMPDIR="))
+      variables.push_back(*variable);
+  arguments.push_back(nullptr);
+  variables.push_back(nullptr);
+
+  posix_spawnattr_t attributes;
+  posix_spawn_file_actions_t files;
+  ::posix_spawnattr_init(&attributes);
+  ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+  ::posix_spawn_file_actions_init(&files);
+  ::posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  ::posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log.c_str(),
+                                     O_WRONLY | O_CREAT | O_TRUNC, 0600);
+  ::posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
+  int error =
+      ::posix_spawn(&child, arguments[0], &files, &attributes, arguments.data(), variables.data());
+  ::posix_spawn_file_actions_destroy(&files);
+  ::posix_spawnattr_destroy(&attributes);
+  return error;
+}
+
 /// Leaves the command's output in the folder's `log`. No shell is involved, so paths may hold
 /// anything.
 void run(const Command &command, const fs::path &folder) {
-  std::string log = folder / "log", reason;
-  int status = llvm::sys::ExecuteAndWait(command.front(), command, std::nullopt, {"", log, log}, 0,
-                                         0, &reason);
-  if (status == 0)
+  fs::path log = folder / "log";
+  pid_t child = 0;
+  Cleanup stop([&] {
+    if (child > 0)
+      ::kill(-child, SIGKILL);
+  });
+  int error = uninterrupted([&] { return spawn(child, command, folder, log); }), status = 0;
+  while (error == 0 && ::waitpid(child, &status, 0) < 0)
+    error = errno == EINTR ? 0 : errno;
+  uninterrupted([&] { child = 0; });
+  if (error == 0 && status == 0)
     return;
+  std::string reason = error != 0            ? std::generic_category().message(error)
+                       : WIFSIGNALED(status) ? ::strsignal(WTERMSIG(status))
+                                             : "";
   throw Error("this command failed", reason.empty() ? "" : " (" + reason + ")", ":\n  ",
               llvm::join(command, " "), "\n", fs::exists(log) ? mapFile(log).text() : "");
 }
@@ -96,7 +141,7 @@ void buildProgram(Target target, const Sources &sources, const fs::path &program
   else if (target == Target::CudaEmulated)
     kernelFile = compile(commands::kCompileEmulated, kernelFile);
 
-  std::string linker = relocate(commands::kLink), output = fs::absolute(program), libraryObject;
+  std::string linker = relocate(commands::kLink), output = folder.path / "program", libraryObject;
   Command link{linker, hostObject, kernelFile, "-o", output};
   if (linkage.isLibrary)
     link.push_back(libraryObject = compile(commands::kCompileHost, folder.path / "library.c"));
@@ -106,6 +151,12 @@ void buildProgram(Target target, const Sources &sources, const fs::path &program
       relocate(concat(linkage.isLibrary ? commands::kLinkLibrary : "", ";", librariesOf(target)));
   link.append(wordsOf(libraries));
   run(link, folder.path);
+  // A linker that is stopped leaves files of its own beside its output.
+  uninterrupted([&] {
+    if (std::error_code error;
+        !fs::copy_file(output, program, fs::copy_options::overwrite_existing, error))
+      throw Error("cannot write ", quote(program.string()), ": ", error.message());
+  });
 }
 
 std::vector<fs::path> listLibrariesOf(const fs::path &binary) {

@@ -13,6 +13,8 @@ struct Sources {
   /// What only a library tells: the plan as JSON, and the inputs in the model's order.
   std::string plan;
   std::vector<std::string> inputs;
+  /// What the program and its file of weights know each other by.
+  std::string weightsKey;
 
   /// Writes `host.c`, `library.c` and the kernels, and returns the kernels' path.
   fs::path write(Target target, const fs::path &folder) const;

@@ -9,6 +9,8 @@
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/SourceMgr.h"
 
+#include <iostream>
+
 using namespace mlir;
 
 namespace gpipe {
@@ -19,8 +21,14 @@ void import(MLIRContext &context, const TranslateOptions &options, raw_ostream &
     throw UsageError("--import-onnx needs the model's path, to find its external data");
   OnnxFile file(options.input);
   Signature signature = bindInputs(file.inputs(), parseDimensionBindings(options.dimensions));
-  int64_t batch =
-      signature.fixedBatch.value_or(signature.boundBatch.value_or(options.microBatchSize));
+  int64_t batch = options.microBatchSize.value_or(
+      signature.fixedBatch.value_or(signature.boundBatch.value_or(1)));
+  if (signature.boundBatch.value_or(batch) != batch)
+    throw UsageError("--micro-batch-size and --dim give the batch different sizes");
+  if (signature.fixedBatch.value_or(batch) != batch &&
+      llvm::none_of(signature.inputs, [](const BoundInput &x) { return x.batchAxis.has_value(); }))
+    throw Error("the model's inputs have no batch axis in common, so --micro-batch-size cannot "
+                "change them");
   importOnnx(context, file, signature, batch, {.trains = options.trains})
       ->print(os, OpPrintingFlags().enableDebugInfo(options.printLocations));
 }
@@ -35,7 +43,7 @@ void emit(MLIRContext &context, const TranslateOptions &options, raw_ostream &os
   OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
   auto emitModule = [&] {
     if (options.translation == Translation::EmitHost)
-      return emitHost(*module, /*description=*/"", os);
+      return emitHost(*module, /*description=*/"", /*weightsKey=*/"", os);
     return options.translation == Translation::EmitCuda ? emitCuda(*module, os)
                                                         : emitCpuObject(*module, os);
   };
@@ -58,7 +66,7 @@ void translate(const TranslateOptions &options) {
     emit(context, options, os);
 
   if (options.output == "-")
-    llvm::outs() << result;
+    std::cout << result;
   else
     writeFile(options.output, result);
 }

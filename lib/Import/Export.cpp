@@ -2,9 +2,10 @@
 
 #include "GraphIndex.h"
 #include "GraphKey.h"
+#include "ModelWriter.h"
 #include "TunedWeights.h"
 #include "formats/Adapters.h"
-#include "formats/Error.h"
+#include "formats/Mapping.h"
 #include "formats/Overwriting.h"
 #include "formats/Pages.h"
 
@@ -91,6 +92,10 @@ public:
     }
   }
 
+  void sync() const {
+    if (file)
+      file->sync();
+  }
   void commit() {
     if (file)
       file->commit();
@@ -164,15 +169,6 @@ void unlistWeights(onnx::ModelProto &copy, const OnnxFile &model) {
     inputs.erase(std::remove_if(inputs.begin(), inputs.end(), isWeight), inputs.end());
 }
 
-bool adaptsOtherWeights(const OnnxFile &model, const Checkpoint &checkpoint) {
-  std::vector<std::string> names = checkpoint.weights.names();
-  auto read = [&](const std::string &name) {
-    return model.storedTensors().contains(name) ? model.read(name).bytes : Bytes();
-  };
-  return checkpoint.frozenChecksum &&
-         checkpoint.frozenChecksum != checksumOfAdapted({names.begin(), names.end()}, read);
-}
-
 /// Throws if the checkpoint is another model's, and else returns any warnings.
 std::vector<std::string> checkFit(const OnnxFile &model, const Checkpoint &checkpoint,
                                   const TunedWeights &tuned, bool needsAllTensors) {
@@ -191,11 +187,17 @@ std::vector<std::string> checkFit(const OnnxFile &model, const Checkpoint &check
       throw Error(problem, "; give the ONNX file that was compiled");
     warnings.push_back(concat("Warning: ", problem, ". They are left out."));
   }
-  if (adaptsOtherWeights(model, checkpoint))
+  auto read = [&](const std::string &name) {
+    return model.storedTensors().contains(name) ? model.read(name).bytes : Bytes();
+  };
+  bool isSameGraph = checkpoint.graph == graphKey(model.model());
+  if (std::string difference = describeOtherBase(checkpoint, isSameGraph, read);
+      !difference.empty())
     throw Error("the adapters in ", source, " were trained on other weights than those of ", target,
-                ", which may have them merged already; to merge them all the same, give that file "
+                " (", difference,
+                "), which may have them merged already; to merge them all the same, give that file "
                 "in place of its folder");
-  if (!checkpoint.graph.empty() && checkpoint.graph != graphKey(model.model()))
+  if (!checkpoint.graph.empty() && !isSameGraph)
     warnings.push_back(concat("Warning: ", source, " is from another model than ", target,
                               ", or another export of it: their ops differ."));
   return warnings;
@@ -221,7 +223,8 @@ std::vector<std::string> exportModel(const OnnxFile &model, const Checkpoint &ch
   const ArrayFile &weights = checkpoint.weights;
   TunedWeights tuned(model, weights);
   std::vector<std::string> notes = checkFit(model, checkpoint, tuned, options.needsAllTensors);
-  onnx::ModelProto copy = model.model();
+  onnx::ModelProto copy;
+  std::set<std::string> leftOut = model.copyOutline(copy);
   bool isCaptured = !metadataOf(copy, kGraphKeyKey).empty();
   if (options.forInference && isCaptured)
     keepStandardOps(copy);
@@ -255,7 +258,8 @@ std::vector<std::string> exportModel(const OnnxFile &model, const Checkpoint &ch
   for (TensorProto *tensor : contents.tensors) {
     auto name = names.find(tensor);
     bool changes = name != names.end() && tuned.changes(name->second);
-    if (!changes && !isExternal(*tensor))
+    if ((!changes && !isExternal(*tensor)) ||
+        (name != names.end() && leftOut.contains(name->second)))
       continue;
     for (const onnx::StringStringEntryProto &entry : tensor->external_data())
       if (entry.key() == "location" && !replacesModel)
@@ -267,13 +271,22 @@ std::vector<std::string> exportModel(const OnnxFile &model, const Checkpoint &ch
     else
       tensor->set_raw_data(array.bytes.text());
   }
-  std::string serialized;
-  if (!copy.SerializeToString(&serialized))
+  std::vector<LazyArray> large;
+  large.reserve(leftOut.size());
+  for (const std::string &name : leftOut)
+    large.push_back({name, model.typeOf(name), [&, name] {
+                       return (tuned.changes(name) ? tuned.get(name) : model.read(name)).bytes;
+                     }});
+  if (!writeModel(modelFile, std::move(copy), large))
     throw Error(quote(output.string()), " would be over Protobuf's limit of 2 GiB; save the model ",
                 "with external data");
-  modelFile.append(serialized);
-  data.commit();
-  modelFile.commit();
+  data.sync();
+  modelFile.sync();
+  checkMappedFiles();
+  uninterrupted([&] {
+    data.commit();
+    modelFile.commit();
+  });
   return notes;
 }
 

@@ -133,6 +133,9 @@ nn::ModelOp importGraph(ModuleOp module, const GraphSource &source, Purpose purp
       value.tensor = poolTokens(b, signature.pool, value.tensor, mask);
       pooled = true;
     }
+    // Files get a bfloat16 output as float32, so nothing else would round it.
+    if (value.wasNarrowed && declaredTypeOf(graph, name, value).kind == 'B')
+      value.tensor = roundToHalf(b, value.tensor, /*isBrain=*/true);
     markDeclaredType(b.create<nn::OutputOp>(checkedName(name), value.tensor, IntegerAttr()),
                      declaredTypeOf(graph, name, value));
   }

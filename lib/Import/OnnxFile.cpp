@@ -2,11 +2,13 @@
 
 #include "GpipeDomain.h"
 #include "MergedWeights.h"
-#include "formats/Error.h"
+#include "formats/Mapping.h"
 
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <fcntl.h>
+#include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <onnx/onnx_pb.h>
 
 namespace gpipe {
@@ -17,7 +19,7 @@ using onnx::TensorProto;
 constexpr int64_t kOldestOpset = 7;
 constexpr size_t kMaxRank = 32;
 
-void parseModel(const Bytes &bytes, onnx::ModelProto &model) {
+void parseModel(const fs::path &path, const Bytes &bytes, onnx::ModelProto &model) {
   if (bytes.size() == 0)
     throw Error("it is empty");
   if (bytes.text().starts_with("version https://git-lfs"))
@@ -29,7 +31,12 @@ void parseModel(const Bytes &bytes, onnx::ModelProto &model) {
     throw Error("it is over Protobuf's limit of 2 GiB; export the model with external data");
   // Every writer starts with the IR version, which is field 1.
   bool startsLikeOnnx = bytes.text().starts_with('\x08');
-  if (!model.ParseFromString(bytes.text()) || !model.has_graph())
+  // Read through the mapping, the file would be in memory twice.
+  Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  google::protobuf::io::FileInputStream stream(file.get(), /*block_size=*/1 << 18);
+  bool isParsed = model.ParseFromZeroCopyStream(&stream) && stream.GetErrno() == 0;
+  checkUnchanged(bytes);
+  if (!isParsed || !model.has_graph())
     throw Error(startsLikeOnnx ? "the ONNX model is truncated or damaged"
                                : "it is not an ONNX model");
 }
@@ -155,7 +162,7 @@ OnnxFile::OnnxFile(fs::path path)
     : location(std::move(path)), proto(std::make_unique<onnx::ModelProto>()) {
   Bytes bytes = mapFile(location);
   try {
-    parseModel(bytes, *proto);
+    parseModel(location, bytes, *proto);
     defaultOpset = findDefaultOpset(*proto);
     separated = separateMergedWeights(*proto);
     forEachStoredTensor(*proto->mutable_graph(), [&](const std::string &name, TensorProto &tensor) {
@@ -168,6 +175,39 @@ OnnxFile::OnnxFile(fs::path path)
 }
 
 OnnxFile::~OnnxFile() = default;
+
+std::set<std::string> OnnxFile::copyOutline(onnx::ModelProto &copy) const {
+  constexpr size_t kMostCopiedBytes = 4096;
+  google::protobuf::RepeatedPtrField<TensorProto> initializers;
+  proto->mutable_graph()->mutable_initializer()->Swap(&initializers);
+  copy = *proto;
+  proto->mutable_graph()->mutable_initializer()->Swap(&initializers);
+
+  std::set<std::string> leftOut;
+  for (const TensorProto &tensor : proto->graph().initializer()) {
+    TensorProto &outline = *copy.mutable_graph()->add_initializer();
+    // Only these types are known to have elements of whole bytes.
+    bool isPlain =
+        std::ranges::count(std::array{TensorProto::FLOAT, TensorProto::FLOAT16,
+                                      TensorProto::BFLOAT16, TensorProto::DOUBLE, TensorProto::INT8,
+                                      TensorProto::UINT8, TensorProto::INT32, TensorProto::INT64},
+                           tensor.data_type()) > 0;
+    if (!isPlain || tensor.ByteSizeLong() <= kMostCopiedBytes ||
+        tensor.data_location() == TensorProto::EXTERNAL) {
+      outline = tensor;
+      continue;
+    }
+    outline.set_name(*leftOut.insert(tensor.name()).first);
+    outline.set_data_type(tensor.data_type());
+    *outline.mutable_dims() = tensor.dims();
+    *outline.mutable_metadata_props() = tensor.metadata_props();
+    if (tensor.has_doc_string())
+      outline.set_doc_string(tensor.doc_string());
+    if (tensor.has_data_location())
+      outline.set_data_location(tensor.data_location());
+  }
+  return leftOut;
+}
 
 std::string OnnxFile::metadata(const char *key) const { return metadataOf(*proto, key); }
 

@@ -16,27 +16,10 @@ using nn::Predicate;
 using nn::Shape;
 using nn::shapeOf;
 
-/// A cast to 16 bits and straight back has no other purpose than to round.
-Value roundToHalf(nn::Builder &b, Value x, bool isBrain) {
-  const int digits = isBrain ? 8 : 11;
-  const double largest = isBrain ? 0x1.ffp127 : 0x1.ffep15,
-               leastNormal = isBrain ? 0x1p-126 : 0x1p-14;
-  // Veltkamp's splitting rounds to the even neighbour. The scale keeps it from overflowing.
-  Value size = b.unary(nn::UnaryKind::Abs, x), isLarge = b.compare(Predicate::Gt, size, 1);
-  Value scale = b.select(isLarge, b.fullLike(x, 0x1p-32), b.fullLike(x, 1)),
-        scaled = b.mul(x, scale);
-  Value wide = b.mul(scaled, std::ldexp(1, 24 - digits) + 1);
-  Value rounded = b.div(b.sub(wide, b.sub(wide, scaled)), scale);
-  Value spacing = b.fullLike(x, std::ldexp(leastNormal, 1 - digits));
-  Value subnormal = b.mul(b.unary(nn::UnaryKind::Round, b.div(x, spacing)), spacing);
-  rounded = b.select(b.compare(Predicate::Lt, size, leastNormal), subnormal, rounded);
-  rounded = b.select(b.compare(Predicate::Ge, size, largest), b.mul(x, INFINITY), rounded);
-  return b.make<nn::DetachOp>(rounded, x);
-}
-
 Value castTo(Node &node, Value x, ElementType to) {
   nn::Builder &b = node.b;
   node.outputs[0].element = to;
+  // A cast to 16 bits and straight back has no other purpose than to round.
   if (ElementType from = node.declaredType(0);
       node.anyInput(0).wasNarrowed && to.isFloat() && to.bytes > 2)
     return roundToHalf(b, x, from.kind == 'B');

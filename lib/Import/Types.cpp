@@ -60,6 +60,24 @@ Value wrapTo(nn::Builder &b, Value tensor, ElementType declared) {
   return b.add(bits, lowest);
 }
 
+Value roundToHalf(nn::Builder &b, Value x, bool isBrain) {
+  using nn::Predicate;
+  const int digits = isBrain ? 8 : 11;
+  const double largest = isBrain ? 0x1.ffp127 : 0x1.ffep15,
+               leastNormal = isBrain ? 0x1p-126 : 0x1p-14;
+  // Veltkamp's splitting rounds to the even neighbour. The scale keeps it from overflowing.
+  Value size = b.unary(nn::UnaryKind::Abs, x), isLarge = b.compare(Predicate::Gt, size, 1);
+  Value scale = b.select(isLarge, b.fullLike(x, 0x1p-32), b.fullLike(x, 1)),
+        scaled = b.mul(x, scale);
+  Value wide = b.mul(scaled, std::ldexp(1, 24 - digits) + 1);
+  Value rounded = b.div(b.sub(wide, b.sub(wide, scaled)), scale);
+  Value spacing = b.fullLike(x, std::ldexp(leastNormal, 1 - digits));
+  Value subnormal = b.mul(b.unary(nn::UnaryKind::Round, b.div(x, spacing)), spacing);
+  rounded = b.select(b.compare(Predicate::Lt, size, leastNormal), subnormal, rounded);
+  rounded = b.select(b.compare(Predicate::Ge, size, largest), b.mul(x, INFINITY), rounded);
+  return b.make<nn::DetachOp>(rounded, x);
+}
+
 void markDeclaredType(Operation *port, ElementType declared) {
   if (declared != computedAs(declared))
     port->setAttr(kDeclaredType,

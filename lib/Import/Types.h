@@ -19,6 +19,9 @@ int toOnnx(ElementType type);
 /// Keeps the bits that a narrow integer has room for. Other types pass as they are.
 mlir::Value wrapTo(nn::Builder &b, mlir::Value tensor, ElementType declared);
 
+/// To the nearest bfloat16, or else float16. The gradient passes straight through.
+mlir::Value roundToHalf(nn::Builder &b, mlir::Value x, bool isBrain);
+
 /// Tells the runtime the type of an input or an output in files.
 void markDeclaredType(mlir::Operation *port, ElementType declared);
 

@@ -46,10 +46,9 @@ bool isRestored(Value result) {
 
 class RankAllocator {
 public:
-  RankAllocator(pipe::RankOp rank, pipe::ProgramOp program, const pipe::ProgramIndex &index,
-                bool offloads)
-      : rank(rank), index(index), microBatches(program.getMicroBatches()), offloads(offloads),
-        frames(pipe::kSumFrame + 1) {
+  RankAllocator(pipe::RankOp rank, pipe::ProgramOp program, const pipe::ProgramIndex &index)
+      : rank(rank), index(index), microBatches(program.getMicroBatches()),
+        offloads(program.getOffloadsOptimizer()), frames(pipe::kSumFrame + 1) {
     // The other stages name these weights too, and do not know of their padding.
     if (StageOp update = index.stage(rank.getRank(), StageKind::Update))
       for (auto shard : update.getOps<pipe::ShardOp>())
@@ -265,8 +264,6 @@ int64_t stagedInputBytes(pipe::ProgramOp program, int rank) {
 }
 
 struct Allocate : impl::AllocatePassBase<Allocate> {
-  using Base::Base;
-
   void runOnOperation() override {
     pipe::ProgramOp program = getOperation();
     if (!program.getStepUs()) {
@@ -276,7 +273,7 @@ struct Allocate : impl::AllocatePassBase<Allocate> {
     pipe::ProgramIndex index(program);
     SymbolTable routines(program->getParentOp());
     for (pipe::RankOp rank : index.ranks) {
-      RankAllocator(rank, program, index, offloadOptimizer).packFrames();
+      RankAllocator(rank, program, index).packFrames();
       rank.setWorkspaceBytes(rankWorkspace(program, rank.getRank(), routines));
       if (program.getDevice() == "gpu")
         rank.setInputBytes(stagedInputBytes(program, rank.getRank()));

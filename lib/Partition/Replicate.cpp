@@ -3,6 +3,7 @@
 #include "gpipe/Autodiff.h"
 #include "gpipe/Memory/Packing.h"
 #include "gpipe/Passes.h"
+#include "gpipe/Plan/Ranks.h"
 
 #include "mlir/IR/Builders.h"
 
@@ -18,11 +19,6 @@ namespace {
 
 using pipe::CollectiveKind;
 using pipe::LaunchOp;
-
-/// The last bucket has no launch left to hide behind, so it should be a small part of its stage's.
-/// Below the least size a collective is all latency, and at the most it has the link's full rate.
-constexpr int64_t kLeastBuckets = 4, kLeastBucketBytes = int64_t{64} << 10U,
-                  kMostBucketBytes = int64_t{25} << 20U;
 
 struct Bucket {
   SmallVector<Value> buffers;
@@ -57,7 +53,7 @@ void reduceSums(pipe::StageOp stage, bool roundsGradients, int64_t bucketBytes) 
     int64_t total = 0;
     for (LaunchOp launch : launches)
       total += pipe::heldBytes(launch.getResults().back());
-    bucketBytes = std::clamp(total / kLeastBuckets, kLeastBucketBytes, kMostBucketBytes);
+    bucketBytes = fullBucketBytes(total);
   }
 
   ImplicitLocOpBuilder builder(stage.getLoc(), stage.getContext());

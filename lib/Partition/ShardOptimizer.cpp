@@ -106,7 +106,7 @@ private:
 
   void shardUpdate(ArrayRef<LaunchOp> update) {
     int64_t elements = elementsOf(update);
-    int64_t size = llvm::divideCeilSigned(elements, kShardRow * replicas) * kShardRow;
+    int64_t size = shardElementsOf(elements, replicas);
     DenseSet<Value> reduced;
     for (LaunchOp launch : update) {
       UpdateForm form = formOfUpdate(kernelOf(launch), elements);

@@ -9,6 +9,13 @@ namespace gpipe {
 /// A shard is a whole number of these rows, so that it is aligned in any type.
 inline constexpr int64_t kShardRow = 128;
 
+/// What each replica holds of a tensor. One with less than a row for each stays whole.
+inline int64_t shardElementsOf(int64_t elements, int replicas) {
+  if (replicas == 1 || elements < kShardRow * replicas)
+    return elements;
+  return llvm::divideCeilSigned(elements, kShardRow * replicas) * kShardRow;
+}
+
 enum class UpdateForm : uint8_t {
   /// It goes over the weight's elements in order, each on its own. It may also write the sums of
   /// rows.

@@ -206,15 +206,15 @@ PartitionProblem Cutter::forTimeWithin(const std::vector<int> &placement,
   return problem;
 }
 
-PartitionProblem Cutter::forMemory(const std::vector<int> &placement,
-                                   const Demands &demands) const {
+PartitionProblem Cutter::forMemory(const std::vector<int> &placement, const Demands &demands,
+                                   const std::vector<double> &room) const {
   PartitionProblem problem = forTimeWithin(placement, demands);
   std::ranges::fill(problem.memory, kUnlimited);
   std::vector<double> mostInFlight(ranks.size());
   for (const Slot &slot : problem.slots)
     mostInFlight[slot.rank] = std::max(mostInFlight[slot.rank], slot.inFlight);
   auto kinds = renumberKinds(problem.slots, [&](const Slot &slot) {
-    return std::pair(mostInFlight[slot.rank], static_cast<double>(ranks.memory[slot.rank]));
+    return std::pair(mostInFlight[slot.rank], room[slot.rank]);
   });
   for (CostGraph::Node &node : problem.graph.nodes) {
     node.time.clear();

@@ -27,8 +27,9 @@ public:
   /// With no regard for memory.
   PartitionProblem forTime(const std::vector<int> &placement) const;
   PartitionProblem forTimeWithin(const std::vector<int> &placement, const Demands &demands) const;
-  /// Its loads are the shares of the caps that the ranks fill.
-  PartitionProblem forMemory(const std::vector<int> &placement, const Demands &demands) const;
+  /// Its loads are the shares of `room`, which is by rank, that the ranks fill.
+  PartitionProblem forMemory(const std::vector<int> &placement, const Demands &demands,
+                             const std::vector<double> &room) const;
 
 private:
   void addValue(int number);

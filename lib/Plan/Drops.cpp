@@ -164,9 +164,11 @@ private:
     double kept = 0;
     for (size_t index = 0; index < values.size(); ++index) {
       int64_t bytes = graph.buffers[values[index]].bytes;
-      auto reader = std::ranges::lower_bound(values, lastForwardReader[values[index]], {},
-                                             [&](int x) { return graph.buffers[x].producer; });
-      reach.push_back(std::max<size_t>(reader - values.begin(), index));
+      // Its reader runs again for any of its results, so it crosses the gaps between those too.
+      auto results = std::ranges::equal_range(values, lastForwardReader[values[index]], {},
+                                              [&](int x) { return graph.buffers[x].producer; });
+      size_t last = results.end() - values.begin() - (results.empty() ? 0 : 1);
+      reach.push_back(std::max(last, index));
       crossing[index] += bytes;
       crossing[reach.back()] -= bytes;
       keptBefore.push_back(kept += isKept[values[index]] ? static_cast<double>(bytes) : 0);

@@ -26,6 +26,18 @@ bool PlanSetting::isHopeless() const {
   return spare < 0;
 }
 
+double PlanSetting::shareOf(int rank) const {
+  return static_cast<double>(ranks.memory[rank]) /
+         static_cast<double>(std::ranges::max(ranks.memory));
+}
+
+double PlanSetting::capFor(const Plan &plan) const {
+  double most = 0;
+  for (int rank = 0; rank < ranks.size(); ++rank)
+    most = std::max(most, static_cast<double>(plan.peakBytes[rank]) / shareOf(rank));
+  return most;
+}
+
 Fitter::Fitter(const PlanSetting &setting, std::string name, ScheduleForm form, Recompute mode,
                std::vector<int> cuts)
     : setting(&setting), name(std::move(name)), form(std::move(form)), mode(mode),
@@ -46,7 +58,8 @@ Fitter::Trial Fitter::evaluate(std::vector<int> cuts) const {
     plan.assignment.dropped = dropAll(graph, plan.assignment);
   StageCosts costs = costStages(graph, ranks, plan.assignment);
   for (int64_t cap : constraints.memory.empty() ? ranks.memory : constraints.memory)
-    costs.pipeline.roomBytes.push_back(static_cast<int64_t>(kRoom * static_cast<double>(cap)));
+    costs.pipeline.roomBytes.push_back(
+        usesRoom ? static_cast<int64_t>(kRoom * static_cast<double>(cap)) : 0);
   plan.schedule = constraints.actions ? *constraints.actions
                                       : buildSchedule(graph.trains ? name : "forward", form,
                                                       microBatches, costs.pipeline);
@@ -70,27 +83,29 @@ Fitter::Trial Fitter::simulated(Plan plan, StageCosts costs) const {
   const Ranks &ranks = setting->ranks;
   std::vector<RankLoad> loads(unseen.size() * ranks.replicas.count);
   plan.collectiveUs.clear();
+  plan.estimates.clear();
   for (int rank = 0; rank < ranks.size(); ++rank) {
     const StageCosts::Rank &own = costs.ranks[rank];
     for (int replica = 0; replica < ranks.replicas.count; ++replica)
       loads[ranks.replicas.numberOf(rank, replica, ranks.size())] = {
           simulation.busyUs[rank], own.sharedUs * setting->microBatches,
           static_cast<double>(own.sumBytes)};
+    plan.estimates.push_back(
+        {simulation.peakBytes[rank], simulation.busyUs[rank] - own.collectiveUs, own.buckets});
     simulation.peakBytes[rank] += unseen[rank];
     plan.collectiveUs.push_back(own.collectiveUs);
   }
   auto *predict = setting->graph.trains ? predictStepUs : predictBatchUs;
   plan.stepUs = predict(ranks.cluster, simulation.stepUs, loads);
-  setPeaks(plan, std::move(simulation.peakBytes));
+  plan.setPeaks(std::move(simulation.peakBytes), ranks);
   return {std::move(plan), std::move(costs)};
 }
 
-void Fitter::setPeaks(Plan &plan, std::vector<int64_t> peaks) const {
-  plan.peakBytes = std::move(peaks);
-  plan.missingBytes = std::numeric_limits<int64_t>::min();
-  for (size_t rank = 0; rank < unseen.size(); ++rank)
-    plan.missingBytes =
-        std::max(plan.missingBytes, plan.peakBytes[rank] - setting->ranks.memory[rank]);
+void Plan::setPeaks(std::vector<int64_t> peaks, const Ranks &ranks) {
+  peakBytes = std::move(peaks);
+  missingBytes = std::numeric_limits<int64_t>::min();
+  for (int rank = 0; rank < ranks.size(); ++rank)
+    missingBytes = std::max(missingBytes, peakBytes[rank] - ranks.memory[rank]);
 }
 
 /// Lowers each budget to what leaves room for the bytes that `estimates` missed.
@@ -170,13 +185,61 @@ void Fitter::recut() {
       break;
   }
   if (!best.plan.fits())
-    tryProblem(setting->cutter.forMemory(form.placement, demandsOf(trial)));
+    tryProblem(
+        setting->cutter.forMemory(form.placement, demandsOf(trial),
+                                  {setting->ranks.memory.begin(), setting->ranks.memory.end()}));
+}
+
+Fitter::Trial Fitter::withLeastMemory(std::vector<int> cuts) const {
+  Trial trial = evaluate(std::move(cuts));
+  if (mode != Recompute::Auto || !setting->constraints.dropped.empty())
+    return dropFor(std::move(trial));
+  return withDropped(trial, dropUntilWithin(setting->graph, setting->ranks, trial.plan.assignment,
+                                            inFlight(trial.plan.schedule),
+                                            std::vector<int64_t>(unseen.size())));
+}
+
+void Fitter::minimizeMemory() {
+  constexpr int kMostRounds = 8;
+  constexpr double kLeastRoom = 0.02;
+  usesRoom = false;
+  Trial trial = best = withLeastMemory(best.plan.assignment.chunkOf);
+  if (!setting->constraints.chunkOf.empty() || unseen.size() == 1)
+    return;
+
+  // The partitioner's count of bytes is rough. Each round gives a rank the room that it took by
+  // that count, less what its simulated peak was above the mean.
+  std::vector<std::vector<int>> tried{best.plan.assignment.chunkOf};
+  for (int round = 0; round < kMostRounds; ++round) {
+    Cutter::Demands demands = demandsOf(trial);
+    std::vector<double> room(unseen.size(), 1);
+    PartitionCheck counted =
+        checkPartition(setting->cutter.forMemory(form.placement, demands, room), tried.back());
+    double bytes = 0, shares = 0;
+    for (int rank = 0; rank < std::ssize(room); ++rank) {
+      bytes += static_cast<double>(trial.plan.peakBytes[rank]);
+      shares += setting->shareOf(rank);
+    }
+    for (int rank = 0; rank < std::ssize(room); ++rank) {
+      double due = bytes / shares * setting->shareOf(rank);
+      room[rank] =
+          std::max(counted.ranks[rank].load + due - static_cast<double>(trial.plan.peakBytes[rank]),
+                   kLeastRoom * due + 1);
+    }
+    std::optional<Partition> partition =
+        solvePartition(setting->cutter.forMemory(form.placement, demands, room));
+    if (!partition || std::ranges::find(tried, partition->slotOf) != tried.end())
+      return;
+    trial = withLeastMemory(tried.emplace_back(std::move(partition->slotOf)));
+    if (setting->capFor(trial.plan) < setting->capFor(best.plan))
+      best = trial;
+  }
 }
 
 void Fitter::correct(std::vector<int64_t> peaks) {
   // Gaps in the arena move with every change, so each correction allows for more of them.
   std::vector<int64_t> expected = best.plan.peakBytes;
-  setPeaks(best.plan, peaks);
+  best.plan.setPeaks(peaks, setting->ranks);
   if (best.plan.fits())
     return;
   for (size_t rank = 0; rank < peaks.size(); ++rank) {
@@ -188,7 +251,7 @@ void Fitter::correct(std::vector<int64_t> peaks) {
     unseen[rank] += missed;
     expected[rank] += missed;
   }
-  setPeaks(best.plan, std::move(expected));
+  best.plan.setPeaks(std::move(expected), setting->ranks);
   ++corrections;
 }
 

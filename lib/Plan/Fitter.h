@@ -17,6 +17,10 @@ struct PlanSetting {
 
   /// Whether weights, gradients and optimizer state alone overfill all the ranks.
   bool isHopeless() const;
+  /// A rank's cap over the largest.
+  double shareOf(int rank) const;
+  /// The least that the largest cap could be for `plan`, if the others kept their shares.
+  double capFor(const Plan &plan) const;
 };
 
 class Fitter {
@@ -34,6 +38,9 @@ public:
   void drop();
   /// Looks for cuts that fit, and that even out recomputation.
   void recut();
+  /// Makes the fullest rank's peak as low as it can, whatever that costs in time. The result
+  /// depends on the ratios of the caps, but not on their size.
+  void minimizeMemory();
   /// Takes in the real peaks of `plan()`. If they are over, `drop` and `recut` then allow for that.
   void correct(std::vector<int64_t> peaks);
 
@@ -47,7 +54,7 @@ private:
   Trial withDropped(const Trial &trial, std::vector<bool> dropped) const;
   Trial simulated(Plan plan, StageCosts costs) const;
   Trial dropFor(Trial trial) const;
-  void setPeaks(Plan &plan, std::vector<int64_t> peaks) const;
+  Trial withLeastMemory(std::vector<int> cuts) const;
   void tighten(std::vector<int64_t> &budgets, const Plan &plan,
                const std::vector<int64_t> &estimates) const;
   Cutter::Demands demandsOf(const Trial &trial) const;
@@ -59,6 +66,8 @@ private:
   /// By rank: what measuring has found beyond the simulation.
   std::vector<int64_t> unseen;
   int corrections = 0;
+  /// Whether a schedule may hold more micro-batches where the cap allows.
+  bool usesRoom = true;
   Trial best;
 };
 

@@ -74,9 +74,17 @@ public:
     return found;
   }
 
+  Plan findLeanest(pipe::ProgramOp program, const ProgramGraph &read, const PlanConstraints &limits,
+                   bool onlyIfItFits) {
+    auto measure = [&](const Plan &plan) { return measurePeaks(program, read.graph, plan); };
+    return findLeanestPlan(read.graph, ranksFor(read.graph), microBatchesOf(program), limits,
+                           measure, onlyIfItFits);
+  }
+
   void record(pipe::ProgramOp program, const KernelGraph &graph, const Plan &plan) const {
     program.setDevice(request.forCuda ? "gpu" : "cpu");
     program.setBatch(batchOf(program));
+    program.setOffloadsOptimizer(request.offloadsOptimizer && graph.trains);
     recordPlan(program, graph, ranksFor(graph), plan);
   }
 
@@ -201,11 +209,12 @@ private:
     record(trial, graph, plan);
     PassManager passes(program.getContext());
     passes.enableVerifier(false);
-    buildPlannedPipeline(
-        passes,
-        {.allocate = {request.offloadsOptimizer}, .forCuda = request.forCuda, .verifies = false});
+    buildPlannedPipeline(passes, {.forCuda = request.forCuda, .verifies = false});
+    std::string cause;
+    ScopedDiagnosticHandler keepCause(program.getContext(),
+                                      [&](Diagnostic &x) { cause += x.str(); });
     if (failed(passes.run(*copy)))
-      throw Error("the plan for schedule ", quote(plan.name), " cannot be applied");
+      throw InternalError(concat("its plan for ", quote(plan.name), " cannot be applied: ", cause));
     std::vector<int64_t> peaks;
     for (auto rank : trial.getOps<pipe::RankOp>())
       peaks.push_back(rank.getPeakBytes());
@@ -225,6 +234,17 @@ PlanSearch ModulePlanner::search(double stepToBeat) {
   return self.search(self.main, self.mainGraph, self.constraints, stepToBeat);
 }
 
+Plan ModulePlanner::findLeanest(bool onlyIfItFits) {
+  Implementation &self = *implementation;
+  Plan worst = self.findLeanest(self.main, self.mainGraph, self.constraints, onlyIfItFits);
+  for (auto program : self.module.getOps<pipe::ProgramOp>())
+    if (program != self.main && (worst.fits() || !onlyIfItFits))
+      if (Plan other = self.findLeanest(program, self.read(program), {}, onlyIfItFits);
+          other.missingBytes > worst.missingBytes)
+        worst = std::move(other);
+  return worst;
+}
+
 void ModulePlanner::record(const PlanSearch &search) {
   Implementation &self = *implementation;
   for (auto program : self.module.getOps<pipe::ProgramOp>()) {
@@ -234,7 +254,7 @@ void ModulePlanner::record(const PlanSearch &search) {
     Plan plan = self.search(program, read, {}, std::numeric_limits<double>::infinity()).best;
     if (!plan.fits())
       throw Error("the program that runs ", quote(program.getSymName()),
-                  " does not fit: ", describeShortfall(plan));
+                  " does not fit: ", describeShortfall(findLeanest()));
     self.record(program, read.graph, plan);
   }
   self.record(self.main, self.mainGraph.graph, search.best);
@@ -252,10 +272,12 @@ std::string ModulePlanner::describeShortfall(const Plan &plan) const {
     over += excess > 0 ? 1 : 0;
     total += std::max<int64_t>(excess, 0);
   }
-  return concat(
-      "stage ", worst, " needs ", formatSize(plan.peakBytes[worst]), " of memory and has ",
-      formatSize(caps[worst]), ", so ", formatSize(plan.missingBytes), " is missing",
-      over > 1 ? concat(" there, and ", formatSize(total), " on ", over, " stages in all") : "");
+  // Only for equal caps is the figure one to give --memory.
+  return concat("stage ", worst, llvm::all_equal(caps) ? " needs " : " takes ",
+                formatSizeAtLeast(plan.peakBytes[worst]), " of memory and has ",
+                formatSize(caps[worst]), ", so ", formatSize(plan.missingBytes), " is missing",
+                over > 1 ? concat(" there, and ", formatSize(total), " on ", over, " stages in all")
+                         : "");
 }
 
 std::string ModulePlanner::describeOversizedKernel() const {

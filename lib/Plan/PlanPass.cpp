@@ -33,8 +33,13 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
     ModulePlanner planner(module, std::move(request));
     PlanSearch search = planner.search();
     if (!search.best.fits())
-      throw Error("no plan fits: ", planner.describeShortfall(search.best));
+      throw Error("no plan fits: ", planner.describeShortfall(planner.findLeanest()));
     planner.record(search);
+    if (printEstimates)
+      for (auto [rank, estimate] : llvm::enumerate(search.best.estimates))
+        emitRemark(module.getLoc())
+            << concat("rank ", rank, ": ", estimate.peakBytes, " bytes, ", std::fixed,
+                      estimate.busyUs, " us, ", estimate.buckets, " buckets");
     if (!schedule.empty())
       return;
     for (auto program : module.getOps<pipe::ProgramOp>()) {
@@ -47,8 +52,8 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
   void runOnOperation() override {
     try {
       plan(getOperation());
-    } catch (const Error &error) {
-      emitError(getOperation().getLoc(), error.what());
+    } catch (const std::exception &error) {
+      emitError(getOperation().getLoc(), describeFailure(error));
       signalPassFailure();
     }
   }

@@ -1,6 +1,6 @@
-// A candidate is a schedule with a way to recompute. Each has a hope: the shortest step that it
-// might still reach, at first that with unlimited memory. The most hopeful candidate takes its
-// next, dearer, look at the truth, until one leads that has been measured and fits.
+// Best-first search. A candidate is a schedule with a way to recompute, and its hope is a lower
+// bound on its step, at first that with unlimited memory. The one with the lowest is refined, until
+// one leads that has been measured and fits. If none does, the plan with the least memory may.
 
 #include "gpipe/Plan/Planner.h"
 
@@ -9,6 +9,7 @@
 #include "gpipe/Partition/Checker.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <numeric>
 
@@ -21,6 +22,8 @@ constexpr double kLuck = 1.02;
 /// The most that other cuts gain. They even out memory and time, but change the totals little.
 constexpr double kMemoryGain = 1.4, kTimeGain = 1.2;
 constexpr int kMostMeasurements = 5;
+/// How far a measured peak, or that of another plan, may be below the leanest plan's estimate.
+constexpr double kEstimateSlack = 1.08;
 
 struct Candidate {
   enum class Next : uint8_t { Start, Recut, Measure, Win };
@@ -38,6 +41,13 @@ double total(const std::vector<int64_t> &bytes) {
   return std::accumulate(bytes.begin(), bytes.end(), 0.0);
 }
 
+Partition solveFreely(const Cutter &cutter, const std::vector<int> &placement) {
+  if (std::optional<Partition> partition = solvePartition(cutter.unconstrained(placement)))
+    return std::move(*partition);
+  throw Error("the model cannot be cut into ", placement.size(),
+              " pieces that each have a kernel; use fewer --stages or --chunks");
+}
+
 class Planner {
 public:
   Planner(const KernelGraph &graph, const Ranks &ranks, int microBatches,
@@ -47,7 +57,7 @@ public:
 
   PlanSearch search(double stepToBeat) {
     std::vector<Fitter> ideals;
-    for (auto &[name, form] : listForms())
+    for (auto &[name, form] : listForms(setting.isHopeless()))
       ideals.emplace_back(setting, name, form, Recompute::Never, cutsForTime(form.placement));
     std::vector<Candidate> candidates;
     for (Recompute mode : listModes())
@@ -61,13 +71,74 @@ public:
       for (Candidate &other : candidates)
         if (other.hope < leader->hope * (1 - 1e-9))
           leader = &other;
-      if (leader->hope >= stepToBeat || leader->next == Candidate::Next::Win)
+      if (leader->next == Candidate::Next::Win || leader->hope >= stepToBeat)
         return conclude(candidates, *leader);
-      advance(*leader);
+      blamingGpipe([&] { advance(*leader); });
+      // Once the likeliest candidate has failed, the rest are tried only if some plan might fit.
+      if (leader->hope == kNoHope && leader->mode == leanestMode() && !mayFit())
+        for (Candidate &other : candidates)
+          other.hope = other.next == Candidate::Next::Win ? other.hope : kNoHope;
     }
   }
 
+  Plan findLeanest(bool onlyIfItFits) {
+    if (onlyIfItFits && !mayFit())
+      return {};
+    std::vector<Fitter> &fitters = leanFitters();
+    // Measuring may change the order of two that are close.
+    double worthMeasuring = kEstimateSlack * setting.capFor(fitters.front().plan());
+    std::optional<Plan> leanest;
+    for (const Fitter &fitter : fitters) {
+      if (setting.capFor(fitter.plan()) > worthMeasuring)
+        break;
+      Plan plan = fitter.plan();
+      std::vector<int64_t> peaks;
+      blamingGpipe([&] { peaks = measure(plan); });
+      // A cap that is further below the estimate would be refused unmeasured.
+      for (int rank = 0; rank < ranks.size(); ++rank)
+        peaks[rank] = std::max<int64_t>(
+            peaks[rank], std::llround(static_cast<double>(fitters.front().plan().peakBytes[rank]) /
+                                      kEstimateSlack) +
+                             1);
+      plan.setPeaks(std::move(peaks), ranks);
+      if (!leanest || setting.capFor(plan) < setting.capFor(*leanest))
+        leanest = std::move(plan);
+    }
+    if (leanest->fits())
+      addBounds(*leanest);
+    return *leanest;
+  }
+
 private:
+  /// The constraints have been accepted by now, so an error is not theirs.
+  static void blamingGpipe(const std::function<void()> &work) try {
+    work();
+  } catch (const Error &error) {
+    throw InternalError(error.what());
+  }
+
+  Recompute leanestMode() const { return graph.trains ? constraints.recompute : Recompute::Never; }
+
+  /// The leanest first. Of all schedules, these two hold the fewest micro-batches.
+  std::vector<Fitter> &leanFitters() {
+    if (!lean.empty())
+      return lean;
+    for (auto &[name, form] : listForms(/*plainOnly=*/false))
+      if (lean.empty() || name == "v-min") {
+        Fitter &fitter =
+            lean.emplace_back(setting, name, form, leanestMode(), cutsForTime(form.placement));
+        blamingGpipe([&] { fitter.minimizeMemory(); });
+      }
+    std::ranges::stable_sort(lean, {}, [&](const Fitter &x) { return setting.capFor(x.plan()); });
+    return lean;
+  }
+
+  bool mayFit() {
+    return !setting.isHopeless() &&
+           setting.capFor(leanFitters().front().plan()) <=
+               kEstimateSlack * static_cast<double>(std::ranges::max(ranks.memory));
+  }
+
   void advance(Candidate &candidate) {
     std::optional<Fitter> &fitter = candidate.fitter;
     const Plan &ideal = candidate.ideal->plan();
@@ -106,9 +177,7 @@ private:
   bool isWorthRecutting(const Plan &plan) const {
     if (plan.fits())
       return std::ranges::find(plan.runsAgain, true) != plan.runsAgain.end();
-    // Where nothing fits, the closest plan should still be a fair one.
-    return total(plan.peakBytes) < kMemoryGain * total(ranks.memory) || plan.name == "1f1b" ||
-           constraints.schedule != "auto";
+    return total(plan.peakBytes) < kMemoryGain * total(ranks.memory);
   }
 
   PlanSearch conclude(const std::vector<Candidate> &candidates, const Candidate &leader) {
@@ -120,17 +189,21 @@ private:
         entry.stepUs = candidate.hope;
       entry.isBound = entry.stepUs && (!plan.fits() || plan.stepUs != candidate.hope ||
                                        plan.assignment.recompute != candidate.mode);
-      if (!plan.fits() && plan.beats(result.best))
-        result.best = plan;
     }
     if (leader.fitter && leader.next == Candidate::Next::Win) {
       result.best = leader.fitter->plan();
       addBounds(result.best);
+    } else if (leader.hope == kNoHope && mayFit()) {
+      result.best = findLeanest(/*onlyIfItFits=*/true);
+      for (PlanSearch::Candidate &entry : result.candidates)
+        if (result.best.fits() && entry.schedule == result.best.name &&
+            entry.recompute == leanestMode())
+          entry.stepUs = result.best.stepUs;
     }
     return result;
   }
 
-  std::vector<std::pair<std::string, ScheduleForm>> listForms() const {
+  std::vector<std::pair<std::string, ScheduleForm>> listForms(bool plainOnly) const {
     std::string name = constraints.schedule;
     if (const std::optional<Schedule> &actions = constraints.actions)
       return {{name, checked({actions->placement, actions->splitsBackward})}};
@@ -140,7 +213,7 @@ private:
       return {{name, checked(formOf(name, ranks.size(), constraints.chunks))}};
     if (constraints.chunks > 1)
       checked(formOf("interleaved", ranks.size(), constraints.chunks));
-    else if (ranks.size() == 1 || setting.isHopeless())
+    else if (ranks.size() == 1 || plainOnly)
       return {{"1f1b", formOf("1f1b", ranks.size())}};
 
     // What the user says of cuts is about whole stages, unless they ask for chunks too.
@@ -184,7 +257,7 @@ private:
   const Partition &solveUnconstrained(const std::vector<int> &placement) {
     auto [entry, isNew] = unconstrained.try_emplace(placement);
     if (isNew)
-      entry->second = solvePartition(setting.cutter.unconstrained(placement)).value();
+      entry->second = solveFreely(setting.cutter, placement);
     return entry->second;
   }
 
@@ -200,12 +273,13 @@ private:
                 "cannot come before one that it reads, and every piece needs a kernel");
   }
 
-  /// Whether a plan would fit even if no two of its buffers shared memory.
+  /// Whether a plan would fit even if no two of its buffers shared memory, and none were sharded.
   bool surelyFits(const Plan &plan) const {
     double all = 0;
     for (const KernelGraph::Buffer &buffer : graph.buffers)
-      all += static_cast<double>(buffer.bytes) *
-             (buffer.role == KernelGraph::Buffer::Role::Value ? 2.0 * setting.microBatches : 0);
+      all += static_cast<double>(buffer.bytes) * (buffer.role == KernelGraph::Buffer::Role::Value
+                                                      ? 2.0 * setting.microBatches
+                                                      : ranks.replicas.optimizerShards());
     for (int rank = 0; rank < ranks.size(); ++rank)
       if (static_cast<double>(plan.peakBytes[rank]) + all > static_cast<double>(ranks.memory[rank]))
         return false;
@@ -220,7 +294,10 @@ private:
     for (int rank = 0; rank < ranks.size(); ++rank)
       plan.bottleneckUs =
           std::max(plan.bottleneckUs, check.ranks[rank].load + costs.ranks[rank].recomputeUs);
-    plan.lowerBoundUs = std::min(solveUnconstrained(placement).lowerBound, plan.bottleneckUs);
+    plan.lowerBoundUs = solveUnconstrained(placement).lowerBound;
+    // The solver and the checker add the same times in different orders.
+    if (std::abs(plan.lowerBoundUs - plan.bottleneckUs) < 1e-9 * plan.bottleneckUs)
+      plan.lowerBoundUs = plan.bottleneckUs;
   }
 
   const KernelGraph &graph;
@@ -230,6 +307,7 @@ private:
   const MeasurePeaks &measure;
   /// By placement.
   std::map<std::vector<int>, Partition> unconstrained;
+  std::vector<Fitter> lean;
 };
 
 } // namespace
@@ -240,11 +318,17 @@ PlanSearch searchPlans(const KernelGraph &graph, const Ranks &ranks, int microBa
   return Planner(graph, ranks, microBatches, constraints, measure).search(stepToBeat);
 }
 
+Plan findLeanestPlan(const KernelGraph &graph, const Ranks &ranks, int microBatches,
+                     const PlanConstraints &constraints, const MeasurePeaks &measure,
+                     bool onlyIfItFits) {
+  return Planner(graph, ranks, microBatches, constraints, measure).findLeanest(onlyIfItFits);
+}
+
 double estimateStepUs(const KernelGraph &graph, const Ranks &ranks, int microBatches) {
   PlanConstraints none;
   PlanSetting setting{graph, ranks, microBatches, none};
   ScheduleForm form = formOf("1f1b", ranks.size());
-  Partition cuts = solvePartition(setting.cutter.unconstrained(form.placement)).value();
+  Partition cuts = solveFreely(setting.cutter, form.placement);
   return Fitter(setting, "1f1b", form, Recompute::Never, cuts.slotOf).plan().stepUs;
 }
 

@@ -1,5 +1,6 @@
 #include "Plan/ProgramGraph.h"
 
+#include "Partition/UpdateKernels.h"
 #include "gpipe/Cost/CpuCost.h"
 #include "gpipe/Memory/Inputs.h"
 #include "gpipe/Memory/Packing.h"
@@ -88,7 +89,8 @@ Buffer describeBuffer(OpResult value, const ProgramGraph::Setting &setting) {
       weight && setting.offloadsOptimizer && weight.getRole() == nn::WeightRole::OptimizerState)
     buffer.bytes = 0;
   else if (weight && llvm::all_of(value.getUsers(), isUpdate)) // State, or a master copy.
-    buffer.bytes = alignBuffer(buffer.bytes / setting.optimizerShards);
+    buffer.bytes = alignBuffer(shardElementsOf(nn::sizeOf(value), setting.optimizerShards) *
+                               nn::bytesOf(nn::elementOf(value)));
   if (auto input = dyn_cast<nn::InputOp>(op); input && setting.forCuda)
     buffer.stagedBytes = stagedBytes(input, setting.microBatches);
   return buffer;

@@ -1,13 +1,10 @@
 #include "gpipe/Plan/Ranks.h"
 
 #include <algorithm>
-#include <cmath>
+#include <limits>
 
 namespace gpipe {
 namespace {
-
-/// About what one collective carries.
-constexpr double kBucketBytes = 25 << 20U;
 
 double speedOf(const Device &device) {
   return device.isCpu ? device.cpu.threads() : std::max(device.gpu.f16Tflops, device.gpu.f32Tflops);
@@ -65,23 +62,28 @@ bool seatingMatters(const Ranks &ranks) {
              std::min(ranks.cluster.size(), ranks.size() * ranks.replicas.count);
 }
 
-double exposedCollectiveUs(const Ranks &ranks, int rank, int64_t gradientBytes, int64_t weightBytes,
-                           double backwardUs) {
+int64_t fullBucketBytes(int64_t totalBytes) {
+  // The last bucket has no launch left to hide behind, so it should be a small part of its stage's.
+  // Below the least size a collective is all latency, and at the most it has the link's full rate.
+  constexpr int64_t kLeastBuckets = 4, kLeastBytes = int64_t{64} << 10U,
+                    kMostBytes = int64_t{25} << 20U;
+  return std::clamp(totalBytes / kLeastBuckets, kLeastBytes, kMostBytes);
+}
+
+double exposedCollectiveUs(const Ranks &ranks, int rank, int64_t gradientBytes, int buckets,
+                           int64_t weightBytes, double backwardUs) {
   const auto &[count, shards, inBf16, adjacent] = ranks.replicas;
   if (count == 1 || gradientBytes == 0)
     return 0;
-  double buckets = std::ceil(static_cast<double>(gradientBytes) / kBucketBytes);
-  auto bucketUs = [&](Collective collective, int64_t allBytes) {
-    return ranks.cluster.collectiveUs(collective, static_cast<double>(allBytes) / buckets,
-                                      ranks.seats[rank]);
+  auto timeOf = [&](Collective collective, int64_t bytes) {
+    return ranks.cluster.collectiveUs(collective, static_cast<double>(bytes), ranks.seats[rank]);
   };
-  double reduceUs = bucketUs(shards ? Collective::ReduceScatter : Collective::AllReduce,
-                             inBf16 ? gradientBytes / 2 : gradientBytes);
+  double reduceUs = timeOf(shards ? Collective::ReduceScatter : Collective::AllReduce,
+                           (inBf16 ? gradientBytes / 2 : gradientBytes) / buckets);
   // On a CPU, the cores that would add gradients up are busy computing them.
   double hiddenUs =
       ranks.device(rank).isCpu ? 0 : (buckets - 1) * std::min(reduceUs, backwardUs / buckets);
-  double gatherUs = shards ? bucketUs(Collective::AllGather, weightBytes) : 0;
-  return buckets * (reduceUs + gatherUs) - hiddenUs;
+  return buckets * reduceUs - hiddenUs + (shards ? timeOf(Collective::AllGather, weightBytes) : 0);
 }
 
 } // namespace gpipe

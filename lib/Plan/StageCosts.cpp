@@ -94,6 +94,8 @@ private:
     int rank;
     /// How many kernels it has so far.
     int length = 0;
+    /// Those of its accumulators, in the order in which they become complete.
+    llvm::SmallVector<int, 0> sums;
   };
 
   /// A buffer as one stage writes it.
@@ -172,7 +174,7 @@ private:
     for (int input : kernel.inputs)
       if (int copy = provide(input, stage); copy >= 0)
         sources.push_back(copy);
-    auto &[chunk, kind, rank, length] = stages[stage];
+    auto &[chunk, kind, rank, length, sums] = stages[stage];
     for (int source : std::span(sources).subspan(start))
       if (Copy &copy = copies[source]; copy.stage == stage)
         copy.lastRead = length;
@@ -264,6 +266,8 @@ private:
     // For each stage, the change in its scratch at each kernel.
     std::vector<std::vector<int64_t>> changes;
     changes.reserve(stages.size());
+    // By chunk. In the micro-batch that keeps them, they lie where their recomputed values would.
+    std::map<int, int64_t> originals;
     for (const Stage &stage : stages)
       changes.emplace_back(stage.length + 2);
     for (const Copy &copy : copies) {
@@ -273,7 +277,7 @@ private:
       } else if (!copy.readers.empty()) {
         holdShared(copy);
       } else if (isRestored(copy)) {
-        held[{stages[copy.stage].chunk, 0, 0}] += buffer.bytes;
+        originals[stages[copy.stage].chunk] += buffer.bytes;
       } else {
         changes[copy.stage][copy.written] += buffer.bytes;
         changes[copy.stage][copy.lastRead + 1] -= buffer.bytes;
@@ -286,13 +290,32 @@ private:
       if (const Stage &stage = stages[number]; stage.kind != RunKind::Update && most > 0)
         held[{stage.chunk, turnOf(stage.kind), turnOf(stage.kind)}] += most;
     }
+    for (auto [chunk, bytes] : originals)
+      costs.pipeline.holdings.push_back({chunk, RunKind::Forward, RunKind::Forward, bytes, true});
     for (const auto &[span, bytes] : held) {
       auto [chunk, from, to] = span;
       costs.pipeline.holdings.push_back({chunk, kChunkKinds[from], kChunkKinds[to], bytes});
     }
   }
 
+  int countBuckets(const Stage &stage) const {
+    int64_t total = 0, open = 0;
+    for (int sum : stage.sums)
+      total += graph.buffers[sum].sentBytes;
+    int closed = 0;
+    for (int sum : stage.sums)
+      if ((open += graph.buffers[sum].bytes) >= fullBucketBytes(total)) {
+        ++closed;
+        open = 0;
+      }
+    return closed + (open > 0 ? 1 : 0);
+  }
+
   void addCollectives() {
+    if (ranks.replicas.count == 1)
+      return;
+    for (const Stage &stage : stages)
+      costs.ranks[stage.rank].buckets += countBuckets(stage);
     // They start once a rank has nothing more to send, so that they never hold the pipeline up.
     std::vector<double> backwardUs(ranks.size());
     for (const Stage &stage : stages)
@@ -301,8 +324,10 @@ private:
         backwardUs[stage.rank] += costs.pipeline.duration(stage.chunk, stage.kind);
     for (int rank = 0; rank < ranks.size(); ++rank) {
       StageCosts::Rank &own = costs.ranks[rank];
-      own.collectiveUs =
-          exposedCollectiveUs(ranks, rank, own.sumBytes, own.updatedBytes, backwardUs[rank]);
+      own.collectiveUs = exposedCollectiveUs(ranks, rank, own.sumBytes, own.buckets,
+                                             own.updatedBytes, backwardUs[rank]);
+      if (ranks.replicas.reduceInBf16 && graph.trains) // The buckets' rounded copies.
+        costs.pipeline.residentBytes[rank] += own.sumBytes / 2;
       costs.pipeline.updates[rank] += own.collectiveUs;
     }
   }
@@ -318,6 +343,7 @@ private:
     int64_t bytes = graph.buffers[copy.buffer].bytes;
     int home = stages[copy.stage].rank;
     costs.ranks[home].sumBytes += bytes;
+    stages[copy.stage].sums.push_back(copy.buffer);
     costs.pipeline.residentBytes[home] += bytes;
     for (int reader : copy.readers)
       if (stages[reader].rank != home)
@@ -371,7 +397,7 @@ std::vector<int64_t> estimatePeaks(const PipelineCosts &costs, const std::vector
                                    const std::vector<double> &inFlight) {
   std::vector<int64_t> peaks = costs.residentBytes, most(peaks.size());
   std::vector<std::array<int64_t, kChunkKinds.size()>> passing(placement.size());
-  for (const auto &[chunk, from, to, bytes] : costs.holdings) {
+  for (const auto &[chunk, from, to, bytes, needsRecomputation] : costs.holdings) {
     if (from == RunKind::Forward && to != RunKind::Forward) {
       peaks[placement[chunk]] += std::llround(static_cast<double>(bytes) * inFlight[chunk]);
       continue;

@@ -18,6 +18,8 @@ struct StageCosts {
     double forwardUs = 0, recomputeUs = 0, sharedUs = 0;
     /// Accumulators, and the weights that change and that passes read.
     int64_t sumBytes = 0, updatedBytes = 0;
+    /// The collectives in which replicas add up their accumulators.
+    int buckets = 0;
     /// Once a step, and included in the pipeline's updates.
     double collectiveUs = 0;
   };

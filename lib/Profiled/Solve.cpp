@@ -124,9 +124,12 @@ void planCostGraph(const CostGraphOptions &options, std::ostream &out) {
   ProfiledPlan plan =
       partitionProfiledGraph(graph, options.stages > 0 ? options.stages : *graph.stages,
                              options.memoryBytes > 0 ? options.memoryBytes : *graph.memory);
+  std::optional<OutputFile> file;
   if (!options.plan.empty())
-    writeFile(options.plan, formatProfiledPlanAsJson(graph, plan));
-  out << formatProfiledPlan(graph, plan);
+    file.emplace(options.plan).append(formatProfiledPlanAsJson(graph, plan));
+  flushOutput(out << formatProfiledPlan(graph, plan));
+  if (file)
+    file->commit();
 }
 
 } // namespace gpipe

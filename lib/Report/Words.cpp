@@ -89,6 +89,15 @@ std::string formatSize(int64_t bytes) {
   return formatv("{0:F1} {1}", static_cast<double>(bytes) / unit.size, unit.name);
 }
 
+std::string formatSizeAtLeast(int64_t bytes) {
+  if (bytes < 1024)
+    return formatSize(bytes);
+  Unit unit = unitFor(static_cast<double>(bytes), kSizeUnits);
+  double value = static_cast<double>(bytes) / unit.size, steps = value < 10 ? 100 : 10;
+  return formatv(value < 10 ? "{0:F2} {1}" : "{0:F1} {1}", std::ceil(value * steps) / steps,
+                 unit.name);
+}
+
 std::string formatPercent(double share) { return formatv("{0:F1}%", 100 * share); }
 
 std::string formatNumber(double value) {

@@ -15,6 +15,8 @@ std::string quoteName(llvm::StringRef name);
 /// A round time goes without trailing zeros.
 std::string formatDuration(double microseconds, bool isRound = false);
 std::string formatSize(int64_t bytes);
+/// Rounded up, by at most a hundredth.
+std::string formatSizeAtLeast(int64_t bytes);
 std::string formatPercent(double share);
 /// With at least three significant digits.
 std::string formatNumber(double value);

@@ -17,7 +17,7 @@ Pattern zeroBubblePattern(int ranks, int microBatches, const PipelineCosts &cost
   // The bytes of a micro-batch that waits for its input gradient, of one that waits for its weight
   // gradient, and of the one whose turn it is beyond the former.
   std::vector<int64_t> waiting(ranks), deferred(ranks), passing(ranks);
-  for (auto [rank, from, to, bytes] : costs.holdings) {
+  for (auto [rank, from, to, bytes, needsRecomputation] : costs.holdings) {
     (from == RunKind::Forward && to != from ? waiting : passing)[rank] += bytes;
     if (to == RunKind::WeightGradient && to != from)
       deferred[rank] += bytes;

@@ -167,7 +167,8 @@ private:
     Turnover turnover;
     for (const PipelineCosts::Holding &holding : holdings) {
       int from = phaseOf(holding.from), to = phaseOf(holding.to);
-      if (from == kPhases || (from == to && !present.has(from)))
+      if (from == kPhases || (from == to && !present.has(from)) ||
+          (holding.needsRecomputation && !present.has(phaseOf(RunKind::Recompute))))
         continue;
       if (from = present.upTo(from); from < 0)
         continue;

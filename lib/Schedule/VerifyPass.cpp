@@ -207,11 +207,20 @@ std::vector<RankListing> listRanks(pipe::ProgramOp program) {
   return listings;
 }
 
+void checkCaps(pipe::ProgramOp program) {
+  ArrayRef<int64_t> caps = program.getMemoryBytes().value_or(ArrayRef<int64_t>());
+  for (auto rank : program.getOps<pipe::RankOp>())
+    if (rank.getRank() < std::ssize(caps) && rank.getPeakBytes() > caps[rank.getRank()])
+      throw Error("rank ", rank.getRank(), " takes ", rank.getPeakBytes(),
+                  " bytes, and its cap is ", caps[rank.getRank()]);
+}
+
 struct Verify : impl::VerifyPassBase<Verify> {
   void runOnOperation() override {
     pipe::ProgramOp program = getOperation();
     try {
       verifyListings(listRanks(program), program.getMicroBatches(), program.getReplicaCount());
+      checkCaps(program);
       markAllAnalysesPreserved();
     } catch (const Error &error) {
       emitError(program.getLoc()) << "@" << program.getSymName()

@@ -8,6 +8,8 @@
 
 #include <cmath>
 
+#include <map>
+
 using namespace mlir;
 
 namespace gpipe {
@@ -104,8 +106,14 @@ bool isCausal(Value mask, int64_t queries, int64_t keys) {
   });
 }
 
-/// What `isCausal` said of each mask and lengths. It is slow, and layers share their mask.
-using CausalMasks = DenseMap<std::tuple<Value, int64_t, int64_t>, bool>;
+/// The ops, values and numbers that make up a mask. Each layer builds its own from the same ones.
+using MaskRecipe = std::vector<const void *>;
+
+/// What `isCausal` said of each mask and lengths, since it is slow.
+struct CausalMasks {
+  std::map<std::tuple<MaskRecipe, int64_t, int64_t>, bool> verdicts;
+  bool printsScans;
+};
 
 /// Keys or values whose heads are not repeated: a view of `source` in which those of `runs` lie.
 struct SharedHeads {
@@ -169,6 +177,8 @@ public:
         continue;
       if (std::optional<double> factor = factorOf(op, number)) {
         scale *= *factor;
+        if (!masks.empty())
+          recipe.push_back(b.builder.getF64FloatAttr(*factor).getAsOpaquePointer());
         for (Value &mask : masks)
           mask = b.mul(mask, *factor);
         continue;
@@ -200,7 +210,9 @@ public:
     // Beside another mask, which may hide all that a row can see, a finite one is not quite causal.
     bool causal = false;
     if (masks.size() == 1) {
-      auto [verdict, isNew] = causalMasks.try_emplace({masks.front(), queries, keys});
+      auto [verdict, isNew] = causalMasks.verdicts.try_emplace({recipe, queries, keys});
+      if (isNew && causalMasks.printsScans)
+        emitRemark(softmax.getLoc(), "scans its mask");
       causal = verdict->second = isNew ? isCausal(masks.front(), queries, keys) : verdict->second;
     }
     Value bias;
@@ -221,7 +233,21 @@ public:
   }
 
 private:
+  void addToRecipe(Value part) {
+    while (auto broadcast = part.getDefiningOp<BroadcastOp>())
+      part = broadcast.getInput();
+    std::optional<double> uniform = uniformValue(part);
+    recipe.push_back(uniform ? b.builder.getF64FloatAttr(*uniform).getAsOpaquePointer()
+                             : part.getAsOpaquePointer());
+  }
+
   void addMask(Operation *op, unsigned scores) {
+    recipe.push_back(op->getName().getAsOpaquePointer());
+    for (OpOperand &operand : op->getOpOperands())
+      if (operand.getOperandNumber() == scores)
+        recipe.push_back(nullptr);
+      else
+        addToRecipe(operand.get());
     auto select = dyn_cast<SelectOp>(op);
     Value other = unbroadcast(b, op->getOperand((select ? 3 : 1) - scores));
     if (!select)
@@ -258,6 +284,7 @@ private:
   double scale = 1;
   /// These add up to the bias. None is broadcast.
   SmallVector<Value> masks;
+  MaskRecipe recipe;
 };
 
 /// Exporters transpose keys through reshapes, and back. This skips views that add up to nothing.
@@ -292,6 +319,8 @@ void putPositionsFirst(ArrayRef<AttentionOp> attentions, Block &body) {
 }
 
 struct RecognizeAttention : impl::RecognizeAttentionPassBase<RecognizeAttention> {
+  using Base::Base;
+
   static AttentionOp recognize(MatmulOp weighted, const DenseSet<Operation *> &training,
                                CausalMasks &causalMasks) {
     Value weights = weighted.getLhs();
@@ -325,7 +354,7 @@ struct RecognizeAttention : impl::RecognizeAttentionPassBase<RecognizeAttention>
     }
     // Last to first, so that each is judged by ops that `training` knows.
     SmallVector<AttentionOp> attentions;
-    CausalMasks causalMasks;
+    CausalMasks causalMasks{.printsScans = printScans};
     SmallVector<MatmulOp> products(body.getOps<MatmulOp>());
     for (MatmulOp weighted : llvm::reverse(products))
       if (AttentionOp attention = recognize(weighted, training, causalMasks))

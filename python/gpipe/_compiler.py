@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 import warnings
 import weakref
@@ -72,6 +73,11 @@ def _folder_beside(path: Path) -> Iterator[Path]:
         raise CompileError(f"cannot write '{path}': {error.strerror}") from error
 
 
+def _remove_folder(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A fork that ends leaves it to its parent.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def export(
     module: nn.Module,
     example: object,
@@ -130,9 +136,8 @@ def compile(
 
     with ExitStack() as kept, tempfile.TemporaryDirectory(prefix="gpipe-") as scratch:
         if output is None:
-            output = Path(
-                kept.enter_context(tempfile.TemporaryDirectory(prefix="gpipe-")), "model.so"
-            )
+            output = Path(tempfile.mkdtemp(prefix="gpipe-"), "model.so")
+            kept.callback(_remove_folder, output.parent, os.getpid())
         flags["output"] = output
         pairing = None
         if isinstance(model, str | os.PathLike):
@@ -147,7 +152,7 @@ def compile(
         loaded = Model(Path(output), as_flags(run))
         if pairing is not None:
             loaded._pairing = {key: at for key, at in pairing.items() if key in loaded.weights}
-        weakref.finalize(loaded, kept.pop_all().close)
+        loaded._remove_files = weakref.finalize(loaded, kept.pop_all().close)
 
     for note in loaded.plan["notes"]:
         if note.startswith("Warning: "):

@@ -6,7 +6,7 @@ import ctypes
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -120,10 +120,12 @@ class Model:
         self.last_step: Step | None = None
         self._arguments = Arguments(**json.loads(self.plan.get("arguments", "{}")))
         self._pairing: Pairing | None = None
+        self._remove_files: Callable[[], object] = lambda: None
 
     def close(self) -> None:
-        """Frees the devices now, and not when the model is collected."""
+        """Frees the devices and any temporary files now, and not when the model is collected."""
         self._handle.close()
+        self._remove_files()
 
     def __enter__(self) -> Self:
         return self
@@ -203,12 +205,15 @@ class Model:
         arrays = {name: to_numpy(name, value) for name, value in weights.items()}
         self._handle.call("gpipe_set_weights", *describe(arrays))
 
-    def save(self, folder: StrPath) -> None:
-        """Adds a checkpoint, which a compiled program and `gpipe-export` read too."""
-        self._handle.call("gpipe_save", encode(folder))
+    def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
+        """Adds a checkpoint, which a compiled program and `gpipe-export` read too.
+
+        A folder with another run's checkpoints is refused, or with `overwrite` loses them.
+        """
+        self._handle.call("gpipe_save_over" if overwrite else "gpipe_save", encode(folder))
 
     def restore(self, folder: StrPath) -> None:
-        """Goes on from the folder's latest checkpoint, whichever plan or target wrote it."""
+        """Goes on from the folder's latest checkpoint, with its options where none were given."""
         self._handle.call("gpipe_restore", encode(folder))
 
     def copy_to(self, module: nn.Module) -> None:

@@ -110,6 +110,7 @@ class Handle:
         self._library = _open(path)
         self._model = c_void_p()
         self._lock = threading.Lock()  # So that `close` waits for a call in another thread.
+        self._process = os.getpid()  # A fork may have the lock, but not the thread that holds it.
         words = (c_char_p * (len(flags) + 1))(*map(encode, flags))
         self._check(self._library.gpipe_load(encode(path), words, ctypes.byref(self._model)))
         self._free = weakref.finalize(self, self._library.gpipe_free, self._model)
@@ -120,11 +121,16 @@ class Handle:
             raise kind(self._library.gpipe_last_error().decode(errors="replace"))
 
     def call(self, function: str, *arguments: object) -> None:
+        if os.getpid() != self._process:
+            raise ArgumentError(
+                "this model was loaded before a fork; load it in the process that uses it"
+            )
         with self._lock:
             if not self._free.alive:
                 raise Error("the model is closed")
             self._check(getattr(self._library, function)(self._model, *arguments))
 
     def close(self) -> None:
-        with self._lock:
-            self._free()
+        if os.getpid() == self._process:
+            with self._lock:
+                self._free()

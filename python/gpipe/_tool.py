@@ -27,8 +27,16 @@ def _find_compiler() -> str:
 
 def run_compiler(source: Path, flags: Mapping[str, object]) -> None:
     command = [_find_compiler(), str(source.absolute()), "--library", *as_flags(flags)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if result.returncode != 0:
-        message = result.stderr.strip().removeprefix(f"{TOOL}: error: ")
-        kind = ArgumentError if result.returncode == WRONG_USAGE else CompileError
-        raise kind(message or f"{TOOL} ended with status {result.returncode}")
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace"
+    ) as process:
+        try:
+            errors = process.communicate()[1]
+        except BaseException:
+            process.terminate()  # Unlike a kill, that lets it remove its partial files.
+            process.wait()
+            raise
+    if process.returncode != 0:
+        message = errors.strip().removeprefix(f"{TOOL}: error: ")
+        kind = ArgumentError if process.returncode == WRONG_USAGE else CompileError
+        raise kind(message or f"{TOOL} ended with status {process.returncode}")

@@ -91,6 +91,8 @@ class Program:
     def gradients(self, data: Path, **options: object) -> Arrays:
         """Reads them off one step of SGD, so long that the weights' own rounding is lost in it."""
         rate, folder = 2.0**20, Path(f"{self.path}.gradients")
-        self.train(data, steps=1, lr=rate, no_shuffle=True, checkpoint=folder, **options)
+        self.train(
+            data, steps=1, lr=rate, no_shuffle=True, checkpoint=folder, overwrite=True, **options
+        )
         before, after = self.initial_weights(), checkpoint_weights(folder)
         return {name: (before[name].astype(float) - after[name]) / rate for name in after}

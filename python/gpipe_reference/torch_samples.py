@@ -171,9 +171,13 @@ def _run_compiled(samples: Sequence[Sample], steps: bool) -> dict[str, Tensor]:
 
 def _differences(got: dict[str, Tensor], expected: dict[str, Tensor]) -> Iterator[tuple[int, str]]:
     """Each with the number of its sample."""
+    # PyTorch rounds the gradient of a bfloat16 result, and gpipe keeps it in float32.
+    rounded = {name.partition(".")[0] for name, x in expected.items() if x.dtype == torch.bfloat16}
     for name, right in expected.items():
         if name in got and name != "anchor":
             value, right = got[name].double(), right.double()
+            if name.startswith("samples.") and name.split(".")[1] in rounded:
+                value = value.bfloat16().double()
             finite = right[right.isfinite()].abs()
             floor = 1e-5 + 1e-4 * (finite.max().item() if finite.numel() else 0)
             if value.shape != right.shape or not torch.allclose(value, right, 1e-3, floor, True):
@@ -223,7 +227,7 @@ def run(name: str, most: int | None = None) -> list[Verdict]:
     for sample in samples[:: -(-len(samples) // most) if most and samples else 1]:
         try:
             expected, is_random = _run_eagerly([sample]), _is_random(sample)
-        except (RuntimeError, TypeError, ValueError):
+        except (AssertionError, RuntimeError, TypeError, ValueError):
             continue  # PyTorch has no answer, or no gradient.
         if refusal := _refusal_of(sample):
             verdicts.append(Verdict(sample.label, REFUSED, refusal))

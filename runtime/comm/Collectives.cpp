@@ -14,6 +14,8 @@ using Kind = Call::Kind;
 /// What an owner receives in one round of a reduction.
 constexpr size_t kScratchBytes = size_t{4} << 20U;
 constexpr size_t kAlignment = 64;
+/// A small tensor has few owners, so that its messages grow with the ranks and not their square.
+constexpr size_t kLeastSliceBytes = size_t{16} << 10U;
 
 /// Some of a buffer's bytes.
 struct Range {
@@ -36,7 +38,7 @@ Range sliceOf(const Call &call, int rank, int ranks) {
     return {0, rank == call.peer ? call.bytes() : 0};
   if (call.kind != Kind::AllReduce)
     return {rank * call.bytes(), call.bytes()};
-  size_t each = (call.count + ranks - 1) / ranks * sizeOf(call.type);
+  size_t each = std::max((call.count + ranks - 1) / ranks * sizeOf(call.type), kLeastSliceBytes);
   return Range{0, call.bytes()}.part(rank * each, each);
 }
 
@@ -71,23 +73,32 @@ void Collectives::reduceAtOwners(const Call &call) {
       call.outputOf(rank, ranks).data() + (call.kind == Kind::AllReduce ? own.first : 0);
   size_t largest = sliceOf(call, call.peer, ranks).size;
   size_t most = std::max(kScratchBytes / ranks / kAlignment, size_t{1}) * kAlignment;
-  scratch.resize(most * ranks);
+  if (!scratch) // Only the pages that an owner receives into take memory.
+    scratch = std::make_unique_for_overwrite<std::byte[]>(most * ranks);
 
   for (size_t offset = 0; offset < largest; offset += most) {
     size_t room = (std::min(most, largest - offset) + kAlignment - 1) / kAlignment * kAlignment;
-    if (scratchUsed + room * ranks > scratch.size())
+    if (scratchUsed + room * ranks > most * ranks)
       endRound();
-    std::span<std::byte> received = std::span(scratch).subspan(scratchUsed);
+    std::span<std::byte> received = std::span(scratch.get() + scratchUsed, room * ranks);
     scratchUsed += room * ranks;
     Range mine = own.part(offset, most);
     forEachPeer([&](int peer) {
-      circle.receive(peer, received.subspan(peer * mine.size, mine.size), round);
-      circle.send(peer, sliceOf(call, peer, ranks).part(offset, most).of(input), round);
+      exchange(peer, received.subspan(peer * mine.size, mine.size),
+               sliceOf(call, peer, ranks).part(offset, most).of(input));
     });
     if (mine.size > 0)
       pieces.push_back({&call, mine.of(input).data(), received.data(), result + offset,
                         mine.size / sizeOf(call.type)});
   }
+}
+
+void Collectives::exchange(int peer, std::span<std::byte> received,
+                           std::span<const std::byte> sent) {
+  if (!received.empty())
+    circle.receive(peer, received, round);
+  if (!sent.empty())
+    circle.send(peer, sent, round);
 }
 
 void Collectives::endRound() {
@@ -112,10 +123,8 @@ void Collectives::spread(const Call &call) {
     std::span<const std::byte> input = call.inputOf(rank, ranks);
     return call.kind == Kind::AllToAll ? sliceOf(call, peer, ranks).of(input) : input;
   };
-  forEachPeer([&](int peer) {
-    circle.receive(peer, sliceOf(call, peer, ranks).of(output), round);
-    circle.send(peer, meantFor(peer), round);
-  });
+  forEachPeer(
+      [&](int peer) { exchange(peer, sliceOf(call, peer, ranks).of(output), meantFor(peer)); });
   copy(meantFor(rank), sliceOf(call, rank, ranks).of(output));
 }
 

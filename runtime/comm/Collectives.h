@@ -29,6 +29,8 @@ private:
   void spread(const Call &call);
   void broadcast(const Call &call);
   void barrier();
+  /// Both ends know which messages are empty, and leave those out.
+  void exchange(int peer, std::span<std::byte> received, std::span<const std::byte> sent);
   /// Waits for the messages so far, and combines the pieces.
   void endRound();
   /// Calls `visit` with each other rank. No two ranks begin with the same one.
@@ -41,7 +43,7 @@ private:
   Circle circle;
   Countdown round = makeCountdown();
   std::vector<Piece> pieces;
-  std::vector<std::byte> scratch;
+  std::unique_ptr<std::byte[]> scratch;
   size_t scratchUsed = 0;
 };
 

@@ -24,16 +24,29 @@ static std::string_view variable(const char *name) {
   return text ? text : "";
 }
 
-int launchedProcesses() {
-  if (variable("GPIPE_MPI") == "off")
-    return 1;
-  // Open MPI, then MPICH and its kin, then srun. A batch script has no step, and so runs alone.
-  for (const char *name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+/// The count in the first of these variables that has one, or 1.
+static int countIn(std::initializer_list<const char *> names) {
+  for (const char *name : names) {
     std::string_view text = variable(name);
     if (int count = 0; std::from_chars(text.begin(), text.end(), count).ec == std::errc())
       return std::max(count, 1);
   }
   return 1;
+}
+
+int launchedProcesses() {
+  if (variable("GPIPE_MPI") == "off")
+    return 1;
+  // Open MPI, then MPICH and its kin, then srun. A batch script has no step, and so runs alone.
+  int count = countIn({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"});
+  // Scripts for mpirun and srun often set PyTorch's variables too.
+  bool isTorchs =
+      !variable("TORCHELASTIC_RUN_ID").empty() || (count == 1 && !variable("RANK").empty());
+  if (int world = countIn({"WORLD_SIZE"}); isTorchs && world > 1)
+    throw Error("torchrun, or a launcher like it, has started ", world,
+                " processes, and each would run the whole job by itself; start one process, or use "
+                "mpirun or srun, or set GPIPE_MPI=off if they are separate jobs");
+  return count;
 }
 
 bool isUnderOpenMpi() { return !variable("OMPI_COMM_WORLD_SIZE").empty(); }

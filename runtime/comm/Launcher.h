@@ -11,7 +11,8 @@ namespace gpipe::runtime {
 
 using Seconds = std::chrono::duration<double>;
 
-/// How many processes mpirun or srun started. It is 1 without them, or with `GPIPE_MPI=off`.
+/// How many processes mpirun or srun started. It is 1 without them, or with `GPIPE_MPI=off`. Throws
+/// under torchrun.
 int launchedProcesses();
 
 /// Whether it is Open MPI's mpirun, which ends the job when any process fails.

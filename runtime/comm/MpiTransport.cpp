@@ -364,14 +364,10 @@ void MpiTransport::noteFailure(std::exception_ptr cause, bool isOwn) {
     std::rethrow_exception(cause);
   } catch (const UsageError &error) {
     tellAll(Notice::Misused, error.what());
-  } catch (const Error &error) {
-    tellAll(Notice::Failed, error.what());
-  } catch (const std::bad_alloc &) {
-    tellAll(Notice::Failed, "the host is out of memory");
   } catch (const Aborted &) {
     tellAll(Notice::Failed, concat("rank ", ownPlace.rank, " has aborted"));
   } catch (const std::exception &error) {
-    tellAll(Notice::Failed, error.what());
+    tellAll(Notice::Failed, describeFailure(error));
   } catch (...) {
     tellAll(Notice::Failed, concat("rank ", ownPlace.rank, " has failed"));
   }

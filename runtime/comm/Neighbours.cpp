@@ -28,6 +28,12 @@ int Neighbours::cores() const {
   return CPU_COUNT(&own->allowed) / std::max(static_cast<int>(rivals), 1);
 }
 
+std::vector<int> Neighbours::ranks() const {
+  std::vector<int> all(seats.size());
+  std::ranges::transform(seats, all.begin(), &Seat::rank);
+  return all;
+}
+
 void Neighbours::wake(int rank) {
   auto seat = std::ranges::find(seats, rank, &Seat::rank);
   if (seat == seats.end())

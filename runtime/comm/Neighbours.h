@@ -8,6 +8,7 @@
 #include <optional>
 #include <sched.h>
 #include <span>
+#include <vector>
 
 namespace gpipe::runtime {
 
@@ -20,6 +21,9 @@ public:
 
   /// This process's share of the cores that it may use, or 0 if they are too few to go round.
   int cores() const;
+
+  /// Those on this host, with its own.
+  std::vector<int> ranks() const;
 
   /// Does nothing for a rank on another host.
   void wake(int rank);

@@ -4,7 +4,6 @@
 #include "comm/MpiTransport.h"
 #include "comm/Texts.h"
 #include "comm/Threads.h"
-#include "formats/Error.h"
 
 #include <algorithm>
 
@@ -60,7 +59,35 @@ void agreeOn(std::string_view what, std::string_view value) {
       gatherTexts(Processes::current()->world(), value, /*forAll=*/false);
   if (std::string difference = fromLeader(isLeader() ? describeDifference(what, values) : "");
       !difference.empty())
-    throw Error(difference);
+    throw SharedError(difference);
+}
+
+bool allAgree(std::string_view value) {
+  return firstOfAll(fromLeader(std::string(value)) == value ? "" : "no").empty();
+}
+
+std::string firstOfAll(std::string text) {
+  if (!Processes::current())
+    return text;
+  std::vector<std::string> texts =
+      gatherTexts(Processes::current()->world(), text, /*forAll=*/false);
+  std::erase(texts, "");
+  return fromLeader(texts.empty() ? "" : texts.front());
+}
+
+void failTogether(const std::function<void()> &work) {
+  Processes *processes = Processes::current();
+  if (!processes)
+    return work();
+  std::string failure;
+  try {
+    work();
+  } catch (const Error &error) {
+    failure =
+        concat(isLeader() ? "" : concat("rank ", processes->world().rank(), ": "), error.what());
+  }
+  if (failure = firstOfAll(failure); !failure.empty())
+    throw SharedError(failure);
 }
 
 std::string fromLeader(std::string value) {
@@ -79,6 +106,9 @@ std::vector<std::shared_ptr<Communicator>> connectRanks(int ranks, std::function
                   " is missing");
     if (std::unique_ptr<Communicator> own = world.split(world.rank() < ranks ? 0 : -1, 0))
       communicators[world.rank()] = std::move(own);
+  } else if (constexpr int kMostThreads = 4096; ranks > kMostThreads) {
+    throw Error("this program has ", ranks, " ranks, and one process runs at most ", kMostThreads,
+                "; start it with mpirun or srun, or compile it with fewer --replicas");
   } else {
     std::ranges::move(connectThreads(ranks, std::move(onChange)), communicators.begin());
   }

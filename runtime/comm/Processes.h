@@ -3,6 +3,7 @@
 #pragma once
 
 #include "comm/Communicator.h"
+#include "formats/Error.h"
 
 #include <functional>
 #include <optional>
@@ -47,8 +48,20 @@ private:
 /// Whether this is the process that prints, and writes files.
 bool isLeader();
 
+/// One that all processes throw at the same place, so that they can still work together.
+class SharedError : public Error {
+public:
+  using Error::Error;
+};
+
 // All processes call the rest together.
 
+/// If `work`, which must wait for no other process, throws an `Error` in any, throws the first as a
+/// `SharedError` in all.
+void failTogether(const std::function<void()> &work);
+/// The first rank's text that is not empty, if there is one.
+std::string firstOfAll(std::string text);
+bool allAgree(std::string_view value);
 /// Throws an error that names the first rank whose `value` is not the most usual one.
 void agreeOn(std::string_view what, std::string_view value);
 std::string fromLeader(std::string value);

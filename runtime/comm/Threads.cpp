@@ -5,7 +5,7 @@
 
 #include <algorithm>
 #include <condition_variable>
-#include <deque>
+#include <list>
 #include <map>
 #include <mutex>
 
@@ -23,12 +23,14 @@ public:
       throwFailure(lock);
     ++*countdown;
     auto [from, to] = parcel.sends ? std::pair(rank, parcel.peer) : std::pair(parcel.peer, rank);
-    std::deque<Posting> &queue = unmatched[{from, to, parcel.tag}];
+    auto entry = unmatched.try_emplace({from, to, parcel.tag}).first;
+    std::list<Posting> &queue = entry->second;
     if (queue.empty() || queue.front().parcel.sends == parcel.sends)
       return queue.push_back({parcel, countdown});
 
     Posting other = std::move(queue.front());
-    queue.pop_front();
+    if (queue.pop_front(); queue.empty())
+      unmatched.erase(entry);
     const Parcel &send = parcel.sends ? parcel : other.parcel;
     const Parcel &receive = parcel.sends ? other.parcel : parcel;
     if (send.bytes.size() != receive.bytes.size() || send.identity != receive.identity) {
@@ -41,29 +43,35 @@ public:
     ++copying;
     lock.unlock();
     std::ranges::copy(send.bytes, receive.bytes.begin());
-    change([&] {
-      --copying;
-      --*countdown;
-      --*other.countdown;
-    });
+    lock.lock();
+    if (--copying == 0 && failure)
+      copied.notify_all();
+    lower(lock, {&countdown, &other.countdown});
   }
 
   void await(const Countdown &countdown) {
     std::unique_lock lock(mutex);
-    changed.wait(lock, [&] { return *countdown == 0 || failure; });
+    std::condition_variable woken;
+    auto entry = waiters.emplace(countdown.get(), &woken);
+    woken.wait(lock, [&] { return *countdown == 0 || failure; });
+    waiters.erase(entry);
     if (failure)
       throwFailure(lock);
   }
 
   void lower(const Countdown &countdown) {
-    change([&] { --*countdown; });
+    std::unique_lock lock(mutex);
+    lower(lock, {&countdown});
   }
 
   void fail(std::exception_ptr cause) {
-    change([&] {
-      if (!hasFailed.exchange(true))
-        failure = cause;
-    });
+    std::unique_lock lock(mutex);
+    if (!hasFailed.exchange(true))
+      failure = cause;
+    for (auto [countdown, waiter] : waiters)
+      waiter->notify_one();
+    lock.unlock();
+    onChange();
   }
 
   std::atomic<bool> hasFailed = false;
@@ -74,26 +82,33 @@ private:
     Countdown countdown;
   };
 
-  template <typename Change>
-  void change(Change apply) {
-    {
-      std::scoped_lock lock(mutex);
-      apply();
+  /// Wakes only the threads whose wait is over: with many ranks, most are waiting.
+  void lower(std::unique_lock<std::mutex> &lock, std::initializer_list<const Countdown *> all) {
+    bool endsAny = false;
+    for (const Countdown *countdown : all) {
+      if (--**countdown > 0)
+        continue;
+      endsAny = true;
+      for (auto [next, end] = waiters.equal_range(countdown->get()); next != end; ++next)
+        next->second->notify_one();
     }
-    changed.notify_all();
-    onChange();
+    lock.unlock();
+    if (endsAny)
+      onChange();
   }
 
   [[noreturn]] void throwFailure(std::unique_lock<std::mutex> &lock) {
-    changed.wait(lock, [&] { return copying == 0; });
+    copied.wait(lock, [&] { return copying == 0; });
     std::rethrow_exception(failure);
   }
 
   std::function<void()> onChange;
   std::mutex mutex;
-  std::condition_variable changed;
+  std::condition_variable copied;
+  /// By the countdown that each waits for.
+  std::multimap<const void *, std::condition_variable *> waiters;
   /// By sender, receiver and tag: all sends, or all receives.
-  std::map<std::tuple<int, int, int>, std::deque<Posting>> unmatched;
+  std::map<std::tuple<int, int, int>, std::list<Posting>> unmatched;
   int copying = 0;
   std::exception_ptr failure;
 };

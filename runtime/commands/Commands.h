@@ -25,11 +25,10 @@ struct TrainingOptions : StepOptions {
   /// What is not given comes from the checkpoint, or else is 0 and true.
   std::optional<uint64_t> givenSeed;
   std::optional<bool> shuffle;
-  /// The optimizer's flags as they were typed, for checkpoints.
-  std::string flags;
   fs::path checkpoint;
-  bool resume = false;
-  int64_t checkpointEvery = 0, checkpointsKept = CheckpointWriter::kUsuallyKept;
+  bool resume = false, overwrite = false;
+  /// These too come from the checkpoint.
+  std::optional<int64_t> checkpointEvery, checkpointsKept;
   std::vector<fs::path> validation;
   /// 0 for each epoch.
   int64_t validateEvery = 0;
@@ -38,7 +37,7 @@ struct TrainingOptions : StepOptions {
 void infer(const gpipe_program &program, const CommonOptions &options, const fs::path &output);
 void evaluate(const gpipe_program &program, const CommonOptions &options);
 void train(const gpipe_program &program, const CommonOptions &options,
-           const TrainingOptions &training);
+           const TrainingOptions &given);
 void printInfo(const gpipe_program &program, const CommonOptions &options);
 
 } // namespace gpipe::runtime

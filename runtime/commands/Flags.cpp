@@ -62,6 +62,14 @@ void addOptimizerFlags(CLI::App &command, OptimizerOptions &options) {
   command.add_flag("--nesterov", options.nesterov, "For sgd-momentum")->group("Optimizer");
 }
 
+Settings givenSettings(const CLI::App &command) {
+  Settings settings;
+  for (const CLI::Option *option : command.get_options())
+    if (*option && (option->get_group() == "Optimizer" || option->get_name() == "--clip-norm"))
+      settings[option->get_name()] = option->results();
+  return settings;
+}
+
 void checkStepFlags(const StepOptions &options) {
   if (options.clipNorm && !(*options.clipNorm > 0))
     throw UsageError("--clip-norm must be a positive number");

@@ -13,6 +13,8 @@ void addModelFlags(CLI::App &command, CommonOptions &options);
 void addDeviceFlags(CLI::App &command, PlatformOptions &options);
 void addStepFlags(CLI::App &command, StepOptions &options, std::optional<uint64_t> &seed);
 void addOptimizerFlags(CLI::App &command, OptimizerOptions &options);
+/// Those of the last two kinds that were given, and that checkpoints keep.
+Settings givenSettings(const CLI::App &command);
 void checkStepFlags(const StepOptions &options);
 
 } // namespace gpipe::runtime

@@ -78,10 +78,10 @@ void infer(const gpipe_program &program, const CommonOptions &options, const fs:
       archive.emplace(output, run);
     run.executor.load(weightsFrom(program, options.weights, options.ownWeights));
     StepLog log(options.log);
-    Feed feed{std::bind_front(&DataSet::read, &run.data),
-              [&](int port, MicroBatch microBatch, const std::byte *tensor) {
-                archive->write(port, microBatch, tensor);
-              }};
+    Feed feed = feedOf(run.data);
+    feed.write = [&](int port, MicroBatch microBatch, const std::byte *tensor) {
+      archive->write(port, microBatch, tensor);
+    };
     run.executor.stream(run.data.batchesInEpoch(), feed,
                         [&](int64_t batch) { log.record(batch + 1, log.lap()); });
     if (archive)
@@ -100,8 +100,7 @@ void evaluate(const gpipe_program &program, const CommonOptions &options) {
       return;
     std::cout << "{\"loss\": " << formatExactly(loss) << ", \"samples\": " << run.data.samples()
               << (sums.correct ? ", \"accuracy\": " + formatExactly(sums.accuracy()) : "") << "}\n";
-    if (!std::cout.flush())
-      throw Error("cannot write to standard output");
+    flushOutput(std::cout);
   });
 }
 

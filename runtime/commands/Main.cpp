@@ -7,9 +7,7 @@
 #include "formats/Overwriting.h"
 #include "formats/Shards.h"
 
-#include <csignal>
 #include <set>
-#include <unistd.h>
 
 namespace gpipe::runtime {
 namespace {
@@ -50,25 +48,20 @@ void addTrainingFlags(CLI::App &command, TrainingOptions &options) {
       ->check(upTo(kMostSteps))
       ->needs(validate);
   CLI::Option *checkpoint = command.add_option("--checkpoint", options.checkpoint,
-                                               "A folder to save to, at the end and on Ctrl-C");
+                                               "A folder to save to, however the run ends");
   command.add_option("--checkpoint-every", options.checkpointEvery, "Also save every N steps")
       ->check(upTo(kMostSteps))
       ->needs(checkpoint);
-  command.add_option("--checkpoint-keep", options.checkpointsKept, "How many checkpoints to keep")
+  command.add_option("--checkpoint-keep", options.checkpointsKept, "How many to keep (default: 3)")
       ->check(upTo(kMostSteps))
-      ->capture_default_str()
       ->needs(checkpoint);
-  command.add_flag("--resume", options.resume, "Go on from the checkpoint, if there is one")
-      ->needs(checkpoint);
-}
-
-std::string givenOptimizerFlags(const CLI::App &command) {
-  std::string text;
-  for (const CLI::Option *option : command.get_options())
-    if (*option && (option->get_group() == "Optimizer" || option->get_name() == "--clip-norm"))
-      text += concat(text.empty() ? "" : " ", option->get_name(), " ",
-                     join(option->results(), std::identity()));
-  return text;
+  CLI::Option *resume = command
+                            .add_flag("--resume", options.resume,
+                                      "Go on from the checkpoint and its flags, if there is one")
+                            ->needs(checkpoint);
+  command.add_flag("--overwrite", options.overwrite, "Start afresh, and replace the checkpoints")
+      ->needs(checkpoint)
+      ->excludes(resume);
 }
 
 CLI::App *addLinksCommand(CLI::App &app, const gpipe_program &program, LinkOptions &options) {
@@ -120,17 +113,6 @@ void checkOutputs(const CommonOptions &options, const TrainingOptions &training,
       throw UsageError(quote(path.string()), " is named for two outputs; give each its own file");
 }
 
-/// Two faults of files come as signals, which would end the program without a word.
-void reportFileSignals(const std::string &name) {
-  std::signal(SIGXFSZ, SIG_IGN); // The write then fails, as on a full disk.
-  static const std::string kMessage =
-      name + ": error: a file of data or weights was cut short while in use, or its disk failed\n";
-  std::signal(SIGBUS, [](int) {
-    std::ignore = ::write(STDERR_FILENO, kMessage.data(), kMessage.size());
-    ::_exit(1);
-  });
-}
-
 int runProgram(const gpipe_program &program, const std::string &name, int argc, char **argv) {
   CLI::App app("A model compiled by gpipe.", name);
   app.require_subcommand(1);
@@ -162,7 +144,7 @@ int runProgram(const gpipe_program &program, const std::string &name, int argc, 
       infer(program, options, output);
     } else if (trainCommand->parsed()) {
       checkTrainingFlags(training);
-      training.flags = givenOptimizerFlags(*trainCommand);
+      training.settings = givenSettings(*trainCommand);
       train(program, options, training);
     } else if (evalCommand->parsed()) {
       evaluate(program, options);
@@ -182,7 +164,6 @@ int runProgram(const gpipe_program &program, const std::string &name, int argc, 
 
 int gpipe_main(const gpipe_program *program, int argc, char **argv) {
   std::string name = gpipe::fs::path(argv[0]).filename();
-  gpipe::runtime::reportFileSignals(name);
   try {
     return gpipe::runtime::runProgram(*program, name, argc, argv);
   } catch (const gpipe::runtime::Interrupted &interrupted) {

@@ -24,7 +24,8 @@ void addCopies(const gpipe_program &program, const std::shared_ptr<ArrayFile> &s
 }
 
 ArrayFile extend(const ArrayFile &stored, ArrayFile::Loaders added) {
-  return added.empty() ? stored : overlay(stored, {stored.path(), std::move(added)});
+  return added.empty() ? stored
+                       : overlay(stored, {stored.path(), std::move(added), stored.origin()});
 }
 
 } // namespace

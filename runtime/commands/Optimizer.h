@@ -32,6 +32,11 @@ public:
   Optimizer(const gpipe_pipeline &pipeline, const OptimizerOptions &options, int64_t totalSteps);
 
   bool hasSchedule() const { return options.warmupSteps > 0 || options.schedule != "constant"; }
+  /// Where the rate stops falling, if it falls and the options do not say.
+  std::optional<int64_t> impliedEnd() const {
+    bool isImplied = options.schedule != "constant" && options.decaySteps == 0;
+    return isImplied ? std::optional(decaySteps) : std::nullopt;
+  }
   /// Steps count from 1.
   double learningRate(int64_t step) const;
   /// `updates` is `step` less those that were skipped. Throws for a name that it does not know.

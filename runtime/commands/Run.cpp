@@ -18,12 +18,27 @@ const gpipe_pipeline &findPipeline(const gpipe_program &program, std::string_vie
 
 void checkData(DataSet &data) {
   agreeOn("number of samples", concat(data.samples()));
-  if (!Processes::current())
-    data.checkAll();
+  // Processes that see the same files divide the work. Copies must each be read.
+  Processes *processes = Processes::current();
+  bool isShared = processes && allAgree(data.origin());
+  int part = isShared ? processes->world().rank() : 0;
+  int parts = isShared ? processes->world().size() : 1;
+  uint32_t checksum = 0;
+  failTogether([&] {
+    data.checkValues(part, parts);
+    data.checkIndices(part, parts);
+    checksum = processes && !isShared ? data.checksum() : 0;
+  });
+  agreeOn("data", concat("checksum ", std::hex, checksum));
+}
+
+Feed feedOf(DataSet &data) {
+  return {.read = std::bind_front(&DataSet::read, &data),
+          .checkReads = std::bind_front(&DataSet::checkUnchanged, &data)};
 }
 
 void withRun(const gpipe_program &program, std::string_view command, const CommonOptions &options,
-             const std::function<void(const Run &)> &takeSteps, bool measuresGradients) {
+             const std::function<void(const Run &)> &takeSteps, StepCare care) {
   const gpipe_pipeline &pipeline = findPipeline(program, command);
   PlatformOptions choices = options.platform;
   choices.timesRoutines = !options.profile.empty();
@@ -44,7 +59,13 @@ void withRun(const gpipe_program &program, std::string_view command, const Commo
 
   std::exception_ptr interruption;
   try {
-    Session session{program, pipeline, *platform, choices, observers, measuresGradients};
+    Session session{program,
+                    pipeline,
+                    *platform,
+                    choices,
+                    observers,
+                    care.measuresGradients,
+                    care.survivesBadData};
     Executor executor(session);
     if (options.verbose)
       executor.printMethods(std::cerr);
@@ -79,10 +100,10 @@ void LossSums::add(const gpipe_port &output, const std::byte *tensor) {
 
 LossSums sumLosses(const Run &run) {
   LossSums sums;
-  Feed feed{std::bind_front(&DataSet::read, &run.data),
-            [&](int output, MicroBatch, const std::byte *tensor) {
-              sums.add(run.pipeline.outputs.items[output], tensor);
-            }};
+  Feed feed = feedOf(run.data);
+  feed.write = [&](int output, MicroBatch, const std::byte *tensor) {
+    sums.add(run.pipeline.outputs.items[output], tensor);
+  };
   run.executor.stream(run.data.batchesInEpoch(), feed, [](int64_t) {});
   return sums;
 }

@@ -17,14 +17,21 @@ struct Run {
 
 const gpipe_pipeline &findPipeline(const gpipe_program &program, std::string_view command);
 
-/// Finds faults in the data before the first step. Of several processes, each instead checks what
-/// it reads when it first does.
+/// Finds faults in the data before the first step, and differences between processes.
 void checkData(DataSet &data);
+
+/// Reads `data`, and watches its files.
+Feed feedOf(DataSet &data);
+
+/// What `Session` calls these.
+struct StepCare {
+  bool measuresGradients = false, survivesBadData = false;
+};
 
 /// Sets up a command's pipeline and calls `takeSteps`. Then writes the trace and the measurements
 /// that were asked for, after Ctrl-C too.
 void withRun(const gpipe_program &program, std::string_view command, const CommonOptions &options,
-             const std::function<void(const Run &)> &takeSteps, bool measuresGradients = false);
+             const std::function<void(const Run &)> &takeSteps, StepCare care = {});
 
 /// Adds up the outputs of a pipeline with a loss.
 struct LossSums {

@@ -6,7 +6,9 @@
 #include <array>
 #include <charconv>
 #include <cmath>
-#include <utility>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
 
 namespace gpipe::runtime {
 namespace {
@@ -23,19 +25,15 @@ bool willBeRepeated(std::string_view line, int64_t step) {
   return number > step;
 }
 
-void dropStepsAfter(const fs::path &path, int64_t step) {
-  std::error_code ignored;
-  if (!fs::is_regular_file(path, ignored))
-    return;
-  Bytes contents = mapFile(path);
-  std::string_view text = contents.text();
+/// The length of what stays.
+size_t withoutStepsAfter(std::string_view text, int64_t step) {
   while (!text.empty()) {
     size_t start = text.substr(0, text.size() - 1).rfind('\n') + 1;
     if (!willBeRepeated(text.substr(start), step))
       break;
     text = text.substr(0, start);
   }
-  fs::resize_file(path, text.size(), ignored);
+  return text.size();
 }
 
 } // namespace
@@ -43,16 +41,23 @@ void dropStepsAfter(const fs::path &path, int64_t step) {
 StepLog::StepLog(const fs::path &path, std::optional<int64_t> resumed) : path(path) {
   if (path.empty() || !isLeader())
     return;
-  if (resumed)
-    dropStepsAfter(path, *resumed);
-  file.open(path, resumed ? std::ios::app : std::ios::trunc);
-  check();
+  file = Descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  if (!file)
+    failToWrite();
+  if (!fs::is_regular_file(path))
+    return;
+  // Any other failure means that the file system has no locks.
+  if (::flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    throw Error("cannot write ", quote(path.string()),
+                ": another run is logging there; stop it, or name another file");
+  size_t kept = resumed ? withoutStepsAfter(mapFile(path).text(), *resumed) : 0;
+  if (::ftruncate(file.get(), static_cast<off_t>(kept)) != 0)
+    failToWrite();
 }
 
-void StepLog::check() const {
-  if (!file)
-    throw Error("cannot write ", quote(path.string()), ": ",
-                std::generic_category().message(errno));
+void StepLog::failToWrite() const {
+  std::string reason = std::generic_category().message(errno);
+  throw Error("cannot write ", quote(path.string()), ": ", reason);
 }
 
 double StepLog::lap() {
@@ -61,10 +66,22 @@ double StepLog::lap() {
 }
 
 void StepLog::record(int64_t step, double seconds, std::string_view fields) {
-  if (!file.is_open())
+  if (!file)
     return;
-  file << kOpening << step << fields << ", \"seconds\": " << seconds << "}\n" << std::flush;
-  check();
+  std::string line = concat(kOpening, step, fields, ", \"seconds\": ", seconds, "}\n");
+  for (size_t done = 0; done < line.size();) {
+    ssize_t written = ::write(file.get(), &line[done], line.size() - done);
+    if (written >= 0) {
+      done += written;
+      continue;
+    }
+    int cause = errno;
+    if (done > 0) // Half a line is no JSON.
+      std::ignore =
+          ::ftruncate(file.get(), ::lseek(file.get(), -static_cast<off_t>(done), SEEK_END));
+    errno = cause;
+    failToWrite();
+  }
 }
 
 std::string formatExactly(float value) {

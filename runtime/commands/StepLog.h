@@ -5,8 +5,6 @@
 #include "formats/Files.h"
 
 #include <chrono>
-#include <fstream>
-#include <optional>
 
 namespace gpipe::runtime {
 
@@ -14,6 +12,7 @@ namespace gpipe::runtime {
 class StepLog {
 public:
   /// A run that has `resumed` from a step appends, in place of any lines for later steps.
+  /// Throws if another run is writing there.
   explicit StepLog(const fs::path &path, std::optional<int64_t> resumed = std::nullopt);
 
   /// The seconds since the previous call.
@@ -22,10 +21,10 @@ public:
   void record(int64_t step, double seconds, std::string_view fields = "");
 
 private:
-  void check() const;
+  [[noreturn]] void failToWrite() const;
 
   fs::path path;
-  std::ofstream file;
+  Descriptor file;
   std::chrono::steady_clock::time_point previous = std::chrono::steady_clock::now();
 };
 

@@ -2,12 +2,13 @@
 
 #include "commands/Migration.h"
 #include "commands/Run.h"
+#include "commands/Settings.h"
 #include "commands/Weights.h"
 #include "formats/Adapters.h"
+#include "formats/Checksum.h"
 
 #include <cmath>
 #include <cstring>
-#include <set>
 
 namespace gpipe::runtime {
 namespace {
@@ -47,24 +48,47 @@ bool isFinite(const Array &weight) {
 Stepper::Stepper(const gpipe_program &program, const gpipe_pipeline &pipeline, Executor &executor,
                  const StepOptions &options, int64_t totalSteps)
     : program(program), pipeline(pipeline), executor(executor), options(options),
-      optimizer(pipeline, options.optimizer, totalSteps), scale(pipeline, options.lossScale) {}
+      scale(pipeline, options.lossScale) {
+  configure(totalSteps);
+}
+
+void Stepper::configure(int64_t totalSteps) {
+  optimizer.emplace(pipeline, options.optimizer, totalSteps);
+}
 
 void Stepper::start(ArrayFile weights) {
   executor.load(weights);
   initialWeights = std::move(weights);
   scale = LossScale(pipeline, options.lossScale);
+  base.clear();
   steps = 0;
 }
 
-void Stepper::restore(const Checkpoint &checkpoint, const std::function<ArrayFile()> &base) {
-  ArrayFile weights = weightsFrom(program, checkpoint, /*resumes=*/true,
-                                  [&] { return base ? base() : initialWeights.value(); });
+void Stepper::restore(const Checkpoint &checkpoint, const std::function<ArrayFile()> &rest) {
+  ArrayFile weights = weightsFrom(program, checkpoint, /*resumes=*/true, rest);
   ArrayFile state = withAllOptimizerState(program, pipeline, checkpoint.optimizerState.value());
   executor.load(weights, &state);
   initialWeights = std::move(weights);
   scale = LossScale(pipeline, options.lossScale);
   scale.restore(state, checkpoint.step);
+  base = checkpoint.base;
   steps = checkpoint.step;
+}
+
+void Stepper::setLoadedWeights(ArrayFile weights, const std::vector<std::string> &changed) {
+  initialWeights = std::move(weights);
+  for (const std::string &name : changed)
+    base.erase(name);
+}
+
+void Stepper::prepareToSave() {
+  if (!program.trains_adapters || !isLeader())
+    return;
+  for (const std::string &name : frozenWeightsOf(program))
+    if (name != kAdapterScale && !base.contains(name) && initialWeights->contains(name)) {
+      Bytes bytes = initialWeights->get(name).bytes;
+      base[name] = {bytes.size(), checksumOf(bytes)};
+    }
 }
 
 double Stepper::hyperparameter(std::string_view name, double normOfSums, int64_t step) const {
@@ -73,7 +97,7 @@ double Stepper::hyperparameter(std::string_view name, double normOfSums, int64_t
                               {"clip_norm", options.clipNorm.value_or(1)}})
     if (name == known)
       return value;
-  return optimizer.valueOf(name, step, step - scale.skippedSteps());
+  return optimizer->valueOf(name, step, step - scale.skippedSteps());
 }
 
 void Stepper::readHyperparameter(const gpipe_port &port, double normOfSums, MicroBatch microBatch,
@@ -98,17 +122,21 @@ StepResult Stepper::step(const Feed &data, bool keepsWeights) {
             [&](int output, MicroBatch, const std::byte *tensor) {
               sums.add(pipeline.outputs.items[output], tensor);
             },
-            [&](double norm) { normOfSums = norm; }, data.readsAhead};
+            [&](double norm) { normOfSums = options.clipNorm ? norm : 0; }, data.readsAhead,
+            data.checkReads};
   StepResult result;
   result.updated = executor.step(steps, feed, keepsWeights);
   result.loss = sums.mean();
   if (!std::isfinite(result.loss))
     throw LossNotFinite(concat("the loss is ", std::isnan(result.loss) ? "nan" : "infinite",
                                " at step ", steps + 1));
-  if (!result.updated && !pipeline.scales_loss)
-    throw LossNotFinite(concat("a gradient is not finite at step ", steps + 1));
+  if (!result.updated && !pipeline.scales_loss) {
+    std::string weight = executor.findNonFiniteGradient();
+    throw LossNotFinite(concat("a gradient is not finite at step ", steps + 1,
+                               weight.empty() ? "" : ", that of tensor " + quote(weight)));
+  }
 
-  result.learningRate = static_cast<float>(optimizer.learningRate(steps + 1));
+  result.learningRate = static_cast<float>(optimizer->learningRate(steps + 1));
   if (options.clipNorm) {
     double divisor = sums.divisor() * (pipeline.scales_loss ? scale.value() : 1);
     result.gradientNorm = static_cast<float>(normOfSums / divisor);
@@ -131,21 +159,14 @@ void Stepper::checkFinite(const std::string &name, const Array &weight) const {
 /// The trained tensors, and unless they are adapters, those that the program only reads.
 std::vector<LazyArray> Stepper::weightsToSave() {
   std::vector<LazyArray> weights = trainedWeights();
-  std::set<std::string> frozen =
-      program.trains_adapters ? std::set<std::string>{kAdapterScale} : weightsOf(program);
   for (LazyArray &weight : weights) {
-    frozen.erase(weight.name);
     weight.fetch = [this, trained = weight] {
       Array array{trained.type, trained.fetch()};
       checkFinite(trained.name, array);
       return array.bytes;
     };
   }
-  for (const std::string &name : frozen)
-    if (initialWeights->contains(name)) {
-      Array array = initialWeights->get(name);
-      weights.push_back({name, array.type, [array] { return array.bytes; }});
-    }
+  std::ranges::move(frozenWeightsToSave(program, *initialWeights), std::back_inserter(weights));
   return weights;
 }
 
@@ -153,16 +174,13 @@ void Stepper::save(CheckpointWriter &writer, RunState state) {
   state.step = steps;
   state.graph = program.graph;
   state.seed = options.seed;
-  if (program.trains_adapters)
-    state.frozenChecksum = checksumOfAdapted(program, *initialWeights);
+  state.flags = formatSettings(options.settings);
+  state.scheduleEnd = optimizer->impliedEnd();
+  prepareToSave();
+  state.base = base;
   std::vector<LazyArray> optimizerState = executor.residents(GPIPE_OPTIMIZER_STATE);
   scale.save(optimizerState);
   writer.write(state, weightsToSave(), std::move(optimizerState));
-}
-
-void Stepper::save(const fs::path &folder) {
-  CheckpointWriter writer(folder);
-  save(writer, {});
 }
 
 } // namespace gpipe::runtime

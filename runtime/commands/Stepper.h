@@ -9,6 +9,9 @@
 
 namespace gpipe::runtime {
 
+/// The values of each flag that was given, as they were typed.
+using Settings = std::map<std::string, std::vector<std::string>>;
+
 struct StepOptions {
   OptimizerOptions optimizer;
   /// Where the loss scale starts.
@@ -16,6 +19,8 @@ struct StepOptions {
   /// The most that the norm of all gradients together may be. The session must measure gradients.
   std::optional<float> clipNorm;
   uint64_t seed = 0;
+  /// The flags that `optimizer` and `clipNorm` are from.
+  Settings settings;
 };
 
 struct StepResult {
@@ -30,9 +35,9 @@ struct StepResult {
   bool updated = true;
 };
 
-struct LossNotFinite : Error {
+struct LossNotFinite : SharedError {
   explicit LossNotFinite(const std::string &where)
-      : Error(where, "; try a lower learning rate, and look for NaN or infinity in the data"),
+      : SharedError(where, "; try a lower learning rate, and look for NaN or infinity in the data"),
         where(where) {}
 
   /// As in "the loss is nan at step 3".
@@ -50,27 +55,31 @@ public:
 
   /// Starts from step 0, with a fresh optimizer.
   void start(ArrayFile weights);
-  /// If the checkpoint has only adapters, the other weights come from `base`, or without one, from
-  /// the last start. Throws if it is another model's. Its seed is left to the caller.
-  void restore(const Checkpoint &checkpoint, const std::function<ArrayFile()> &base = {});
+  /// If the checkpoint has only adapters, the other weights come from `rest`. Throws if it is
+  /// another model's. Its seed and its settings are left to the caller.
+  void restore(const Checkpoint &checkpoint, const std::function<ArrayFile()> &rest);
 
   /// `data` is asked for batch `stepsTaken()` of the inputs that are not hyperparameters, and gets
   /// no outputs. With `keepsWeights`, a step that is interrupted has changed nothing. Throws if the
   /// loss is not finite.
   StepResult step(const Feed &data, bool keepsWeights);
 
-  /// Adds the step, the seed and the model to `state`. Throws if a weight is no longer finite.
+  /// Adds the step, the seed, the settings and the model to `state`. Throws if a weight is no
+  /// longer finite.
   void save(CheckpointWriter &writer, RunState state);
-  void save(const fs::path &folder);
+  /// Takes up changes to the options.
+  void configure(int64_t totalSteps);
 
   /// The present values of the weights that change, and the first values of all.
   std::vector<LazyArray> trainedWeights() { return executor.residents(GPIPE_TRAINED); }
   const ArrayFile &loadedWeights() const { return *initialWeights; }
-  /// For a caller that has stored other values of frozen weights in the executor.
-  void setLoadedWeights(ArrayFile weights) { initialWeights = std::move(weights); }
+  /// For a caller that has copied them, or has stored the `changed` ones in the executor.
+  void setLoadedWeights(ArrayFile weights, const std::vector<std::string> &changed = {});
+  /// With adapters, reads the frozen weights for their checksums, before their file can change.
+  void prepareToSave();
 
   int64_t stepsTaken() const { return steps; }
-  bool hasSchedule() const { return optimizer.hasSchedule(); }
+  bool hasSchedule() const { return optimizer->hasSchedule(); }
 
 private:
   double hyperparameter(std::string_view name, double normOfSums, int64_t step) const;
@@ -83,10 +92,12 @@ private:
   const gpipe_pipeline &pipeline;
   Executor &executor;
   const StepOptions &options;
-  Optimizer optimizer;
+  std::optional<Optimizer> optimizer;
   LossScale scale;
   /// What the ranks were loaded from.
   std::optional<ArrayFile> initialWeights;
+  /// As in `RunState`, and only in the leader.
+  std::map<std::string, TensorChecksum> base;
   int64_t steps = 0;
 };
 

@@ -2,8 +2,10 @@
 
 #include "comm/Processes.h"
 #include "commands/Progress.h"
+#include "commands/Settings.h"
 #include "commands/StepLog.h"
 #include "commands/Validation.h"
+#include "commands/WeightCopies.h"
 #include "commands/Weights.h"
 
 #include <iomanip>
@@ -25,51 +27,61 @@ std::string logFields(const StepResult &result, bool hasSchedule) {
   return fields;
 }
 
-/// Puts the data where the checkpoint left it, and returns the options with their seed.
-StepOptions arrangeData(DataSet &data, const TrainingOptions &training, const RunState &resumed) {
-  StepOptions options = training;
-  options.seed = training.givenSeed.value_or(resumed.seed.value_or(0));
-  std::optional<DataPosition> position = resumed.data;
-  bool shuffles = training.shuffle.value_or(!position || position->order != Order::Stored);
-  if (position && position->samples != data.samples()) {
-    warn(concat("the checkpoint was trained on ", position->samples, " samples, and the data has ",
-                data.samples(), "; its place in them follows from the step alone"));
-    position.reset();
-  }
+/// Puts the data where the checkpoint left it. Returns the run's last step.
+int64_t arrangeData(DataSet &data, const TrainingOptions &training, const RunState &resumed) {
+  Sampler &sampler = data.sampler();
+  const std::optional<DataPosition> &position = resumed.data;
+  bool isOtherData = position && position->samples != data.samples();
   if (position)
-    data.sampler().continueFrom(resumed.step, {position->epoch, position->offset});
+    sampler.continueFrom(resumed.step, {position->epoch, isOtherData ? 0 : position->offset});
   // Version 1 has no seed, and its order was always a table.
-  bool wasTabulated =
-      position ? position->order == Order::Tabulated : resumed.step > 0 && !resumed.seed;
-  if (shuffles)
-    data.sampler().shuffleWith(options.seed, wasTabulated);
-  return options;
+  bool wasTabulated = position ? position->order == Order::Tabulated && !isOtherData
+                               : resumed.step > 0 && !resumed.seed;
+  if (training.shuffle.value_or(!position || position->order != Order::Stored))
+    sampler.shuffleWith(training.seed, wasTabulated);
+
+  int64_t total = training.steps > 0 ? training.steps : sampler.endOfEpochs(training.epochs);
+  std::string change = !isOtherData ? ""
+                                    : concat("the checkpoint was trained on ", position->samples,
+                                             " samples, and the data has ", data.samples());
+  // Without a position, it is not known whether these are the epochs that were done.
+  if (total <= resumed.step && (isOtherData || (!position && training.epochs > 0)))
+    throw SharedError(change, isOtherData ? "; " : "",
+                      "there is no step to take, since --steps and "
+                      "--epochs count from the start, and the checkpoint is at step ",
+                      resumed.step, ", after ", sampler.placeOf(resumed.step).epoch,
+                      " whole epochs; ask for more, or start a new run from it with --weights");
+  if (isOtherData)
+    warn(concat(change, "; epoch ", position->epoch + 1, " starts at the beginning of those"));
+  return total;
+}
+
+void refuseToReplace(const fs::path &folder) {
+  if (std::string newest = FolderContents(folder).newest; !newest.empty())
+    throw Error(quote(folder.string()), " holds ", newest,
+                " of an earlier run; add --resume to go on from it, or --overwrite to replace it");
 }
 
 class Trainer {
 public:
+  /// `training` has the checkpoint's settings by now.
   Trainer(const gpipe_program &program, const Run &run, const CommonOptions &options,
-          const TrainingOptions &training, const std::optional<Checkpoint> &resumed)
-      : run(run), sampler(run.data.sampler()), options(options), training(training),
-        stepOptions(arrangeData(run.data, training, resumed ? RunState(*resumed) : RunState())),
-        total(training.steps > 0 ? training.steps : sampler.endOfEpochs(training.epochs)),
-        stepper(program, run.pipeline, run.executor, stepOptions, total) {
+          const TrainingOptions &training, int64_t total, int64_t scheduleEnd,
+          const std::optional<Checkpoint> &resumed)
+      : run(run), sampler(run.data.sampler()), options(options), training(training), total(total),
+        stepper(program, run.pipeline, run.executor, training, scheduleEnd) {
+    if (!training.validation.empty())
+      validation.emplace(program, options.platform, training.validation);
     auto initial = [&] { return weightsFrom(program, options.weights, options.ownWeights); };
     if (resumed) {
       stepper.restore(*resumed, initial);
       savedStep = resumedStep = resumed->step;
-      if (resumed->flags && resumed->flags != training.flags)
-        warn(concat("the checkpoint was trained with ", describe(*resumed->flags),
-                    ", and this run has ", describe(training.flags)));
+      libraryRun = resumed->run;
     } else {
       stepper.start(initial());
     }
-    if (!training.validation.empty())
-      validation.emplace(program, options.platform, training.validation);
-    if (saves() && isLeader())
-      writer.emplace(training.checkpoint, training.checkpointsKept);
-    if (saves() && !resumed)
-      findEarlierRun();
+    if (saves())
+      failTogether([&] { isLeader() ? prepareToSave(program) : void(); });
   }
 
   void train() {
@@ -77,72 +89,104 @@ public:
       takeSteps();
     } catch (Interrupted &interrupted) {
       // A run that has learnt nothing leaves the folder's checkpoint alone.
-      if (saves() && (hasUnsavedSteps || !savedStep))
+      if (saves() && (hasUnsavedSteps || !(savedStep || training.overwrite)))
         save();
       interrupted.note = whatIsSaved();
       throw;
-    } catch (const Error &error) {
-      if (!savedStep)
-        throw;
-      throw Error(error.what(), "; ", whatIsSaved());
+    } catch (const std::exception &error) {
+      bool allHaveIt = !Processes::current() || dynamic_cast<const SharedError *>(&error);
+      std::string message = describeFailure(error);
+      if (allHaveIt)
+        message += saveAfterError();
+      if (savedStep)
+        message += "; " + whatIsSaved();
+      if (allHaveIt)
+        throw SharedError(message);
+      throw Error(message);
     }
   }
 
 private:
-  static std::string describe(const std::string &flags) {
-    return flags.empty() ? "the optimizer's defaults" : quote(flags);
-  }
-
   bool saves() const { return !training.checkpoint.empty(); }
 
   std::string whatIsSaved() const {
     return savedStep ? concat(quote(training.checkpoint.string()), " holds step ", *savedStep) : "";
   }
 
-  void findEarlierRun() {
-    int64_t step = std::stoll(fromLeader(concat(writer ? writer->newestStep().value_or(-1) : -1)));
-    if (step < 0)
-      return;
-    savedStep = step;
-    warn(
-        concat(quote(training.checkpoint.string()), " holds step ", step,
-               ", and this run starts afresh and will replace it; to go on from it, add --resume"));
+  void prepareToSave(const gpipe_program &program) {
+    writer.emplace(training.checkpoint,
+                   training.checkpointsKept.value_or(CheckpointWriter::kUsuallyKept));
+    if (training.overwrite)
+      writer->replaceEarlier();
+    else if (!resumedStep) // Another run may have ended there while this one was starting.
+      refuseToReplace(training.checkpoint);
+    stepper.setLoadedWeights(
+        owningSavedWeights(program, stepper.loadedWeights(), training.checkpoint));
+    stepper.prepareToSave();
+  }
+
+  /// Returns what the error's message must add.
+  std::string saveAfterError() try {
+    if (saves() && hasUnsavedSteps && run.executor.holdsWholeStep())
+      save();
+    return "";
+  } catch (const std::exception &error) {
+    return concat("; then, ", describeFailure(error));
   }
 
   void takeSteps() {
-    StepLog log(options.log, resumedStep);
+    std::optional<StepLog> log;
+    failTogether([&] { log.emplace(options.log, resumedStep); });
     Progress progress(total);
+    if (!saves())
+      warn("without --checkpoint, the trained weights are thrown away when the run ends");
+    if (stepper.stepsTaken() >= total)
+      progress.note(concat("no step is left to take: ", whatIsSaved()));
     while (stepper.stepsTaken() < total) {
       StepResult result = takeStep();
       int64_t step = stepper.stepsTaken();
       hasUnsavedSteps = true;
-      double seconds = log.lap();
+      double seconds = log->lap();
       progress.report(step, result.loss, seconds, run.data.samplesIn(step - 1));
       std::string fields = logFields(result, stepper.hasSchedule());
+      std::exception_ptr failure;
       try {
         if (validatesAfter(step)) {
+          if (saves() && step == total) // The last validation puts nothing at risk.
+            save();
           fields += validate(progress);
-          log.lap();
+          log->lap();
         }
-      } catch (const Interrupted &) {
-        log.record(step, seconds, fields);
-        throw;
+      } catch (...) {
+        failure = std::current_exception();
       }
-      log.record(step, seconds, fields);
-      bool due = training.checkpointEvery > 0 && step % training.checkpointEvery == 0;
-      if (saves() && (due || step == total))
+      failTogether([&] { log->record(step, seconds, fields); });
+      if (failure)
+        std::rethrow_exception(failure);
+      bool due = training.checkpointEvery && step % *training.checkpointEvery == 0;
+      if (saves() && hasUnsavedSteps && (due || step == total))
         save();
       stopIfInterrupted();
     }
   }
 
-  StepResult takeStep() try {
-    return stepper.step({std::bind_front(&DataSet::read, &run.data)}, /*keepsWeights=*/saves());
-  } catch (const LossNotFinite &error) {
+  StepResult takeStep() {
     int64_t batch = stepper.stepsTaken();
-    std::string cause = run.data.findNonFinite(batch);
-    throw Error(error.where, ", in epoch ", sampler.placeOf(batch).epoch + 1, ": ",
-                cause.empty() ? "its batch is finite, so try a lower --lr, or --clip-norm" : cause);
+    try {
+      return stepper.step(feedOf(run.data), /*keepsWeights=*/saves());
+    } catch (const LossNotFinite &error) {
+      std::string cause;
+      failTogether([&] { cause = run.data.findNonFinite(batch); });
+      throw SharedError(error.where, ", in epoch ", sampler.placeOf(batch).epoch + 1, ": ",
+                        cause.empty()
+                            ? "its batch is finite, so try a lower --lr, or --clip-norm, and look "
+                              "for a division by zero or the root of zero in the model"
+                            : cause);
+    } catch (const BadIndex &error) {
+      failTogether([&] { run.data.checkUnchanged(); });
+      throw SharedError(error.what(), ", at step ", batch + 1, ", which has ",
+                        run.data.describeBatch(batch));
+    }
   }
 
   bool validatesAfter(int64_t step) const {
@@ -170,17 +214,20 @@ private:
     Order shuffled = sampler.tabulates() ? Order::Tabulated : Order::Computed;
     DataPosition position{run.data.samples(), epoch, offset,
                           sampler.isShuffled() ? shuffled : Order::Stored};
-    run.executor.onLeader(
-        [&] { stepper.save(*writer, {.data = position, .flags = training.flags}); });
+    hasUnsavedSteps = false; // A save that fails is not tried again.
+    run.executor.onLeader([&] {
+      stepper.save(*writer, {.data = position,
+                             .savesEvery = training.checkpointEvery,
+                             .savesKept = training.checkpointsKept,
+                             .run = libraryRun});
+    });
     savedStep = stepper.stepsTaken();
-    hasUnsavedSteps = false;
   }
 
   const Run &run;
   Sampler &sampler;
   const CommonOptions &options;
   const TrainingOptions &training;
-  StepOptions stepOptions;
   int64_t total;
   Stepper stepper;
   std::optional<Validation> validation;
@@ -188,25 +235,43 @@ private:
   std::optional<CheckpointWriter> writer;
   /// The step of the folder's checkpoint, and of the one that this run began with.
   std::optional<int64_t> savedStep, resumedStep;
+  std::optional<uint64_t> libraryRun;
   bool hasUnsavedSteps = false;
 };
 
 } // namespace
 
 void train(const gpipe_program &program, const CommonOptions &options,
-           const TrainingOptions &training) {
+           const TrainingOptions &given) {
+  const gpipe_pipeline &pipeline = findPipeline(program, "train");
+  bool saves = !given.checkpoint.empty();
+  std::optional<Checkpoint> resumed;
+  failTogether([&] {
+    if (given.resume)
+      resumed = readCheckpoint(given.checkpoint);
+    else if (saves && !given.overwrite && isLeader())
+      refuseToReplace(given.checkpoint);
+  });
+  RunState saved = resumed ? RunState(*resumed) : RunState();
+  agreeOnCheckpoint(saved);
+
+  TrainingOptions training = given;
+  if (resumed)
+    static_cast<StepOptions &>(training) = resumeSettings(given, saved, pipeline);
+  training.seed = given.givenSeed.value_or(saved.seed.value_or(0));
+  training.checkpointEvery = given.checkpointEvery ? given.checkpointEvery : saved.savesEvery;
+  training.checkpointsKept = given.checkpointsKept ? given.checkpointsKept : saved.savesKept;
+
   auto takeSteps = [&](const Run &run) {
-    std::optional<Checkpoint> resumed;
-    if (training.resume) {
-      resumed = readCheckpoint(training.checkpoint);
-      agreeOn("step to resume from", concat(resumed ? resumed->step : 0));
-    }
-    Trainer trainer(program, run, options, training, resumed);
+    int64_t total = arrangeData(run.data, training, saved);
+    Trainer trainer(program, run, options, training, total, resumeScheduleEnd(given, saved, total),
+                    resumed);
     resumed.reset(); // A file that is mapped keeps its room on the disk after it is removed.
     trainer.train();
   };
+  // A run that saves has each update wait until the step is known to be good.
   withRun(program, "train", options, takeSteps,
-          /*measuresGradients=*/training.clipNorm.has_value());
+          {.measuresGradients = training.clipNorm.has_value(), .survivesBadData = saves});
 }
 
 } // namespace gpipe::runtime

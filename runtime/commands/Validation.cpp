@@ -1,28 +1,10 @@
 #include "commands/Validation.h"
 
+#include "commands/WeightCopies.h"
 #include "commands/Weights.h"
-#include "formats/Scratch.h"
 #include "formats/Shards.h"
 
 namespace gpipe::runtime {
-
-/// A copy that outlives the ranks.
-static ArrayFile copyOut(const std::vector<LazyArray> &tensors) {
-  std::vector<uint64_t> offsets{0};
-  for (const LazyArray &tensor : tensors)
-    offsets.push_back(offsets.back() + tensor.type.byteCount());
-  Scratch scratch(offsets.back());
-  for (size_t index = 0; index < tensors.size(); ++index)
-    scratch.writeAt(offsets[index], tensors[index].fetch().span);
-  Bytes all = scratch.contents();
-  ArrayFile::Loaders loaders;
-  for (size_t index = 0; index < tensors.size(); ++index) {
-    const ArrayType &type = tensors[index].type;
-    loaders[tensors[index].name] =
-        [array = Array{type, all.slice(offsets[index], type.byteCount())}] { return array; };
-  }
-  return {"the trained weights", std::move(loaders)};
-}
 
 Validation::Validation(const gpipe_program &program, const PlatformOptions &options,
                        std::span<const fs::path> paths)
@@ -32,14 +14,34 @@ Validation::Validation(const gpipe_program &program, const PlatformOptions &opti
 }
 
 LossSums Validation::evaluate(Stepper &stepper, Executor &training) {
-  ArrayFile weights = overlay(copyOut(stepper.trainedWeights()), stepper.loadedWeights());
+  // What can fail in one process alone comes first, while all can still save.
+  std::vector<LazyArray> trained = stepper.trainedWeights();
+  std::optional<Scratch> scratch;
+  failTogether([&] {
+    for (const std::string &name : frozenWeightsOf(program))
+      if (stepper.loadedWeights().contains(name))
+        stepper.loadedWeights().typeOf(name); // Throws if its file has changed.
+    scratch.emplace(totalBytes(trained));
+  });
+  ArrayFile weights =
+      overlay(copyInto(*scratch, trained, "the trained weights"), stepper.loadedWeights());
   LossSums sums;
   training.whileClosed(weights, [&] {
     Observers none;
-    Session session{program, pipeline, *platform, options, none, /*measuresGradients=*/false};
+    Session session{program,
+                    pipeline,
+                    *platform,
+                    options,
+                    none,
+                    /*measuresGradients=*/false,
+                    /*survivesBadData=*/true};
     Executor executor(session);
     executor.load(weights);
-    sums = sumLosses({pipeline, data, executor});
+    try {
+      sums = sumLosses({pipeline, data, executor});
+    } catch (const BadIndex &error) {
+      throw SharedError("in the data of --validate, ", error.what());
+    }
   });
   return sums;
 }

@@ -4,6 +4,7 @@
 #include "commands/Migration.h"
 #include "core/Residents.h"
 #include "formats/Adapters.h"
+#include "formats/Checksum.h"
 
 #include <iostream>
 
@@ -46,10 +47,15 @@ void checkAdapters(const gpipe_program &program, const ArrayFile &adapters) {
                   own.contains(name) ? "the program" : "it", " has ", quote(name));
 }
 
-uint32_t checksumOf(const std::set<std::string> &names, const ArrayFile &weights) {
-  return gpipe::checksumOfAdapted(names, [&](const std::string &name) {
-    return weights.contains(name) ? weights.get(name).bytes : Bytes();
-  });
+ArrayFile openOwnWeights(const gpipe_program &program, const fs::path &path) {
+  // A file without a key was put there by hand, or is older than keys.
+  ArrayFile weights(path);
+  if (!weights.weightsKey().empty() && *program.weights_key &&
+      weights.weightsKey() != program.weights_key)
+    throw Error(quote(path.string()),
+                " was compiled from another model, or other weights, than the program; compile "
+                "again, or to use its tensors all the same, give it to --weights");
+  return weights;
 }
 
 } // namespace
@@ -64,16 +70,53 @@ std::set<std::string> weightsOf(const gpipe_program &program) {
   return names;
 }
 
+std::set<std::string> frozenWeightsOf(const gpipe_program &program) {
+  std::set<std::string> names = weightsOf(program);
+  if (const gpipe_pipeline *train = tryFindPipeline(program, "train"))
+    for (const gpipe_rank &rank : items(train->ranks))
+      for (const gpipe_resident &resident : items(rank.residents))
+        if (resident.role == GPIPE_TRAINED)
+          names.erase(resident.tensor.name);
+  return names;
+}
+
+std::vector<LazyArray> frozenWeightsToSave(const gpipe_program &program, const ArrayFile &weights) {
+  std::vector<LazyArray> arrays;
+  for (const std::string &name :
+       program.trains_adapters ? std::set<std::string>{kAdapterScale} : frozenWeightsOf(program))
+    if (weights.contains(name)) {
+      Array array = weights.get(name);
+      arrays.push_back({name, array.type, [array] { return array.bytes; }});
+    }
+  return arrays;
+}
+
 ArrayFile overlay(const ArrayFile &top, const ArrayFile &base) {
   ArrayFile::Loaders loaders;
   for (const ArrayFile *layer : {&base, &top})
     for (auto file = std::make_shared<ArrayFile>(*layer); const std::string &name : file->names())
       loaders[name] = [file, name] { return file->get(name); };
-  return {top.path(), std::move(loaders)};
+  bool isInFiles = !top.origin().empty() && !base.origin().empty();
+  return {top.path(), std::move(loaders), isInFiles ? top.origin() + base.origin() : ""};
 }
 
-uint32_t checksumOfAdapted(const gpipe_program &program, const ArrayFile &weights) {
-  return checksumOf(weightsOf(program), weights);
+void agreeOnArrays(std::string_view what, const ArrayFile &arrays) {
+  if (!Processes::current() || (allAgree(arrays.origin()) && !arrays.origin().empty()))
+    return;
+  std::string contents;
+  failTogether([&] {
+    for (const std::string &name : arrays.names()) {
+      Array array = arrays.get(name);
+      contents += concat(name, array.type.name(), checksumOf(array.bytes), ";");
+    }
+  });
+  agreeOn(what,
+          concat("checksum ", std::hex, extendChecksum(0, std::as_bytes(std::span(contents)))));
+}
+
+void agreeOnCheckpoint(const RunState &saved) {
+  agreeOn("step to resume from", concat(saved.step));
+  agreeOn("checkpoint", concat("checksum ", std::hex, saved.manifestChecksum));
 }
 
 ArrayFile weightsFrom(const gpipe_program &program, const Checkpoint &checkpoint, bool resumes,
@@ -94,13 +137,18 @@ ArrayFile weightsFrom(const gpipe_program &program, const Checkpoint &checkpoint
   if (holdsAdapters)
     checkAdapters(program, stored);
   ArrayFile rest = base(), all = overlay(stored, rest);
-  std::vector<std::string> saved = checkpoint.weights.names();
-  if (checkpoint.frozenChecksum &&
-      checkpoint.frozenChecksum != checksumOf({saved.begin(), saved.end()}, all))
-    throw Error(file,
-                " is from another model: its adapters were trained on other weights than "
-                "those of ",
-                quote(rest.path().string()));
+  auto read = [&](const std::string &name) {
+    return all.contains(name) ? all.get(name).bytes : Bytes();
+  };
+  failTogether([&] { // The others' weights are compared with the leader's.
+    if (std::string difference =
+            isLeader() ? describeOtherBase(checkpoint, checkpoint.graph == program.graph, read)
+                       : "";
+        !difference.empty())
+      throw Error(
+          file, " is from another model: its adapters were trained on other weights than those of ",
+          quote(rest.path().string()), " (", difference, ")");
+  });
   for (const std::string &name : weightsOf(program))
     if (!holdsAdapters && !isAdapter(name) && name != kAdapterScale)
       stored.typeOf(name); // Throws if it is missing, lest a stranger's file be passed over.
@@ -108,9 +156,12 @@ ArrayFile weightsFrom(const gpipe_program &program, const Checkpoint &checkpoint
 }
 
 ArrayFile weightsFrom(const gpipe_program &program, const fs::path &path, const fs::path &own) {
-  if (path.empty())
-    return ArrayFile(own);
-  return weightsFrom(program, readWeights(path), /*resumes=*/false, [&] { return ArrayFile(own); });
+  auto compiled = [&] { return openOwnWeights(program, own); };
+  ArrayFile weights = path.empty()
+                          ? compiled()
+                          : weightsFrom(program, readWeights(path), /*resumes=*/false, compiled);
+  agreeOnArrays("weights", weights);
+  return weights;
 }
 
 void warn(std::string_view sentence) {

@@ -14,15 +14,16 @@ static int pendingSignal() { return Processes::current() ? agreedSignal : ownSig
 int signalOfThisProcess() { return ownSignal; }
 void agreeOnSignal(int signal) { agreedSignal = signal; }
 
-/// A later signal ends the process at once. But `timeout` sends its one signal twice: to the
-/// process, and then to its group.
+/// A second Ctrl-C or SIGTERM ends the process at once. But `timeout` sends its one signal twice:
+/// to the process, and then to its group.
 static void noteSignal(int signal) {
   constexpr int64_t kEchoMs = 200;
   static constinit std::atomic<int64_t> firstMs = 0;
   timespec now{};
   ::clock_gettime(CLOCK_MONOTONIC, &now);
   int64_t ms = now.tv_sec * 1000 + now.tv_nsec / 1'000'000, first = 0;
-  if (!firstMs.compare_exchange_strong(first, ms) && ms - first > kEchoMs) {
+  if ((signal == SIGINT || signal == SIGTERM) && !firstMs.compare_exchange_strong(first, ms) &&
+      ms - first > kEchoMs) {
     std::signal(signal, SIG_DFL);
     std::raise(signal);
   }
@@ -35,8 +36,12 @@ void deferSignals() {
   action.sa_flags = SA_RESTART;
   for (int signal : {SIGINT, SIGTERM})
     sigaction(signal, &action, nullptr);
-  // A reader that leaves, such as `head`, must not end a run that has a checkpoint to write.
-  std::signal(SIGPIPE, SIG_IGN);
+  // A closed terminal sends the first, and batch systems the others before they kill a job. They
+  // stay as `nohup` or a library has left them.
+  for (int signal : {SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU})
+    if (struct sigaction before{};
+        sigaction(signal, nullptr, &before) == 0 && before.sa_handler == SIG_DFL)
+      sigaction(signal, &action, nullptr);
 }
 
 void stopIfInterrupted() {

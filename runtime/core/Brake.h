@@ -15,8 +15,7 @@ struct Interrupted {
   std::string note;
 };
 
-/// From now on, Ctrl-C and SIGTERM wait for a brake or for `stopIfInterrupted`. A second one ends
-/// the process at once.
+/// From now on, the signals that ask a process to end wait for a brake or for `stopIfInterrupted`.
 void deferSignals();
 void stopIfInterrupted();
 

@@ -1,7 +1,6 @@
 #include "core/Context.h"
 
 #include <algorithm>
-#include <array>
 
 void gpipe_launch(gpipe_context *context, int routine, void *const *buffers) {
   context->launch(routine, buffers);
@@ -84,26 +83,41 @@ void Launcher::writeOutput(int output, const void *buffer) {
     add(*copy);
 }
 
-static bool overwrites(const Copy &writer, const Copy &other) {
-  auto start = reinterpret_cast<uintptr_t>(writer.to);
-  return std::ranges::any_of(std::array<const void *, 2>{other.to, other.from}, [&](auto *side) {
-    auto otherStart = reinterpret_cast<uintptr_t>(side);
-    return start < otherStart + other.bytes && otherStart < start + writer.bytes;
-  });
+bool Launcher::Ranges::overlaps(const void *start, size_t bytes) const {
+  auto first = reinterpret_cast<uintptr_t>(start);
+  auto after = ends.lower_bound(first + bytes);
+  return after != ends.begin() && std::prev(after)->second > first;
+}
+
+void Launcher::Ranges::add(const void *start, size_t bytes) {
+  auto first = reinterpret_cast<uintptr_t>(start), end = first + bytes;
+  for (auto after = ends.lower_bound(end);
+       after != ends.begin() && std::prev(after)->second > first;) {
+    auto joined = std::prev(after);
+    first = std::min(first, joined->first);
+    end = std::max(end, joined->second);
+    ends.erase(joined);
+  }
+  ends[first] = end;
 }
 
 void Launcher::add(const Copy &copy) {
-  if (std::ranges::any_of(copies, [&](const Copy &earlier) {
-        return overwrites(copy, earlier) || overwrites(earlier, copy);
-      }))
+  if (written.overlaps(copy.to, copy.bytes) || written.overlaps(copy.from, copy.bytes) ||
+      read.overlaps(copy.to, copy.bytes))
     flushCopies();
   copies.push_back(copy);
+  if (copy.bytes == 0)
+    return;
+  written.add(copy.to, copy.bytes);
+  read.add(copy.from, copy.bytes);
 }
 
 void Launcher::flushCopies() {
   if (!copies.empty())
     device.copy(copies);
   copies.clear();
+  written.ends.clear();
+  read.ends.clear();
 }
 
 } // namespace gpipe::runtime

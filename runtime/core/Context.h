@@ -58,6 +58,14 @@ public:
   const std::vector<Routine> routines;
 
 private:
+  /// Addresses, as ranges that do not overlap.
+  struct Ranges {
+    bool overlaps(const void *start, size_t bytes) const;
+    void add(const void *start, size_t bytes);
+
+    std::map<uintptr_t, uintptr_t> ends;
+  };
+
   void launch(int routine, void *const *buffers) override;
   void readInput(int input, void *buffer) override;
   void writeOutput(int output, const void *buffer) override;
@@ -77,6 +85,7 @@ private:
   bool isLaunching = true;
   /// Copies with no launch between them go together, since most are a few bytes.
   std::vector<Copy> copies;
+  Ranges written, read;
 };
 
 } // namespace gpipe::runtime

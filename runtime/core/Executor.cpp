@@ -1,9 +1,8 @@
 #include "core/Executor.h"
 
-#include "comm/Processes.h"
-#include "comm/Texts.h"
 #include "core/Parking.h"
 #include "core/Residents.h"
+#include "formats/Mapping.h"
 #include "formats/Pages.h"
 
 #include <algorithm>
@@ -55,6 +54,7 @@ void Executor::runRanksAndHelp(const std::function<void(int)> &job) {
 
 /// For an exception handler.
 void Executor::stopAll() {
+  hasFailed = true;
   session.brake.pull();
   if (courier)
     Processes::current()->fail(std::current_exception());
@@ -62,6 +62,7 @@ void Executor::stopAll() {
 }
 
 void Executor::openRanks() {
+  reservation.emplace(session.pipeline, session.platform.isHost());
   runRanks([&](int rank) { ranks[rank] = std::make_unique<Rank>(session, rank); });
   if (session.platform.isHost())
     return;
@@ -81,6 +82,7 @@ void Executor::closeRanks() noexcept {
     new (std::nothrow) std::vector(std::move(ranks));
   else
     runRanks([this](int rank) { ranks[rank].reset(); });
+  reservation.reset();
 }
 
 void Executor::together(const std::function<void()> &work) {
@@ -116,29 +118,53 @@ size_t Executor::slabBytes() const {
 }
 
 void Executor::whileClosed(const ArrayFile &weights, const std::function<void()> &body) {
-  std::vector<Bytes> states(ranks.size());
-  together([&] { runRanks([&](int rank) { states[rank] = park(*ranks[rank]); }); });
+  std::vector<std::optional<Scratch>> states(ranks.size());
+  failTogether([&] {
+    for (size_t rank = 0; rank < ranks.size(); ++rank)
+      if (ranks[rank])
+        states[rank].emplace(parkedBytes(*ranks[rank]));
+  });
+  together([&] { runRanks([&](int rank) { park(*ranks[rank], *states[rank]); }); });
+  isInFlux = true;
   closeRanks();
   session.isReopened = true;
-  std::exception_ptr interruption;
+  std::exception_ptr failure;
   try {
     body();
-  } catch (const Interrupted &) {
-    interruption = std::current_exception();
+  } catch (...) {
+    failure = std::current_exception();
   }
-  // No signal stops this, since there may be steps to save.
+  // No signal stops this, since there may be steps to save. Nor do frozen weights that have
+  // changed.
   together([&] {
     openRanks();
-    runRanks([&](int rank) { unpark(*ranks[rank], states[rank], weights, slabBytes()); });
+    runRanks([&](int rank) {
+      Bytes state = states[rank]->contents();
+      try {
+        unpark(*ranks[rank], state, weights, slabBytes());
+      } catch (const FileChanged &) {
+        checkUnchanged(state);
+        tryReading([] { throw; });
+      }
+    });
   });
-  if (interruption)
-    std::rethrow_exception(interruption);
+  isInFlux = false;
+  reportFaults();
+  if (failure)
+    std::rethrow_exception(failure);
 }
 
-void Executor::load(const ArrayFile &weights, const ArrayFile *optimizerState) {
+bool Executor::holdsWholeStep() const {
+  // Only the host's own memory can be read without the ranks' help.
+  return !isInFlux && (!hasFailed || (session.platform.isHost() && !courier));
+}
+
+void Executor::load(const ArrayFile &weights, const ArrayFile *optimizerState,
+                    const std::set<std::string> &storedLater) {
   auto fileFor = [&](const gpipe_resident &resident) {
     const ArrayFile *file = resident.role == GPIPE_OPTIMIZER_STATE ? optimizerState : &weights;
-    bool isRead = resident.role != GPIPE_CONSTANT && file && !lacksMomentum(*file, resident);
+    bool isRead = resident.role != GPIPE_CONSTANT && file && !lacksMomentum(*file, resident) &&
+                  !storedLater.contains(resident.tensor.name);
     return isRead ? file : nullptr;
   };
   for (const gpipe_rank &stage : items(session.pipeline.ranks))
@@ -171,33 +197,61 @@ void Executor::store(const ArrayFile &weights) {
   interruptibly([&] { runRanks(storeRank); });
 }
 
-void Executor::reportBadIndices() {
+bool Executor::tryReading(const std::function<void()> &read) {
+  if (std::scoped_lock lock(noting); !readFault.empty())
+    return false;
+  try {
+    if (read)
+      read();
+    return true;
+  } catch (const Error &error) {
+    if (!session.survivesBadData)
+      throw;
+    std::scoped_lock lock(noting);
+    readFault = error.what();
+    return false;
+  }
+}
+
+void Executor::reportFaults() {
   if (!session.survivesBadData)
     return;
-  std::vector<std::string> faults;
+  std::string unread = std::exchange(readFault, ""), badIndex;
   for (const std::unique_ptr<Rank> &rank : ranks)
     if (rank) {
-      faults.push_back(rank->describeBadIndex());
+      badIndex = badIndex.empty() ? rank->describeBadIndex() : badIndex;
       rank->clearFlags();
     }
-  if (courier)
-    faults = gatherTexts(Processes::current()->world(), faults.empty() ? "" : faults.front(),
-                         /*forAll=*/true);
-  for (const std::string &fault : faults)
-    if (!fault.empty())
-      throw Error(fault);
+  if (firstOfAll(unread + badIndex).empty())
+    return;
+  if (unread = firstOfAll(unread); !unread.empty())
+    throw SharedError(unread);
+  throw BadIndex(firstOfAll(badIndex));
+}
+
+std::string Executor::findNonFiniteGradient() {
+  std::vector<std::string> names(ranks.size());
+  together(
+      [&] { runRanks([&](int rank) { names[rank] = ranks[rank]->findNonFiniteGradient(); }); });
+  std::erase(names, "");
+  return firstOfAll(names.empty() ? "" : names.front());
 }
 
 Feed Executor::guarded(const Feed &feed) {
-  if (courier)
-    return courier->withholdingOutputs(feed);
-  Feed inTurn = feed;
-  if (replicasOf(session.pipeline) > 1)
-    inTurn.write = [this, &feed](int output, MicroBatch microBatch, const std::byte *tensor) {
+  Feed safe = courier ? courier->withholdingOutputs(feed) : feed;
+  if (!courier && replicasOf(session.pipeline) > 1)
+    safe.write = [this, &feed](int output, MicroBatch microBatch, const std::byte *tensor) {
       std::scoped_lock lock(writing);
       feed.write(output, microBatch, tensor);
     };
-  return inTurn;
+  if (session.survivesBadData)
+    safe.read = [this, &feed](int input, MicroBatch microBatch, std::byte *tensor) {
+      auto read = [&] { feed.read(input, microBatch, tensor); };
+      if (!tryReading(std::cref(read)))
+        std::fill_n(tensor, typeOf(session.pipeline.inputs.items[input].tensor).byteCount(),
+                    std::byte{0});
+    };
+  return safe;
 }
 
 bool Executor::step(int64_t batch, const Feed &feed, bool keepsWeights) {
@@ -208,18 +262,21 @@ bool Executor::step(int64_t batch, const Feed &feed, bool keepsWeights) {
   interruptibly(
       [&] {
         runRanksAndHelp([&](int rank) { ranks[rank]->startStep(batch, forRanks); });
+        tryReading(feed.checkReads);
         if (session.pausesBeforeUpdate()) {
           updates = inspectGradients(feed);
+          isInFlux = updates;
           runRanksAndHelp([&](int rank) { ranks[rank]->finishStep(updates); });
         }
         if (courier)
           signal = courier->deliver(courier->seal(batch), feed);
       },
       keepsWeights);
+  isInFlux = false;
   if (signal != 0)
     agreeOnSignal(signal);
   noteStep(start);
-  reportBadIndices();
+  reportFaults();
   return updates;
 }
 
@@ -231,7 +288,7 @@ bool Executor::inspectGradients(const Feed &feed) {
     SquaredNorms norms;
     if (session.measuresGradients)
       rank->addNormsTo(norms);
-    summaries.push_back({rank->overflowed(), {norms.begin(), norms.end()}});
+    summaries.push_back({rank->overflowed() || !readFault.empty(), {norms.begin(), norms.end()}});
   }
   if (courier)
     summaries = courier->share(summaries.empty() ? GradientSummary() : summaries.front());
@@ -258,7 +315,8 @@ void Executor::stream(int64_t batches, const Feed &feed,
     streamProcesses(batches, feed, noteBatch);
   else
     streamThreads(batches, guarded(feed), noteBatch);
-  reportBadIndices();
+  tryReading(feed.checkReads);
+  reportFaults();
 }
 
 void Executor::streamThreads(int64_t batches, const Feed &feed,

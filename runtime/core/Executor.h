@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/Courier.h"
+#include "core/HostMemory.h"
 #include "core/Team.h"
 #include "formats/Safetensors.h"
 
@@ -19,14 +20,20 @@ public:
   ~Executor();
 
   /// Without `optimizerState`, that starts at zero. A tensor that is missing or has another shape
-  /// is an error before any is replaced.
-  void load(const ArrayFile &weights, const ArrayFile *optimizerState = nullptr);
+  /// is an error before any is replaced. The weights that are `storedLater` are not read.
+  void load(const ArrayFile &weights, const ArrayFile *optimizerState = nullptr,
+            const std::set<std::string> &storedLater = {});
   /// Replaces only the weights that `weights` has.
   void store(const ArrayFile &weights);
 
   /// Takes a step on all ranks. Returns false if the gradients of a scaled loss overflowed, so that
   /// the update was skipped. With `keepsWeights`, a step that is interrupted has changed none.
   bool step(int64_t batch, const Feed &feed, bool keepsWeights);
+
+  /// After a step that returned false: a weight whose gradient is not finite, or "".
+  std::string findNonFiniteGradient();
+  /// Whether, after an error, the residents are those of a whole step and can still be fetched.
+  bool holdsWholeStep() const;
 
   /// Takes a step for each batch. A rank goes on to the next without waiting for the others, so the
   /// pipeline never drains. Calls `finished` with each batch in turn, once all ranks have done it.
@@ -40,7 +47,7 @@ public:
   void onLeader(const std::function<void()> &body);
 
   /// Frees all that the ranks hold while `body` runs, and then brings them back as they were, also
-  /// if it is interrupted. `weights` has the frozen ones.
+  /// if it throws. `weights` has the frozen ones.
   void whileClosed(const ArrayFile &weights, const std::function<void()> &body);
 
   /// A line for each routine that had several ways to run.
@@ -54,9 +61,12 @@ private:
   /// Tells the other processes of any error.
   void together(const std::function<void()> &work);
   void interruptibly(const std::function<void()> &work, bool keepsWeights = false);
-  /// For a session that survives them, once its ranks are at rest.
-  void reportBadIndices();
-  /// Makes `feed` safe for the ranks to write to.
+  /// In a session that survives bad data, an error in `read` waits for `reportFaults`. Returns
+  /// whether there has been none.
+  bool tryReading(const std::function<void()> &read);
+  /// Throws in all processes for bad data in any, once the ranks are at rest.
+  void reportFaults();
+  /// Makes `feed` safe for the ranks to use.
   Feed guarded(const Feed &feed);
   /// Returns whether the update may go ahead.
   bool inspectGradients(const Feed &feed);
@@ -79,7 +89,13 @@ private:
   std::unique_ptr<Courier> courier;
   /// Those of other processes are null.
   std::vector<std::unique_ptr<Rank>> ranks;
-  std::mutex writing;
+  std::optional<HostReservation> reservation;
+  std::mutex writing, noting;
+  /// The first error of `tryReading`.
+  std::string readFault;
+  /// Whether a rank has failed, and whether the residents are between two steps' values or parked.
+  std::atomic<bool> hasFailed = false;
+  bool isInFlux = false;
   Team team;
 };
 

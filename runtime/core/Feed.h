@@ -23,6 +23,8 @@ struct Feed {
   std::function<void(double)> noteNorm;
   /// Whether `read` can supply the next batch during a step.
   bool readsAhead = true;
+  /// If it is set, it throws unless what has been read can be trusted.
+  std::function<void()> checkReads;
 };
 
 /// Where the samples lie in a port's tensor, and in an array of any number of them.

@@ -43,19 +43,24 @@ void runInAllProcesses(const gpipe_program &program, std::string_view flags,
       std::exit(status);
   };
   try {
-    std::exception_ptr interruption;
+    std::exception_ptr ending;
     try {
       agreeOnProgram(program);
       agreeOn("flags", flags);
       command();
     } catch (const Interrupted &) { // All have agreed on it.
-      interruption = std::current_exception();
+      ending = std::current_exception();
+    } catch (const SharedError &) {
+      ending = std::current_exception();
     }
     processes->finish();
-    if (interruption)
-      std::rethrow_exception(interruption);
+    if (ending)
+      std::rethrow_exception(ending);
   } catch (const Interrupted &interrupted) {
     leaveToLeader(128 + interrupted.signal);
+    throw;
+  } catch (const SharedError &) {
+    leaveToLeader(1);
     throw;
   } catch (const std::exception &error) {
     processes->fail(std::current_exception());

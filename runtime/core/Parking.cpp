@@ -1,7 +1,6 @@
 #include "core/Parking.h"
 
 #include "formats/Pages.h"
-#include "formats/Scratch.h"
 
 #include <set>
 
@@ -28,24 +27,24 @@ Residents divide(const gpipe_rank &tables) {
 
 } // namespace
 
-Bytes park(Rank &rank) {
-  std::vector<const gpipe_resident *> parked = divide(rank.tables).parked;
-  uint64_t size = 0, offset = 0;
-  for (const gpipe_resident *resident : parked)
+uint64_t parkedBytes(const Rank &rank) {
+  uint64_t size = 0;
+  for (const gpipe_resident *resident : divide(rank.tables).parked)
     size += rank.holdingOf(*resident).size;
-  Scratch state(size);
-  for (const gpipe_resident *resident : parked) {
+  return size;
+}
+
+void park(Rank &rank, Scratch &state) {
+  uint64_t offset = 0;
+  for (const gpipe_resident *resident : divide(rank.tables).parked) {
     Bytes contents = rank.fetch(*resident);
     state.writeAt(offset, contents.span);
     offset += contents.size();
   }
-  return state.contents();
 }
 
 void unpark(Rank &rank, const Bytes &state, const ArrayFile &weights, size_t slabBytes) {
   auto [frozen, parked] = divide(rank.tables);
-  for (const gpipe_resident *resident : frozen)
-    rank.load(*resident, weights, slabBytes);
   uint64_t offset = 0;
   for (const gpipe_resident *resident : parked) {
     Holding held = rank.holdingOf(*resident);
@@ -57,6 +56,8 @@ void unpark(Rank &rank, const Bytes &state, const ArrayFile &weights, size_t sla
     });
     offset += held.size;
   }
+  for (const gpipe_resident *resident : frozen)
+    rank.load(*resident, weights, slabBytes);
 }
 
 } // namespace gpipe::runtime

@@ -1,15 +1,17 @@
-// Keeps a rank's state while the rank itself is closed.
+// Keeps what a rank holds in a scratch file, while its device does other work.
 
 #pragma once
 
 #include "core/Rank.h"
+#include "formats/Scratch.h"
 
 namespace gpipe::runtime {
 
-/// Copies all of the rank's residents but its frozen weights to a scratch file.
-Bytes park(Rank &rank);
+/// All of the rank's residents but the frozen weights.
+uint64_t parkedBytes(const Rank &rank);
+void park(Rank &rank, Scratch &state);
 
-/// Gives a new rank with the same tables that state, and the frozen ones of `weights`.
+/// Fills a new rank with what `park` wrote, and then with the frozen weights from `weights`.
 void unpark(Rank &rank, const Bytes &state, const ArrayFile &weights, size_t slabBytes);
 
 } // namespace gpipe::runtime

@@ -3,6 +3,7 @@
 #include "core/Actions.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <iostream>
 
@@ -269,8 +270,12 @@ void Rank::poll() {
   // Indices mean nothing in a rehearsal, or once a peer has skipped the run that makes them.
   if (steps == 0 || session.survivesBadData)
     return;
-  if (std::string fault = describeBadIndex(); !fault.empty() && !session.brake.wasPulled())
+  std::string fault = describeBadIndex();
+  if (fault.empty() || session.brake.wasPulled())
+    return;
+  if (Processes::current()) // The others do not know of it.
     throw Error(fault);
+  throw BadIndex(fault);
 }
 
 std::string Rank::describeBadIndex() const {
@@ -290,6 +295,16 @@ void Rank::inspectSums() {
         overflowFlag());
   if (meter)
     meter->measure(*device);
+}
+
+std::string Rank::findNonFiniteGradient() {
+  GradientMeter own(tables, seat.replica, framesOf(pipeline.micro_batches - 1), session.platform);
+  own.measure(*device);
+  device->synchronize();
+  SquaredNorms norms;
+  own.addTo(norms);
+  auto odd = std::ranges::find_if(norms, [](const auto &x) { return !std::isfinite(x.second); });
+  return odd == norms.end() ? "" : std::string(odd->first);
 }
 
 void Rank::clearFlags() { std::fill(overflowFlag(), badIndexFlag(program.routines.count), 0); }

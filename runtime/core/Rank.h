@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "comm/Processes.h"
 #include "core/Collective.h"
 #include "core/Context.h"
 #include "core/GradientMeter.h"
@@ -10,6 +11,12 @@
 #include "core/Trace.h"
 
 namespace gpipe::runtime {
+
+/// A lookup has met an index out of range.
+class BadIndex : public SharedError {
+public:
+  using SharedError::SharedError;
+};
 
 /// What takes note of a run. Either may be missing.
 struct Observers {
@@ -25,8 +32,8 @@ struct Session {
   const PlatformOptions &options;
   Observers &observers;
   bool measuresGradients;
-  /// Whether an index out of range, or a gradient that is not finite, skips the update and leaves
-  /// the ranks fit for another step.
+  /// Whether data that cannot be read, an index out of range, or a loss or gradient that is not
+  /// finite skips the update, and leaves the ranks fit for another step.
   bool survivesBadData = false;
   Brake brake{platform.isHost()};
   /// Whether ranks have taken steps before these were opened, so that no step is a warm-up.
@@ -61,6 +68,8 @@ public:
   std::string describeBadIndex() const;
   void clearFlags();
   void addNormsTo(SquaredNorms &norms) const { meter->addTo(norms); }
+  /// After a step whose update was skipped: a weight whose gradient is not finite, or "".
+  std::string findNonFiniteGradient();
   /// The rest of a step that pauses.
   void finishStep(bool updates);
 

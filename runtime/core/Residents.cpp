@@ -1,5 +1,6 @@
 #include "core/Residents.h"
 
+#include "formats/Mapping.h"
 #include "formats/Pages.h"
 
 #include <algorithm>
@@ -79,6 +80,7 @@ void readResident(const ArrayFile &file, const gpipe_resident &resident, Holding
             ready.span.subspan(piece * pieceBytes, pieceBytes));
     releasePages(slab.bytes);
   }
+  checkUnchanged(stored.bytes);
 }
 
 Bytes inFileOrder(const gpipe_resident &resident, Bytes contents) {

@@ -5,6 +5,7 @@
 #include "cpu/Exchange.h"
 #include "cpu/Routines.h"
 #include "cpu/Sanitizers.h"
+#include "cpu/Spinning.h"
 #include "formats/Error.h"
 
 #include <array>
@@ -82,7 +83,14 @@ public:
     // Less than the reserve would leave only oneDNN's reference code.
     size_t limit = std::max<size_t>(routine.workspace_bytes,
                                     options.overridesPlan ? options.workspaceLimit : 0);
-    return declaringAccesses(routine, prepareRoutine(routine, exchange, badIndex, limit));
+    Routine prepared =
+        declaringAccesses(routine, prepareRoutine(routine, exchange, badIndex, limit));
+    if (omp_get_max_threads() > 1)
+      prepared.run = [this, run = prepared.run](void *const *buffers, std::byte *workspace) {
+        spinLimiter.check();
+        run(buffers, workspace);
+      };
+    return prepared;
   }
 
   void perform(const Action &action) override { action.issue(); }
@@ -132,6 +140,7 @@ private:
   Exchange &exchange;
   const PlatformOptions &options;
   std::vector<std::unique_ptr<Request>> requests;
+  SpinLimiter spinLimiter;
 };
 
 class CpuPlatform final : public Platform {

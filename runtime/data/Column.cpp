@@ -4,14 +4,28 @@
 
 namespace gpipe::runtime {
 
-Column::Column(const ArrayFile &file, const std::string &name, RecentPages &pages)
-    : name(name), type(file.typeOf(name)), file(file), pages(pages) {}
+void ColumnPool::checkUnchanged() {
+  std::scoped_lock lock(mutex);
+  for (; !read.empty(); read.pop_back()) {
+    read.back()->bytes.checkUnchanged();
+    read.back()->wasRead = false;
+  }
+}
+
+Column::Column(const ArrayFile &file, const std::string &name, ColumnPool &pool)
+    : name(name), type(file.typeOf(name)), file(file), pool(pool) {}
+
+void Column::noteRead() {
+  std::scoped_lock lock(pool.mutex);
+  if (!std::exchange(wasRead, true))
+    pool.read.push_back(this);
+}
 
 std::string Column::describe() const {
   return concat("array ", quote(name), " of ", quote(file.path().string()));
 }
 
-const Bytes &Column::elements() {
+const FileRange &Column::elements() {
   if (isOpen)
     return bytes;
   std::scoped_lock lock(opening);
@@ -19,7 +33,8 @@ const Bytes &Column::elements() {
     Array array = file.get(name);
     if (array.type != type)
       throw Error(describe(), " has changed since the program started");
-    releasePages(bytes = array.bytes);
+    releasePages(array.bytes);
+    bytes = FileRange(std::move(array.bytes), &pool.spool);
     isOpen = true;
   }
   return bytes;
@@ -29,6 +44,8 @@ void Column::convertTo(ElementType element, std::span<const std::byte> stored, s
     try {
   convertInto(type.element, stored, element, to);
 } catch (const Error &error) {
+  if (isOpen)
+    bytes.checkUnchanged();
   throw Error("cannot use ", describe(), ": ", error.what());
 }
 
@@ -38,7 +55,7 @@ void Column::read(size_t first, size_t count, ElementType element, std::byte *to
 
 void Column::prefetch(size_t first, size_t count) const {
   if (isOpen)
-    prefetchPages(bytes.slice(first * type.element.bytes, count * type.element.bytes));
+    prefetchPages(bytes.map().slice(first * type.element.bytes, count * type.element.bytes));
 }
 
 void Column::checkValues(ElementType element) {

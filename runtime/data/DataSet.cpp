@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 namespace gpipe::runtime {
 
@@ -32,7 +33,7 @@ DataSet::DataSet(std::vector<ArrayFile> files, const gpipe_pipeline &pipeline)
 }
 
 void DataSet::addShard(ArrayFile file) {
-  Shard &shard = shards.emplace_back(std::move(file), pipeline, pages);
+  Shard &shard = shards.emplace_back(std::move(file), pipeline, pool);
   int64_t before = ends.empty() ? 0 : ends.back(), count = shard.samples().value_or(pipeline.batch);
   if (constexpr int64_t kMostSamples = int64_t{1} << 48U; count > kMostSamples - before)
     throw Error(quote(shard.path().string()), " brings the data to more than 2^48 samples");
@@ -55,10 +56,28 @@ void DataSet::checkSharedInputs(Shard &shard) {
   }
 }
 
-void DataSet::checkAll() {
-  for (Shard &shard : shards)
-    for (int input : inputs)
-      shard.check(input);
+void DataSet::forEachArray(int part, int parts, void (Shard::*check)(int input)) {
+  for (size_t number = part; number < shards.size() * inputs.size(); number += parts)
+    (shards[number / inputs.size()].*check)(inputs[number % inputs.size()]);
+  checkUnchanged();
+}
+
+void DataSet::checkValues(int part, int parts) { forEachArray(part, parts, &Shard::check); }
+void DataSet::checkIndices(int part, int parts) { forEachArray(part, parts, &Shard::checkIndices); }
+
+std::string DataSet::origin() const {
+  std::string all;
+  for (const Shard &shard : shards)
+    all += shard.origin();
+  return all;
+}
+
+uint32_t DataSet::checksum() {
+  uint32_t checksum = 0;
+  for (int input : inputs)
+    for (Shard &shard : shards)
+      checksum = shard.extendChecksum(input, checksum);
+  return checksum;
 }
 
 std::pair<Shard *, int64_t> DataSet::locate(int64_t sample) {
@@ -102,6 +121,20 @@ void DataSet::prefetch(int input, MicroBatch microBatch) {
       ++count;
     shard->prefetch(input, first, count);
   }
+}
+
+std::string DataSet::describeBatch(int64_t batch) {
+  constexpr int64_t kMostShown = 64;
+  std::map<std::string, std::set<int64_t>> byFile;
+  for (int64_t slot = 0; slot < std::min(samplesIn(batch), kMostShown); ++slot) {
+    auto [shard, sample] = locate(order->sampleAt(batch, slot));
+    byFile[shard->path()].insert(sample);
+  }
+  std::string text;
+  for (const auto &[file, numbers] : byFile)
+    text += concat(text.empty() ? "samples " : " and ", join(numbers, std::identity()), " of ",
+                   quote(file));
+  return text + (samplesIn(batch) > kMostShown ? " and more" : "");
 }
 
 std::string DataSet::findNonFinite(int64_t batch) {

@@ -15,8 +15,18 @@ public:
       : DataSet(std::vector{file}, pipeline) {}
 
   /// Throws if an array is damaged, or has a value or label that is out of range. Without this,
-  /// each array of each shard is checked when it is first read, and others are never touched.
-  void checkAll();
+  /// each array of each shard is checked when it is first read. Several processes can divide the
+  /// work: each does its own `part`.
+  void checkValues(int part = 0, int parts = 1);
+  /// Likewise, if the model would look up an index, such as a token, that is out of range.
+  void checkIndices(int part = 0, int parts = 1);
+  /// Throws if a file that was read since the last call has changed since it was opened.
+  void checkUnchanged() { pool.checkUnchanged(); }
+
+  /// Equal in two processes only if they see the same files.
+  std::string origin() const;
+  /// Of all the elements that the program reads.
+  uint32_t checksum();
 
   int64_t samples() const { return ends.back(); }
   Sampler &sampler() { return *order; }
@@ -39,10 +49,13 @@ public:
       layout.forEachPiece(slot, microBatch.batch * pipeline.batch + first + slot, samples(), visit);
   }
 
+  /// As in "samples 4, 7 of 'a.npz' and 2 of 'b.npz'".
+  std::string describeBatch(int64_t batch);
   /// Says where a batch has a value that is not finite, or returns "".
   std::string findNonFinite(int64_t batch);
 
 private:
+  void forEachArray(int part, int parts, void (Shard::*check)(int input));
   void addShard(ArrayFile file);
   void checkSharedInputs(Shard &shard);
   /// A sample's shard, and its number there.
@@ -53,7 +66,7 @@ private:
   /// The numbers of the inputs that are data.
   std::vector<int> inputs;
   std::vector<PortLayout> layouts;
-  RecentPages pages;
+  ColumnPool pool;
   std::deque<Shard> shards;
   /// For each shard, the samples up to its end.
   std::vector<int64_t> ends;

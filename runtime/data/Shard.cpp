@@ -1,5 +1,7 @@
 #include "data/Shard.h"
 
+#include "formats/Checksum.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -9,8 +11,8 @@ static ElementType elementOf(const gpipe_port &port) {
   return {port.tensor.kind, port.tensor.element_bytes};
 }
 
-Shard::Shard(ArrayFile arrays, const gpipe_pipeline &pipeline, RecentPages &pages)
-    : pipeline(pipeline), pages(pages), file(std::move(arrays)), padding(file, pipeline) {
+Shard::Shard(ArrayFile arrays, const gpipe_pipeline &pipeline, ColumnPool &pool)
+    : pipeline(pipeline), pool(pool), file(std::move(arrays)), padding(file, pipeline) {
   for (const gpipe_port &port : items(pipeline.inputs))
     if (Source &source = sources.emplace_back(PortLayout(port, pipeline));
         port.source == GPIPE_DATA)
@@ -27,7 +29,7 @@ Shard::Shard(ArrayFile arrays, const gpipe_pipeline &pipeline, RecentPages &page
 }
 
 Column &Shard::columnFor(const std::string &name) {
-  return columns.try_emplace(name, file, name, pages).first->second;
+  return columns.try_emplace(name, file, name, pool).first->second;
 }
 
 void Shard::bind(Source &source) {
@@ -89,23 +91,57 @@ void Shard::check(int input) {
       source.column->checkValues(declaredTypeOf(port));
     source.column->checkValues(elementOf(port));
     if (port.classes > 0)
-      checkLabels(source);
+      checkIntegers(source, "the label",
+                    concat(": the model has ", port.classes, " classes, and only ", kIgnoredLabel,
+                           " is ignored"),
+                    [&](int64_t x) { return x == kIgnoredLabel || (x >= 0 && x < port.classes); });
   }
   source.isChecked = true;
 }
 
-void Shard::checkLabels(const Source &source) {
-  int64_t classes = source.layout.port.classes;
-  std::vector<int64_t> labels;
+void Shard::checkIndices(int input) {
+  const gpipe_port &port = sources[input].layout.port;
+  if (port.entries > 0 && sources[input].column)
+    checkIntegers(
+        sources[input], "the index",
+        concat(" for node ", quote(port.lookup), ", which has ", port.entries, " entries"),
+        [&](int64_t x) { return x >= -port.entries && x < port.entries; });
+}
+
+void Shard::checkIntegers(const Source &source, const char *noun, const std::string &fault,
+                          const std::function<bool(int64_t)> &isValid) const {
+  const std::vector<int64_t> &shape = source.column->type.shape;
+  auto sampleOf = [&](size_t element) {
+    size_t rest = source.column->type.elementCount();
+    for (int axis = 0; axis < source.layout.port.batch_axis; ++axis)
+      rest /= shape[axis];
+    return element % rest / (rest / *sampleCount);
+  };
+  std::vector<int64_t> values;
   source.column->forEachRange([&](size_t first, size_t count) {
-    labels.resize(count);
-    readElements(source, first, count, reinterpret_cast<std::byte *>(labels.data()));
-    for (int64_t label : labels)
-      if (label != kIgnoredLabel && (label < 0 || label >= classes))
-        throw Error(source.column->describe(), " holds the label ", label,
-                    ", which is out of range: the model has ", classes, " classes, and only ",
-                    kIgnoredLabel, " is ignored");
+    values.resize(count);
+    std::span bytes = std::as_writable_bytes(std::span(values));
+    source.column->read(first, count, {'i', sizeof(int64_t)}, bytes.data());
+    if (source.mask)
+      ignoreHiddenTokens(*source.mask, first, bytes);
+    if (auto odd = std::ranges::find_if_not(values, isValid); odd != values.end())
+      throw Error(source.column->describe(), " holds ", noun, " ", *odd,
+                  source.layout.isBatched()
+                      ? concat(" in sample ", sampleOf(first + (odd - values.begin())))
+                      : "",
+                  ", which is out of range", fault);
   });
+}
+
+uint32_t Shard::extendChecksum(int input, uint32_t checksum) {
+  for (Column *column : {sources[input].column, sources[input].mask})
+    if (column)
+      column->forEachRange([&](size_t first, size_t count) {
+        column->visit(first, count, [&](std::span<const std::byte> stored) {
+          checksum = gpipe::extendChecksum(checksum, stored);
+        });
+      });
+  return checksum;
 }
 
 void Shard::readElements(const Source &source, size_t first, size_t count, std::byte *to) {

@@ -6,7 +6,6 @@
 #include "data/Tokens.h"
 
 #include <deque>
-#include <optional>
 
 namespace gpipe::runtime {
 
@@ -14,14 +13,19 @@ namespace gpipe::runtime {
 class Shard {
 public:
   /// Reads only headers. Throws if an array is missing, or has the wrong type or shape.
-  Shard(ArrayFile arrays, const gpipe_pipeline &pipeline, RecentPages &pages);
+  Shard(ArrayFile arrays, const gpipe_pipeline &pipeline, ColumnPool &pool);
 
   const fs::path &path() const { return file.path(); }
+  const std::string &origin() const { return file.origin(); }
   /// Nothing if no input has a batch axis.
   std::optional<int64_t> samples() const { return sampleCount; }
 
   /// Throws if the input's array is damaged, or has a value or label that is out of range.
   void check(int input);
+  /// Throws if the model would look up an element of the input's array beyond the end of a table.
+  void checkIndices(int input);
+  /// The checksum of all that `checksum` covers, followed by the arrays that the input comes from.
+  uint32_t extendChecksum(int input, uint32_t checksum);
   /// Writes `sample` into `slot` of the input's tensor, or all of a tensor without samples.
   void read(int input, int64_t sample, int64_t slot, std::byte *tensor);
   void prefetch(int input, int64_t firstSample, int64_t count) const;
@@ -43,7 +47,9 @@ private:
   Column &columnFor(const std::string &name);
   void bind(Source &source);
   void checkShape(Source &source);
-  static void checkLabels(const Source &source);
+  /// Throws for the first integer of the source that is not valid, with `fault` after its place.
+  void checkIntegers(const Source &source, const char *noun, const std::string &fault,
+                     const std::function<bool(int64_t)> &isValid) const;
   static void readElements(const Source &source, size_t first, size_t count, std::byte *to);
   void derive(const Source &source, int64_t sample, int64_t slot, std::byte *tensor) const;
   /// Calls `visit` with the first element and the length of each part of the column that holds some
@@ -52,7 +58,7 @@ private:
   void forEachPart(const Source &source, int64_t firstSample, int64_t count, Visit visit) const;
 
   const gpipe_pipeline &pipeline;
-  RecentPages &pages;
+  ColumnPool &pool;
   ArrayFile file;
   TokenPadding padding;
   std::map<std::string, Column> columns;

@@ -5,11 +5,7 @@
 
 #pragma once
 
-#include "formats/Checksum.h"
-#include "formats/Pages.h"
-
-#include <set>
-#include <string>
+#include "formats/Checkpoint.h"
 
 namespace gpipe {
 
@@ -19,23 +15,12 @@ inline constexpr const char *kAdapterB = ".lora_B", *kAdapterA = ".lora_A";
 /// A float32 scalar, alpha over the rank. A program or a file has adapters if it has this.
 inline constexpr const char *kAdapterScale = "gpipe.lora_scale";
 
-/// Tells the weights that have an adapter among `names` from those of other models. `read` gives a
-/// weight's bytes, or none if it is missing.
-template <typename Read>
-uint32_t checksumOfAdapted(const std::set<std::string> &names, Read read) {
-  // The start of each is enough, and no rank has to read them all.
-  constexpr size_t kSampled = 4096;
-  uint32_t checksum = 0;
-  for (const std::string &name : names)
-    if (name.ends_with(kAdapterA)) {
-      Bytes bytes = read(name.substr(0, name.rfind(kAdapterA)));
-      if (bytes.size() == 0)
-        continue;
-      bytes = bytes.slice(0, std::min(bytes.size(), kSampled));
-      checksum = extendChecksum(checksum, bytes.span);
-      releasePages(bytes);
-    }
-  return checksum;
-}
+/// Gives a frozen weight's bytes, or none if it is missing.
+using ReadBase = std::function<Bytes(const std::string &name)>;
+
+/// Says how the frozen weights differ from those that a checkpoint's adapters were trained on, as
+/// in "tensor 'w' differs", or returns "". Other exports of a model give their constants each
+/// other's names, so unless it is the `sameGraph`, only the adapted weights count.
+std::string describeOtherBase(const Checkpoint &checkpoint, bool sameGraph, const ReadBase &read);
 
 } // namespace gpipe

@@ -2,6 +2,7 @@
 
 #include "formats/Error.h"
 #include "formats/Half.h"
+#include "formats/Mapping.h"
 #include "formats/Npy.h"
 #include "formats/Pages.h"
 #include "formats/Safetensors.h"
@@ -89,8 +90,23 @@ Array makeLike(const Array &array, ElementType element, Fill fill) {
 template <typename Read>
 auto namingTheArray(const std::string &name, const fs::path &file, Read read) try {
   return read();
+} catch (const FileChanged &) {
+  throw;
 } catch (const Error &error) {
   throw Error("cannot read array ", quote(name), " of ", quote(file.string()), ": ", error.what());
+}
+
+/// Whatever `read` makes of a file that has changed, the change is what is reported.
+template <typename Read>
+auto readChecked(const Bytes &file, Read read) {
+  try {
+    auto result = read(file);
+    checkUnchanged(file);
+    return result;
+  } catch (const Error &) {
+    checkUnchanged(file);
+    throw;
+  }
 }
 
 } // namespace
@@ -181,7 +197,7 @@ ArrayFile::ArrayFile(fs::path path) : location(std::move(path)) {
   try {
     isFolder ? listFolder() : listFile(bytes);
     releasePages(bytes);
-  } catch (const std::runtime_error &error) {
+  } catch (const Error &error) {
     throw Error("cannot read ", quote(location.string()), ": ", error.what());
   }
 }
@@ -192,28 +208,37 @@ void ArrayFile::listFolder() {
        fs::recursive_directory_iterator(location, fs::directory_options::skip_permission_denied))
     if (file.extension() == ".npy") {
       std::string name = file.lexically_relative(location).replace_extension().string();
-      loaders[name] = [file] { return parseNpy(mapFile(file)); };
-      describers[name] = [file] { return parseNpyType(mapFile(file)); };
+      loaders[name] = [file = file.string()] { return readChecked(mapFile(file), parseNpy); };
+      describers[name] = [file = file.string()] { return parseNpyType(mapFile(file)); };
+      std::error_code ignored;
+      source += fs::exists(file, ignored) ? identityOf(file) : "";
     }
 }
 
 void ArrayFile::listFile(const Bytes &bytes) {
+  source = identityOf(location);
   // A safetensors file starts with its header's length, which may spell "PK" too.
   if (bytes.text().starts_with("PK\3\4") || bytes.text().starts_with("PK\5\6")) {
+    FileRange archive(bytes);
     for (const ZipMember &member : listZip(bytes))
       if (member.name.ends_with(".npy")) {
         std::string name = member.name.substr(0, member.name.size() - 4);
-        loaders[name] = [member] { return parseNpy(member.extract()); };
-        describers[name] = [member] {
-          ArrayType type = parseNpyType(member.peek(kMostNpyHeaderBytes));
-          releasePages(member.archive);
+        loaders[name] = [archive, member] {
+          return readChecked(archive.map(),
+                             [&](auto &all) { return parseNpy(member.extract(all)); });
+        };
+        describers[name] = [archive, member] {
+          Bytes all = archive.map();
+          checkUnchanged(all);
+          ArrayType type = parseNpyType(member.peek(all, kMostNpyHeaderBytes));
+          releasePages(all);
           return type;
         };
       }
   } else if (bytes.text().starts_with(kNpyMagic)) {
     throw Error("a lone .npy array has no name; give the folder that holds it");
   } else if (bytes.size() > 8 && bytes.text()[8] == '{') {
-    loaders = listSafetensors(bytes);
+    loaders = listSafetensors(bytes, key);
   } else {
     throw Error(bytes.size() == 0 ? "it is empty" : "it is neither an .npz nor a safetensors file");
   }

@@ -62,23 +62,28 @@ public:
   /// Opens an .npz file, a safetensors file, or a folder of .npy files.
   explicit ArrayFile(fs::path path);
   /// Arrays that are in no file. Errors call them `name`.
-  ArrayFile(fs::path name, Loaders loaders)
-      : location(std::move(name)), loaders(std::move(loaders)) {}
+  ArrayFile(fs::path name, Loaders loaders, std::string origin = "")
+      : location(std::move(name)), source(std::move(origin)), loaders(std::move(loaders)) {}
 
   bool contains(const std::string &name) const { return loaders.contains(name); }
   std::vector<std::string> names() const;
-  /// Errors name the array and the file.
+  /// Errors name the array and the file. One is that the file has changed since it was opened.
   Array get(const std::string &name) const;
   Array get(const std::string &name, ElementType element) const;
   /// Reads no elements.
   ArrayType typeOf(const std::string &name) const;
   const fs::path &path() const { return location; }
+  /// The `identityOf` the files that hold all the arrays, or "" if some are in none.
+  const std::string &origin() const { return source; }
+  /// What the compiler noted on its weights, to tell them from another model's; otherwise "".
+  const std::string &weightsKey() const { return key; }
 
 private:
   void listFolder();
   void listFile(const Bytes &bytes);
 
   fs::path location;
+  std::string source, key;
   Loaders loaders;
   /// For the arrays whose loaders read their elements.
   std::map<std::string, std::function<ArrayType()>> describers;

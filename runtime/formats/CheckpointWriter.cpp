@@ -62,15 +62,24 @@ CheckpointWriter::CheckpointWriter(fs::path place, int64_t kept)
   if (error || ::access(folder.c_str(), W_OK) != 0)
     throw refusal(error ? error.message() : std::generic_category().message(errno));
   manifestAt(folder / kManifestName); // Refuses a later version's folder.
-  lock = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  lock = Descriptor(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // Any other failure means that the file system has no locks.
-  if (::flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    ::close(lock);
+  if (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
     throw refusal("another run is saving there; stop it, or name another folder");
-  }
 }
 
-CheckpointWriter::~CheckpointWriter() { ::close(lock); }
+FolderContents::FolderContents(const fs::path &folder) {
+  std::vector<fs::path> places{folder};
+  for (const auto &[number, place] : listEarlierCheckpoints(folder))
+    places.push_back(place);
+  for (std::error_code ignored; const fs::path &place : places) {
+    std::optional<Manifest> manifest = manifestAt(place / kManifestName);
+    if (manifest)
+      runs.push_back(manifest->state.runOrChecksum());
+    if (newest.empty() && fs::exists(place / kManifestName, ignored))
+      newest = manifest ? concat("step ", manifest->state.step) : "a damaged checkpoint";
+  }
+}
 
 std::optional<int64_t> CheckpointWriter::newestStep() const {
   std::optional<Manifest> manifest = manifestAt(folder / kManifestName);
@@ -89,8 +98,9 @@ void CheckpointWriter::write(const RunState &state, std::vector<LazyArray> weigh
   settle();
   auto earlier = listEarlierCheckpoints(folder);
   // NFS keeps a file that is still mapped, and so its folder. A later save tries again.
-  for (std::error_code inUse; std::ssize(earlier) >= kept; earlier.pop_back())
+  for (std::error_code inUse; std::ssize(earlier) >= (replaces ? 1 : kept); earlier.pop_back())
     fs::remove_all(earlier.back().second, inUse);
+  replaces = false;
   std::error_code notEmpty;
   fs::remove(folder / kEarlierCheckpoints, notEmpty);
 } catch (const fs::filesystem_error &error) {

@@ -13,18 +13,16 @@ public:
   /// Creates the folder, and locks it for as long as this lives. Throws if it cannot be written, or
   /// if another writer has it.
   explicit CheckpointWriter(fs::path folder, int64_t kept = kUsuallyKept);
-  CheckpointWriter(const CheckpointWriter &) = delete;
-  CheckpointWriter &operator=(const CheckpointWriter &) = delete;
-  ~CheckpointWriter();
 
-  /// The step of the newest checkpoint, if its manifest can be read.
-  std::optional<int64_t> newestStep() const;
+  /// Has the next write remove all that came before it.
+  void replaceEarlier() { replaces = true; }
 
   /// Only once the new checkpoint is on the disk is the oldest removed.
   void write(const RunState &state, std::vector<LazyArray> weights,
              std::vector<LazyArray> optimizerState);
 
 private:
+  std::optional<int64_t> newestStep() const;
   void add(const RunState &state, std::vector<LazyArray> weights,
            std::vector<LazyArray> optimizerState) const;
   std::string unusedName(const char *stem, int64_t step) const;
@@ -34,7 +32,19 @@ private:
 
   fs::path folder;
   int64_t kept;
-  int lock = -1;
+  bool replaces = false;
+  Descriptor lock;
+};
+
+/// What a folder has that a new run's saves would push out.
+struct FolderContents {
+  /// Throws if a later gpipe wrote it.
+  explicit FolderContents(const fs::path &folder);
+
+  /// As in "step 400", or "" if there is no checkpoint, not even a damaged one.
+  std::string newest;
+  /// As `RunState::runOrChecksum` gives them.
+  std::vector<uint64_t> runs;
 };
 
 } // namespace gpipe

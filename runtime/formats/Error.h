@@ -31,6 +31,20 @@ public:
   using Error::Error;
 };
 
+/// A fault of gpipe's own. It is no `Error`, so that no search takes it for a dead end.
+class InternalError : public std::logic_error {
+public:
+  using std::logic_error::logic_error;
+};
+
+/// A sentence for the user, who never gets the words of a C++ library unless `GPIPE_DEBUG` is set.
+std::string describeFailure(const std::exception &failure);
+
+inline void flushOutput(std::ostream &standardOutput) {
+  if (!standardOutput.flush())
+    throw Error("cannot write to standard output");
+}
+
 /// A name from a user's file, in quotes, with control characters made harmless.
 std::string quote(std::string_view name);
 

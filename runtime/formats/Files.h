@@ -2,15 +2,16 @@
 
 #pragma once
 
+#include "formats/Cleanup.h"
+
 #include <cstddef>
-#include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
+#include <utility>
 
 namespace gpipe {
-
-namespace fs = std::filesystem;
 
 /// Read-only memory that keeps whatever backs it alive.
 struct Bytes {
@@ -36,37 +37,54 @@ struct Bytes {
   uint64_t integer(uint64_t offset, size_t width) const;
 };
 
+/// `Mapping.h` deals with one that changes afterwards.
 Bytes mapFile(const fs::path &path);
+
+/// An open file, which never has the number of a standard stream.
+class Descriptor {
+public:
+  /// Takes what `open` returned, which may be a failure.
+  explicit Descriptor(int opened = -1);
+  Descriptor(Descriptor &&other) noexcept : number(std::exchange(other.number, -1)) {}
+  Descriptor &operator=(Descriptor &&other) noexcept {
+    std::swap(number, other.number);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return number; }
+  explicit operator bool() const { return number >= 0; }
+
+private:
+  int number;
+};
 
 /// A name beside `destination` for a file or folder that is not complete yet. Unless it is
 /// committed, whatever has that name is removed and `destination` stays as it was.
 class PendingPath {
 public:
   explicit PendingPath(fs::path destination);
-  PendingPath(const PendingPath &) = delete;
-  PendingPath &operator=(const PendingPath &) = delete;
-  ~PendingPath();
 
-  const fs::path &path() const { return temporary; }
+  const fs::path &path() const { return temporary->path; }
   void commit();
 
 private:
-  fs::path destination, temporary;
+  fs::path destination;
+  std::optional<TemporaryPath> temporary;
 };
 
 /// A file that appears under its name only once it is complete.
 class OutputFile {
 public:
   explicit OutputFile(const fs::path &destination);
-  OutputFile(const OutputFile &) = delete;
-  OutputFile &operator=(const OutputFile &) = delete;
-  ~OutputFile();
 
   void writeAt(uint64_t offset, std::span<const std::byte> bytes);
   void append(std::span<const std::byte> bytes) { writeAt(end, bytes); }
   void append(std::string_view text) { append(std::as_bytes(std::span(text))); }
   /// What has been written so far.
   Bytes contents() const { return mapFile(pending.path()); }
+  /// The slow part of `commit`, which may come first.
+  void sync() const;
   void commit();
 
 private:
@@ -74,7 +92,7 @@ private:
 
   fs::path destination;
   PendingPath pending;
-  int descriptor;
+  Descriptor descriptor;
   uint64_t end = 0;
 };
 

@@ -13,6 +13,10 @@ using Json = nlohmann::json;
 constexpr uint64_t kVersion = 2, kLargestCount = uint64_t{1} << 48U;
 constexpr std::array<std::string_view, 3> kOrders{"stored", "tabulated", "computed"};
 
+constexpr std::array kCounts{std::pair{"schedule_end", &RunState::scheduleEnd},
+                             std::pair{"checkpoint_every", &RunState::savesEvery},
+                             std::pair{"checkpoint_keep", &RunState::savesKept}};
+
 struct Malformed {};
 
 uint64_t number(const Json &object, const char *key, uint64_t most = kLargestCount) {
@@ -63,6 +67,16 @@ RunState parseState(const Json &root) {
     state.frozenChecksum = number(root, "frozen_crc32", UINT32_MAX);
   if (root.contains("flags"))
     state.flags = root.at("flags").get<std::string>();
+  for (auto [key, count] : kCounts)
+    if (root.contains(key))
+      state.*count = std::max<uint64_t>(number(root, key), 1);
+  if (root.contains("base"))
+    for (const auto &[name, entry] : root.at("base").items())
+      state.base[name] = {number(entry, "bytes"),
+                          static_cast<uint32_t>(number(entry, "crc32", UINT32_MAX))};
+  if (root.contains("run"))
+    state.run = number(root, "run");
+  state.manifestChecksum = checksumOfFields(root);
   return state;
 }
 
@@ -106,10 +120,15 @@ std::string formatManifest(const Manifest &manifest) {
                     {"epoch", data->epoch},
                     {"offset", data->offset},
                     {"order", kOrders[static_cast<size_t>(data->order)]}};
-  if (state.frozenChecksum)
-    root["frozen_crc32"] = *state.frozenChecksum;
   if (state.flags)
     root["flags"] = *state.flags;
+  for (auto [key, count] : kCounts)
+    if (state.*count)
+      root[key] = *(state.*count);
+  if (state.run)
+    root["run"] = *state.run;
+  for (const auto &[name, tensor] : state.base)
+    root["base"][name] = {{"bytes", tensor.bytes}, {"crc32", tensor.checksum}};
   for (const Manifest::File &file : {manifest.weights, manifest.optimizerState})
     root["files"][file.name] = {{"bytes", file.bytes.value_or(0)}, {"crc32", file.checksum}};
   // A flag may hold bytes that are not UTF-8.

@@ -5,7 +5,7 @@
 #include "formats/Error.h"
 #include "formats/Files.h"
 
-#include <optional>
+#include <map>
 
 namespace gpipe {
 
@@ -20,6 +20,12 @@ struct DataPosition {
   Order order = Order::Stored;
 };
 
+/// What tells a tensor from others of its name.
+struct TensorChecksum {
+  uint64_t bytes;
+  uint32_t checksum;
+};
+
 /// All that a checkpoint holds beside tensors. Version 1 has only the step.
 struct RunState {
   /// The number of steps taken.
@@ -29,10 +35,22 @@ struct RunState {
   /// With the step, it is all the random state that there is.
   std::optional<uint64_t> seed;
   std::optional<DataPosition> data;
-  /// With adapters, it tells the frozen weights that they were trained on from others.
-  std::optional<uint32_t> frozenChecksum;
-  /// The optimizer's flags, as they were given.
+  /// The optimizer's flags.
   std::optional<std::string> flags;
+  /// Where the learning rate stops falling, if the flags leave that to the run's last step.
+  std::optional<int64_t> scheduleEnd;
+  /// `--checkpoint-every` and `--checkpoint-keep`, if they were given.
+  std::optional<int64_t> savesEvery, savesKept;
+  /// With adapters, the frozen weights that they were trained on.
+  std::map<std::string, TensorChecksum> base;
+  /// What earlier releases stored for those.
+  std::optional<uint32_t> frozenChecksum;
+  /// The library's checkpoints say which run they are of. One that does not, and those that go on
+  /// from it, are known by the checksum of its manifest.
+  std::optional<uint64_t> run;
+  uint32_t manifestChecksum = 0;
+
+  uint64_t runOrChecksum() const { return run.value_or(manifestChecksum); }
 };
 
 struct Manifest {

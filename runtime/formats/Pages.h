@@ -25,7 +25,8 @@ bool writeAll(int descriptor, uint64_t offset, std::span<const std::byte> bytes)
 /// Waits until the folder's names are on the disk, where its file system can tell.
 void syncFolder(const fs::path &folder);
 
-/// Visits all of `bytes` in order, and releases each slab after its visit.
+/// Visits all of `bytes` in order, and releases each slab after its visit. Throws if their file has
+/// changed.
 void forEachSlab(const Bytes &bytes, const std::function<void(std::span<const std::byte>)> &visit);
 
 /// For reading in any order, from any thread: keeps only the parts that were read last.

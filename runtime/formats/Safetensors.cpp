@@ -1,6 +1,6 @@
 #include "formats/Safetensors.h"
 
-#include "formats/Error.h"
+#include "formats/Mapping.h"
 #include "formats/Pages.h"
 
 #include <algorithm>
@@ -13,7 +13,8 @@ using Json = nlohmann::json;
 using Range = std::array<uint64_t, 2>;
 
 constexpr const char *kMetadata = "__metadata__";
-constexpr const char *kVersionKey = "gpipe_version", *kVersion = "1";
+constexpr const char *kVersionKey = "gpipe_version", *kVersion = "1",
+                     *kWeightsKey = "gpipe_weights";
 
 constexpr std::pair<std::string_view, ElementType> kElementTypes[] = {
     {"BOOL", {'b', 1}}, {"I8", {'i', 1}},  {"I16", {'i', 2}}, {"I32", {'i', 4}}, {"I64", {'i', 8}},
@@ -76,9 +77,10 @@ void checkRanges(std::vector<std::pair<Range, std::string>> tensors, uint64_t da
 
 } // namespace
 
-ArrayFile::Loaders listSafetensors(const Bytes &file) {
+ArrayFile::Loaders listSafetensors(const Bytes &file, std::string &weightsKey) {
   Bytes header = file.slice(8, file.integer(0, 8));
   Bytes data = file.slice(8 + header.size(), file.size() - 8 - header.size());
+  FileRange kept(data);
   ArrayFile::Loaders loaders;
   std::vector<std::pair<Range, std::string>> ranges;
   try {
@@ -87,17 +89,19 @@ ArrayFile::Loaders listSafetensors(const Bytes &file) {
       if (name == kMetadata) {
         if (entry.is_object() && entry.value(kVersionKey, kVersion) != kVersion)
           throw Error("a later gpipe wrote it; upgrade to read it");
+        weightsKey = entry.is_object() ? entry.value(kWeightsKey, "") : "";
         continue;
       }
       Range range = parseRange(entry.at("data_offsets"));
       ranges.emplace_back(range, name);
-      loaders[name] = [data, range, dtype = entry.at("dtype").get<std::string>(),
+      loaders[name] = [kept, range, dtype = entry.at("dtype").get<std::string>(),
                        shape = wholeNumbers<int64_t>(entry.at("shape"))] {
         ArrayType type{parseElementType(dtype), shape};
         if (range[1] - range[0] != type.byteCount())
           throw Error("it has ", range[1] - range[0], " bytes, and ", type.name(), " takes ",
                       type.byteCount());
-        return Array{type, data.slice(range[0], type.byteCount())};
+        kept.checkUnchanged();
+        return Array{type, kept.map().slice(range[0], type.byteCount())};
       };
     }
   } catch (const Json::exception &) {
@@ -107,11 +111,14 @@ ArrayFile::Loaders listSafetensors(const Bytes &file) {
   return loaders;
 }
 
-void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays) {
+void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays,
+                      const std::string &weightsKey) {
   // The format allows no padding, so only this order keeps every element aligned.
   std::ranges::stable_sort(arrays, std::greater{},
                            [](const LazyArray &array) { return array.type.element.bytes; });
   Json entries = {{kMetadata, {{kVersionKey, kVersion}}}};
+  if (!weightsKey.empty())
+    entries[kMetadata][kWeightsKey] = weightsKey;
   uint64_t offset = 0;
   for (const LazyArray &array : arrays) {
     if (entries.contains(array.name))

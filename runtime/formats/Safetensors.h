@@ -6,8 +6,9 @@
 
 namespace gpipe {
 
-/// Throws if a later gpipe wrote the file in a version that this one does not know.
-ArrayFile::Loaders listSafetensors(const Bytes &file);
+/// Throws if a later gpipe wrote the file in a version that this one does not know. Sets
+/// `weightsKey` if the file has one.
+ArrayFile::Loaders listSafetensors(const Bytes &file, std::string &weightsKey);
 
 /// A tensor whose contents are fetched only while they are written.
 struct LazyArray {
@@ -17,6 +18,7 @@ struct LazyArray {
 };
 
 /// Leaves it to the caller to commit `file`.
-void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays);
+void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays,
+                      const std::string &weightsKey = "");
 
 } // namespace gpipe

@@ -1,6 +1,6 @@
 #include "formats/Scratch.h"
 
-#include "formats/Error.h"
+#include "formats/Mapping.h"
 #include "formats/Pages.h"
 
 #include <algorithm>
@@ -21,20 +21,30 @@ std::string scratchFolder() {
   return folder && *folder ? folder : "/var/tmp";
 }
 
-int openNamelessFile() {
-  std::string name = scratchFolder() + "/gpipe-XXXXXX";
-  int descriptor = ::mkostemp(name.data(), O_CLOEXEC);
-  if (descriptor >= 0)
+Descriptor openNamelessFile(const fs::path &folder) {
+  std::string name = concat(folder.empty() ? scratchFolder() : folder.string(), "/gpipe-XXXXXX");
+  Descriptor opened(::mkostemp(name.data(), O_CLOEXEC));
+  if (opened)
     ::unlink(name.c_str());
-  return descriptor;
+  return opened;
+}
+
+[[noreturn]] void failToWrite(uint64_t size, const fs::path &folder) {
+  std::string reason = std::generic_category().message(errno);
+  throw Error("cannot write a scratch file of ", size, " bytes in ",
+              quote(folder.empty() ? scratchFolder() : folder.string()), ": ", reason,
+              folder.empty() ? "; set TMPDIR to a folder with room" : "");
 }
 
 } // namespace
 
-Scratch::Scratch(uint64_t size) : size(size) {
+Scratch::Scratch(uint64_t size, fs::path place) : size(size), folder(std::move(place)) {
   if (size > 0 && memoryInUse + size > kMostMemory)
-    descriptor = openNamelessFile();
-  if (descriptor >= 0)
+    descriptor = openNamelessFile(folder);
+  if (descriptor && ::fallocate(descriptor.get(), 0, 0, static_cast<off_t>(size)) != 0 &&
+      (errno == ENOSPC || errno == EDQUOT || errno == EFBIG))
+    failToWrite(size, folder);
+  if (descriptor)
     return;
   // Also where no file can be made, as in a read-only container.
   auto *start = new std::byte[size];
@@ -45,22 +55,24 @@ Scratch::Scratch(uint64_t size) : size(size) {
   });
 }
 
-Scratch::~Scratch() {
-  if (descriptor >= 0)
-    ::close(descriptor);
-}
-
 void Scratch::writeAt(uint64_t offset, std::span<const std::byte> bytes) {
   if (memory)
     std::ranges::copy(bytes, memory.get() + offset);
-  else if (!writeAll(descriptor, offset, bytes))
-    throw Error("cannot write a scratch file of ", size, " bytes in ", quote(scratchFolder()), ": ",
-                std::generic_category().message(errno), "; set TMPDIR to a folder with room");
+  else if (!writeAll(descriptor.get(), offset, bytes))
+    failToWrite(size, folder);
 }
 
 Bytes Scratch::contents() const {
-  return memory ? Bytes{memory, {memory.get(), size}}
-                : mapFile(concat("/proc/self/fd/", descriptor));
+  return memory ? Bytes{memory, {memory.get(), size}} : mapOwnFile(descriptor.get(), size);
+}
+
+std::pair<int, uint64_t> Spool::append(const Bytes &bytes) {
+  std::scoped_lock lock(mutex);
+  if (!descriptor)
+    descriptor = openNamelessFile({});
+  if (!descriptor || !writeAll(descriptor.get(), end, bytes.span))
+    failToWrite(end + bytes.size(), {});
+  return {descriptor.get(), std::exchange(end, end + bytes.size())};
 }
 
 } // namespace gpipe

@@ -98,7 +98,7 @@ std::string sharedFields(uint64_t checksum, uint64_t nameBytes, uint64_t extraBy
 
 } // namespace
 
-Bytes ZipMember::peek(uint64_t length) const {
+Bytes ZipMember::peek(const Bytes &archive, uint64_t length) const {
   expectSignature(archive, headerOffset, kLocalHeader);
   uint64_t skipped = archive.integer(headerOffset + 26, 2) + archive.integer(headerOffset + 28, 2);
   Bytes stored = archive.slice(headerOffset + kLocalHeaderBytes + skipped, storedSize);
@@ -108,8 +108,8 @@ Bytes ZipMember::peek(uint64_t length) const {
   return method == kStored ? stored.slice(0, length) : decompress(stored, length);
 }
 
-Bytes ZipMember::extract() const {
-  Bytes contents = peek(size);
+Bytes ZipMember::extract(const Bytes &archive) const {
+  Bytes contents = peek(archive, size);
   if (checksumOf(contents) != checksum)
     throw Error("it is damaged: its checksum is wrong");
   return contents;
@@ -137,7 +137,6 @@ std::vector<ZipMember> listZip(const Bytes &archive) {
     Bytes extras =
         archive.slice(at + kDirectoryEntryBytes + name.size(), archive.integer(at + 30, 2));
     members.push_back({.name = std::string(name.text()),
-                       .archive = archive,
                        .headerOffset = archive.integer(at + 42, 4),
                        .storedSize = archive.integer(at + 20, 4),
                        .size = archive.integer(at + 24, 4),

@@ -12,13 +12,12 @@ namespace gpipe {
 
 struct ZipMember {
   std::string name;
-  Bytes archive;
   uint64_t headerOffset = 0, storedSize = 0, size = 0, method = 0, checksum = 0;
 
   /// Shares the archive's memory, unless the member is compressed. Checks the checksum.
-  Bytes extract() const;
+  Bytes extract(const Bytes &archive) const;
   /// Its first `length` bytes, or all if it has fewer. Nothing checks them.
-  Bytes peek(uint64_t length) const;
+  Bytes peek(const Bytes &archive, uint64_t length) const;
 };
 
 std::vector<ZipMember> listZip(const Bytes &archive);

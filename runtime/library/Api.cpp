@@ -1,6 +1,7 @@
 // `gpipe.h` for the one program that is linked with it: checks pointers, and turns exceptions into
 // statuses.
 
+#include "formats/Mapping.h"
 #include "library/Collectives.h"
 #include "library/Model.h"
 
@@ -42,14 +43,15 @@ gpipe_status attempt(Action action) noexcept {
   // In a namespace of its own, the C library has not set up this thread's character tables.
   ::uselocale(::uselocale(nullptr));
   try {
+    MappingGuard guard;
     action();
     return GPIPE_OK;
   } catch (const UsageError &error) {
     return fail(GPIPE_INVALID_ARGUMENT, error.what());
-  } catch (const std::bad_alloc &) {
-    return fail(GPIPE_FAILURE, "the host is out of memory");
+  } catch (const runtime::Aborted &) {
+    return fail(GPIPE_FAILURE, "another rank stopped");
   } catch (const std::exception &error) {
-    return fail(GPIPE_FAILURE, error.what());
+    return fail(GPIPE_FAILURE, describeFailure(error));
   } catch (...) {
     return fail(GPIPE_FAILURE, "another process stopped");
   }
@@ -141,7 +143,13 @@ gpipe_status gpipe_set_weights(gpipe_model *model, const gpipe_array *weights, s
 }
 
 gpipe_status gpipe_save(gpipe_model *model, const char *folder) {
-  return with(model, [&](Model &self) { self.save(nonNull(folder, "folder")); });
+  return with(model,
+              [&](Model &self) { self.save(nonNull(folder, "folder"), /*overwrites=*/false); });
+}
+
+gpipe_status gpipe_save_over(gpipe_model *model, const char *folder) {
+  return with(model,
+              [&](Model &self) { self.save(nonNull(folder, "folder"), /*overwrites=*/true); });
 }
 
 gpipe_status gpipe_restore(gpipe_model *model, const char *folder) {

@@ -18,6 +18,7 @@ public:
 
   /// All use of the executor goes inside `action`.
   void run(const std::function<void(runtime::Executor &)> &action);
+  bool measuresGradients() const { return session->measuresGradients; }
   /// Whether its ranks have stopped for good, after one of them failed.
   bool isBroken() const { return session->brake.wasPulled(); }
 

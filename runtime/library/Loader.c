@@ -147,6 +147,10 @@ gpipe_status gpipe_set_weights(gpipe_model *model, const gpipe_array *weights, s
 
 gpipe_status gpipe_save(gpipe_model *model, const char *folder) { FORWARD(gpipe_save, folder); }
 
+gpipe_status gpipe_save_over(gpipe_model *model, const char *folder) {
+  FORWARD(gpipe_save_over, folder);
+}
+
 gpipe_status gpipe_restore(gpipe_model *model, const char *folder) {
   FORWARD(gpipe_restore, folder);
 }

@@ -2,10 +2,14 @@
 
 #include "comm/Processes.h"
 #include "commands/Run.h"
+#include "commands/Settings.h"
+#include "commands/WeightCopies.h"
 #include "commands/Weights.h"
 #include "library/Outputs.h"
 
+#include <charconv>
 #include <cmath>
+#include <random>
 
 namespace gpipe::library {
 
@@ -13,7 +17,8 @@ using namespace runtime;
 
 Model::Model(const Compiled &compiled, Options given)
     : info(compiled), program(compiled.program), options(std::move(given)),
-      first(weightsFrom(program, options.common.weights, options.common.ownWeights)) {
+      first(weightsFrom(program, options.common.weights, options.common.ownWeights)),
+      runs{uint64_t{std::random_device()()} << 16U ^ std::random_device()()} {
   for (const gpipe_pipeline &pipeline : items(program.pipelines))
     for (const gpipe_rank &stage : items(pipeline.ranks))
       for (const gpipe_resident &resident : items(stage.residents))
@@ -34,11 +39,15 @@ std::unique_ptr<DataSet> Model::openData(const Arrays &inputs, const gpipe_pipel
   std::map<std::string, Array> arrays;
   for (const CallerArray &input : inputs)
     arrays[input.name] = input.read();
-  return blamingArguments([&] {
-    auto data = std::make_unique<DataSet>(asFile("inputs", arrays), pipeline);
-    data->checkAll();
-    return data;
+  ArrayFile file = asFile("inputs", arrays);
+  std::unique_ptr<DataSet> data;
+  blamingArguments([&] {
+    agreeOnArrays("inputs", file);
+    data = std::make_unique<DataSet>(file, pipeline);
+    data->checkValues();
   });
+  data->checkIndices();
+  return data;
 }
 
 // Weights.
@@ -66,8 +75,11 @@ void Model::getWeights(const Arrays &weights) {
                    [&](const std::string &name, const Array &now) { trained[name]->fill(now); });
   ArrayFile stored = storedWeights();
   for (const CallerArray &array : weights)
-    if (!trained.contains(array.name))
-      array.fill(stored.get(array.name));
+    if (!trained.contains(array.name)) {
+      Array values = stored.get(array.name);
+      array.fill(values);
+      checkUnchanged(values.bytes);
+    }
 }
 
 void Model::setWeights(const Arrays &weights) {
@@ -80,32 +92,37 @@ void Model::setWeights(const Arrays &weights) {
                               std::ranges::copy(converted.bytes.span, to);
                             })};
   }
+  ArrayFile file = asFile("weights", arrays);
+  blamingArguments([&] { agreeOnArrays("weights", file); });
   if (stepper)
-    withTrainer([&](Executor &executor) { executor.store(asFile("weights", arrays)); });
+    withTrainer([&](Executor &executor) { executor.store(file); });
   outdateReaders(/*storedToo=*/!copies.empty());
   copies.merge(replaced);
   replaced = std::move(copies);
   if (stepper)
-    stepper->setLoadedWeights(storedWeights());
+    stepper->setLoadedWeights(storedWeights(), file.names());
 }
 
 // Training.
 
-void Model::openTrainer() {
+void Model::openTrainer(bool measuresGradients) {
   const gpipe_pipeline &pipeline = pipelineFor("train");
+  if (!trainer)
+    failTogether([&] { first = owningSavedWeights(program, first); });
   stepper.reset();
   trainer.reset();
-  trainer.emplace(program, pipeline, options.common.platform, options.step.clipNorm.has_value());
+  trainer.emplace(program, pipeline, options.common.platform, measuresGradients);
   trainer->run([&](Executor &executor) {
-    Stepper fresh(program, pipeline, executor, options.step, /*totalSteps=*/0);
+    Stepper fresh(program, pipeline, executor, options.step, scheduleEnd);
     fresh.start(storedWeights());
+    failTogether([&] { fresh.prepareToSave(); });
     stepper.emplace(std::move(fresh));
   });
 }
 
 void Model::withTrainer(const std::function<void(Executor &)> &action) {
   if (!stepper && !isLost)
-    openTrainer();
+    openTrainer(options.step.clipNorm.has_value());
   if (isLost || trainer->isBroken())
     throw Error("an earlier failure lost the state of training; restore a checkpoint");
   trainer->run(action);
@@ -145,18 +162,38 @@ void Model::setLearningRate(double rate) {
   OptimizerOptions changed = options.step.optimizer;
   changed.learningRate = rate;
   Optimizer checked(pipelineFor("train"), changed, /*totalSteps=*/0);
-  options.step.optimizer.learningRate = rate; // The stepper reads it from here.
+  std::array<char, 32> digits{};
+  std::to_chars(digits.data(), &digits.back(), rate);
+  for (StepOptions *each : {&options.given, &options.step}) { // The stepper reads it from there.
+    each->optimizer.learningRate = rate;
+    each->settings["--lr"] = {digits.data()};
+  }
 }
 
-void Model::save(const fs::path &folder) {
+void Model::saveInLeader(const fs::path &folder, bool overwrites) {
+  CheckpointWriter writer(folder, savesKept.value_or(CheckpointWriter::kUsuallyKept));
+  FolderContents contents(folder);
+  if (!contents.newest.empty() &&
+      std::ranges::find_first_of(contents.runs, runs) == contents.runs.end()) {
+    if (!overwrites)
+      throw Error(
+          quote(folder.string()), " holds ", contents.newest,
+          " of another run; restore it to go on from it, or replace it with gpipe_save_over, "
+          "which in Python is save(folder, overwrite=True)");
+    writer.replaceEarlier();
+  }
+  stepper->save(writer, {.savesEvery = savesEvery, .savesKept = savesKept, .run = runs.back()});
+}
+
+void Model::save(const fs::path &folder, bool overwrites) {
   std::string failure;
   withTrainer([&](Executor &executor) {
     // An error that left `onLeader` would end the training of all processes.
     executor.onLeader([&] {
       try {
-        stepper->save(folder);
+        saveInLeader(folder, overwrites);
       } catch (const std::runtime_error &error) {
-        failure = error.what();
+        failure = describeFailure(error);
       }
     });
     failure = fromLeader(failure);
@@ -166,24 +203,51 @@ void Model::save(const fs::path &folder) {
 }
 
 void Model::restore(const fs::path &folder) {
-  pipelineFor("train");
-  std::optional<Checkpoint> checkpoint = readCheckpoint(folder);
-  agreeOn("step to resume from", checkpoint ? concat(checkpoint->step) : "none");
-  if (!checkpoint)
-    throw Error(quote(folder.string()), " holds no checkpoint");
-
-  bool wasLost = isLost || (stepper && trainer->isBroken());
-  if (wasLost || !stepper) {
-    isLost = wasLost;
-    openTrainer();
-  }
-  trainer->run([&](Executor &) {
-    stepper->restore(*checkpoint, [&] { return overlay(asFile("weights", replaced), first); });
+  const gpipe_pipeline &pipeline = pipelineFor("train");
+  std::optional<Checkpoint> checkpoint;
+  failTogether([&] {
+    if (checkpoint = readCheckpoint(folder); !checkpoint)
+      throw Error(quote(folder.string()), " holds no checkpoint");
+    checkpoint->weights = owningSavedWeights(program, checkpoint->weights);
   });
+  agreeOnCheckpoint(*checkpoint);
+  StepOptions resumed = resumeSettings(options.given, *checkpoint, pipeline);
+  resumed.seed = options.givenSeed.value_or(checkpoint->seed.value_or(0));
+  int64_t end = resumeScheduleEnd(options.given, *checkpoint, /*totalSteps=*/0);
+  if (Optimizer(pipeline, resumed.optimizer, end).impliedEnd() == 0) {
+    warn("the checkpoint does not say until which step its rate falls, so the rate stays as it "
+         "began; give --lr-schedule and --decay-steps for another");
+    resumed.optimizer.schedule = "constant";
+    resumed.optimizer.finalRate.reset();
+    resumed.settings.erase("--lr-schedule");
+    resumed.settings.erase("--final-lr");
+  }
+
+  auto load = [&] {
+    trainer->run([&](Executor &) {
+      stepper->restore(*checkpoint, [&] { return overlay(asFile("weights", replaced), first); });
+      failTogether([&] { stepper->prepareToSave(); });
+    });
+  };
+  bool clips = resumed.clipNorm.has_value();
+  isLost |= stepper && trainer->isBroken();
+  if (isLost || !stepper)
+    openTrainer(clips);
+  load();
+  // Only now is the checkpoint known to be good, so that the present state may go.
+  if (clips && !trainer->measuresGradients()) {
+    isLost = true;
+    openTrainer(clips);
+    load();
+  }
   isLost = false;
+  options.step = std::move(resumed);
+  stepper->configure(scheduleEnd = end);
   restored = checkpoint->weights;
   std::erase_if(replaced, [&](const auto &entry) { return restored->contains(entry.first); });
-  options.step.seed = options.givenSeed.value_or(checkpoint->seed.value_or(0));
+  runs.push_back(checkpoint->runOrChecksum());
+  savesEvery = checkpoint->savesEvery;
+  savesKept = checkpoint->savesKept;
   outdateReaders(/*storedToo=*/true);
 }
 
@@ -203,8 +267,15 @@ void Model::withReader(const gpipe_pipeline &pipeline,
     reader.hasStored = reader.hasTrained = false;
     reader.engine.emplace(program, pipeline, options.common.platform);
   }
-  if (!reader.hasStored)
-    reader.engine->run([&](Executor &executor) { executor.load(storedWeights()); });
+  if (!reader.hasStored) {
+    std::set<std::string> trained;
+    for (const auto &[name, weight] : info.weights())
+      if (weight.isTrained && stepper)
+        trained.insert(name);
+    reader.engine->run(
+        [&](Executor &executor) { executor.load(storedWeights(), nullptr, trained); });
+    reader.hasTrained = false;
+  }
   reader.hasStored = true;
   if (!reader.hasTrained && (stepper || isLost))
     forEachTrained([](const std::string &) { return true; },

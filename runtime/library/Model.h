@@ -27,7 +27,7 @@ public:
 
   void getWeights(const Arrays &weights);
   void setWeights(const Arrays &weights);
-  void save(const fs::path &folder);
+  void save(const fs::path &folder, bool overwrites);
   void restore(const fs::path &folder);
 
   const Info info;
@@ -46,7 +46,8 @@ private:
   /// All weights, but for what steps have done to them.
   ArrayFile storedWeights() const;
 
-  void openTrainer();
+  void openTrainer(bool measuresGradients);
+  void saveInLeader(const fs::path &folder, bool overwrites);
   /// Calls `action` on the trainer's thread, once that has its state.
   void withTrainer(const std::function<void(runtime::Executor &)> &action);
   /// Calls `visit` on the caller's thread.
@@ -62,6 +63,12 @@ private:
   ArrayFile first;
   std::optional<ArrayFile> restored;
   std::map<std::string, Array> replaced;
+
+  /// The runs whose checkpoints it may push out. It saves as the last.
+  std::vector<uint64_t> runs;
+  /// As the restored checkpoint has them.
+  std::optional<int64_t> savesEvery, savesKept;
+  int64_t scheduleEnd = 0;
 
   std::optional<Engine> trainer;
   std::optional<runtime::Stepper> stepper;

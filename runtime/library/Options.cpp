@@ -27,6 +27,8 @@ Options parseOptions(const fs::path &library, const char *const *flags) {
   const runtime::OptimizerOptions &optimizer = options.step.optimizer;
   if (optimizer.schedule != "constant" && optimizer.decaySteps == 0)
     throw UsageError("--lr-schedule needs --decay-steps, since the library knows no last step");
+  options.step.settings = runtime::givenSettings(app);
+  options.given = options.step;
   return options;
 }
 

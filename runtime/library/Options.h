@@ -8,7 +8,8 @@ namespace gpipe::library {
 
 struct Options {
   runtime::CommonOptions common;
-  runtime::StepOptions step;
+  /// As the flags give them, and with a restored checkpoint's settings.
+  runtime::StepOptions given, step;
   /// Without one, a restored checkpoint's counts.
   std::optional<uint64_t> givenSeed;
 };

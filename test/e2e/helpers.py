@@ -13,6 +13,8 @@ needs_namespaces = pytest.mark.skipif(
     reason="this user cannot make a namespace",
 )
 
+UNSAVED = "warning: without --checkpoint, the trained weights are thrown away when the run ends\n"
+
 DRIVER = """
 #include <string.h>
 static const char *names[] = {"NVIDIA GeForce RTX 4090", "NVIDIA Unheard Of"};

@@ -107,7 +107,10 @@ def run_case(name, folder):
     if any(size.dim_param for x in graph.input for size in x.type.tensor_type.shape.dim):
         flags += ["--example", data]
 
-    if any(x.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE for x in [*graph.input, *graph.output]):
+    if any(
+        x.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE
+        for x in [*graph.input, *graph.output]
+    ):
         flags += ["--precision", "f32"]
 
     model = FOLDER / name / "model.onnx"

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpipe_reference.tools import flags
 from graphs import Graph
+from helpers import UNSAVED
 
 TOKENS = 16
 # A long step takes many times as long, so only a program that abandons it ends in time.
@@ -15,9 +16,12 @@ PATIENCE = 30
 
 
 def embedder(folder, width):
-    """Its last stage looks up a second input."""
+    """Its last stage looks up a second input. It computes both indices, so only a step finds one
+    out of range."""
     g = Graph()
-    tokens, kinds = (g.batched(g.random.integers(TOKENS, size=24), x) for x in ("tokens", "kinds"))
+    tokens, kinds = (
+        g.op("Abs", g.batched(g.random.integers(TOKENS, size=24), x)) for x in ("tokens", "kinds")
+    )
     x = g.op("Gather", g.weight(g.normal(TOKENS, width)), tokens)
     for _ in range(4):
         x = g.op(
@@ -28,7 +32,7 @@ def embedder(folder, width):
     return g.save(folder, labels=g.random.integers(TOKENS, size=24))
 
 
-def interrupt(program, command, log, lines, delay=0.0, stop=signal.SIGINT, warning=None, **options):
+def interrupt(program, command, log, lines, delay=0.0, stop=signal.SIGINT, **options):
     """Sends a signal once the log has so many lines. Returns the one message."""
     words = [program.path, command, *flags(log=log, threads=1, **options)]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
@@ -42,8 +46,6 @@ def interrupt(program, command, log, lines, delay=0.0, stop=signal.SIGINT, warni
             message = process.communicate(timeout=PATIENCE)[1].decode()
         finally:
             process.kill()
-    if warning:
-        first, _, message = message.partition("\n")
-        assert first.startswith("warning: ") and warning in first, first
+    message = message.removeprefix(UNSAVED)
     assert (process.returncode, message.count("\n")) == (128 + stop, 1), message
     return message.strip()

@@ -16,52 +16,14 @@ import safetensors.numpy
 from gpipe_reference.tools import BIN, Program, attempt, checkpoint_weights, flags, run
 from graphs import Graph, assert_close
 from helpers import needs_namespaces
+from runs import SAMPLES, bits_of, compile_layers, contents_of, losses_in, manifest_of, train
 
 VERSION_1 = Path(__file__).parent / "data" / "checkpoint-v1"
-SAMPLES = 21
-
-
-def compile_layers(folder, activation="Tanh", layers=4, name="program", seed=0, **options):
-    g = Graph(seed=seed)
-    x = g.batched(g.normal(SAMPLES, 32), "x")
-    labels = g.random.integers(32, size=SAMPLES)
-    for layer in range(layers):
-        x = g.op(activation, g.op("MatMul", x, g.weight(g.normal(32, 32) / 6, f"w{layer}")))
-        x = g.op("Dropout", x, 0.2, np.array(True))
-    model, data = g.output(x).save(folder, labels=labels)
-    options = {"loss": "cross-entropy", "stages": 2, "batch": 8, "micro_batches": 4, **options}
-    program = Program.compile(model, folder / name, **options)
-    program.options = {"data": data, "threads": 1, "lr": 0.01}
-    return program
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     return compile_layers(tmp_path_factory.mktemp("layers"))
-
-
-def train(program, folder, status=0, **options):
-    """Returns its warnings and errors."""
-    result = attempt(program.path, "train", checkpoint=folder, **program.options | options)
-    assert result.returncode == status, result.stderr
-    return result.stderr
-
-
-def manifest_of(folder):
-    return json.loads((folder / "checkpoint.json").read_text())
-
-
-def bits_of(folder):
-    manifest = manifest_of(folder)
-    return [(folder / manifest[key]).read_bytes() for key in ("weights", "optimizer_state")]
-
-
-def contents_of(folder):
-    return {x.relative_to(folder): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
-
-
-def losses_in(log):
-    return [(x["step"], x["loss"]) for x in map(json.loads, log.read_text().splitlines())]
 
 
 @pytest.fixture(scope="module")
@@ -227,7 +189,11 @@ def test_frozen_tensors_have_no_gradient_and_no_state(tmp_path):
 
 
 def test_two_runs_cannot_save_to_one_folder(program, saved):
-    words = [program.path, "train", *flags(steps=10**9, checkpoint=saved, **program.options)]
+    words = [
+        program.path,
+        "train",
+        *flags(steps=10**9, checkpoint=saved, resume=True, **program.options),
+    ]
     with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
@@ -244,7 +210,18 @@ def test_weights_that_are_not_finite_are_never_saved(tmp_path):
     program = Program.compile(model, tmp_path / "program", loss="mse", stages=1)
     result = attempt(program.path, "train", data=data, steps=1, checkpoint=tmp_path / "saved")
     assert result.returncode == 1
-    assert "tensor 'w' is not finite after step 1" in result.stderr
+    assert "a gradient is not finite at step 1, that of tensor 'w'" in result.stderr
+    assert contents_of(tmp_path / "saved") == {}
+
+    error = train(
+        compile_layers(tmp_path, optimizer="sgd"),
+        tmp_path / "saved",
+        1,
+        steps=1,
+        lr=3e38,
+        weight_decay=1e3,
+    )
+    assert "is not finite after step 1" in error
     assert contents_of(tmp_path / "saved") == {}
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from gpipe_reference.cases import read_facts
 from gpipe_reference.launching import Launched, find_mpirun, mpirun
@@ -182,6 +183,26 @@ def test_a_rank_that_differs_is_named(built, tmp_path):
     assert "rank 3 differs in its flags" in refusal(usual, usual, usual, [*usual, "--lr=1"])
     for count in [3, 5]:
         assert f"has 4 ranks, and {count} processes" in refusal(*[usual] * count)
+
+
+def test_copies_of_the_data_and_the_weights_are_compared(built, tmp_path):
+    program, data = built()
+    arrays, weights = dict(np.load(data)), program.initial_weights()
+    usual = [program.path, "eval", f"--data={data}"]
+    other = [*usual[:2], f"--data={tmp_path / 'copy.npz'}", f"--weights={tmp_path / 'copy'}"]
+
+    def write():
+        np.savez_compressed(tmp_path / "copy.npz", **arrays)
+        safetensors.numpy.save_file(weights, tmp_path / "copy")
+
+    write()
+    assert run(*mpirun("-n", 3, *usual, ":", "-n", 1, *other)) == run(*usual)
+    weights["weight2"][-1, -1] += 1
+    write()
+    assert "rank 3 differs in its weights" in refusal(usual, usual, usual, other)
+    arrays["labels"][-1] ^= 1
+    write()
+    assert "rank 1 differs in its data" in refusal(usual, other, usual, usual)
 
 
 def test_an_error_in_one_rank_ends_all_and_leaves_no_file(built, target, tmp_path):

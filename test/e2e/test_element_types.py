@@ -25,6 +25,14 @@ def test_a_cast_to_half_and_back_rounds(tmp_path):
     np.testing.assert_array_equal(output, g.data[x].astype(np.float16))
 
 
+def test_an_output_that_is_cast_to_bfloat16_is_rounded(tmp_path):
+    g = Graph()
+    x = g.batched(np.array([[1 + 2**-8, 1 + 3 * 2**-8, -8.478]], np.float32))
+    model, data = g.output(g.op("Cast", x, to=TensorProto.BFLOAT16)).save(tmp_path)
+    (output,) = Program.compile(model, tmp_path / "program").infer(data).values()
+    np.testing.assert_array_equal(output, [[1, 1 + 2**-6, -8.5]])
+
+
 def test_doubles_are_computed_in_float32_only_on_request(tmp_path):
     g = Graph()
     x = g.batched(g.random.standard_normal((8, 4)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpipe_reference.tools import BIN, Program, attempt
+from gpipe_reference.tools import BIN, Program, attempt, run
 from graphs import Graph, assert_close
 
 SAMPLES = 12
@@ -156,3 +156,12 @@ def test_a_bad_index_cannot_reach_another_sample(tmp_path):
     result = attempt(program.path, "infer", data=path, output=tmp_path / "out.npz")
     assert result.returncode == 1
     assert "out of range" in result.stderr
+
+
+def test_translating_gives_a_fixed_batch_the_size_that_is_asked_for(tmp_path):
+    g = Graph()
+    model, _ = g.output(g.op("Mul", g.input(g.normal(2, 3)), g.weight(g.normal(3)))).save(tmp_path)
+    assert "tensor<2x3xf32>" in run(BIN / "gpipe-translate", "--import-onnx", model)
+    assert "tensor<5x3xf32>" in run(
+        BIN / "gpipe-translate", "--import-onnx", model, micro_batch_size=5
+    )

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpipe_reference.tools import BIN, ROOT, Program, checkpoint_weights, run
+from gpipe_reference import growth
+from gpipe_reference.tools import BIN, ROOT, Program, attempt, checkpoint_weights, run
 from graphs import Graph
-from planner import Planner, column, peak
+from planner import Planner, column, peak, write_plan
 
 TINY_GPT = ROOT / "examples" / "tiny-gpt" / "tiny-gpt.onnx"
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble", "zb-v", "v-half", "v-min"]
@@ -161,6 +162,34 @@ def test_every_remedy_for_a_plan_that_does_not_fit_works(planner):
     assert remedies.keys() == {"stages", "recompute", "micro-batches", "precision"}
     for flag, value in remedies.items():
         assert peak(planner(**options | {flag.replace("-", "_"): value})) <= options["memory"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"devices": "1xA100", "lora": "*q_proj*", "precision": "bf16", "micro_batches": None},
+        {"devices": "4xA100"},
+        {"devices": "3xA100", "recompute": "never", "schedule": "zero-bubble"},
+        {"devices": "4xA100", "loss": None, "micro_batches": None},
+    ],
+    ids=str,
+)
+def test_what_a_refusal_says_is_needed_fits_and_is_about_the_least(planner, options):
+    (figure,) = {
+        re.search(r"needs ([\d.]+) MiB of memory", planner.error(memory=cap, **options))[1]
+        for cap in ["1MB", "60MB"]
+    }
+    assert planner.maybe(memory=f"{figure}MiB", **options)
+    for share in [0.95, 0.9, 0.8]:
+        assert not planner.maybe(memory=f"{share * float(figure)}MiB", **options)
+
+
+def test_gradients_that_travel_in_bf16_count_against_the_cap(tmp_path):
+    model, _ = growth.write_mlp(tmp_path, layers=4, width=1024)
+    options = {"loss": "mse", "replicas": 2, "stages": 1, "batch": 2}
+    cap = int(1.05 * peak(write_plan(tmp_path / "plan.json", model, **options)[0]))
+    result = attempt(BIN / "gpipe-plan", model, memory=cap, reduce_precision="bf16", **options)
+    assert "no plan fits" in result.stderr
 
 
 def test_an_op_that_cannot_fit_is_named(planner):

@@ -1,115 +1,81 @@
-"""Seeded random graphs, which give fusion and partitioning shapes that nobody thought of."""
+"""Seeded random graphs, through the whole compiler and against the planner's fast model."""
 
 import math
+import re
+import subprocess
+from collections import Counter
+from types import SimpleNamespace
 
-from graphs import Graph, check_gradients
+import pytest
 
-
-class RandomGraph:
-    """Keeps a pool of values with their shapes. Axis 0 is the batch, and stays so."""
-
-    def __init__(self, seed):
-        self.g = Graph(seed=seed)
-        self.random = self.g.random
-        shape = [self.pick([1, 2, 3, 4, 6, 17]) for _ in range(3)]
-        x = self.g.batched(self.g.normal(5, *shape))
-        self.pool = [(self.g.op("Mul", x, self.weight(shape)), shape)]
-
-    def pick(self, choices):
-        return choices[self.random.integers(len(choices))]
-
-    def weight(self, shape):
-        return self.g.weight(self.g.normal(*shape))
-
-    def axis(self, shape):
-        return int(self.random.integers(len(shape)))
-
-    def unary(self, x, shape):
-        return self.g.op(self.pick(["Tanh", "Sigmoid", "Sin", "Gelu"]), x), shape
-
-    def with_weight(self, x, shape):
-        sizes = [self.pick([1, size]) for size in shape]
-        shared = [name for name, array in self.g.weights.items() if list(array.shape) == shape]
-        return self.g.op(
-            self.pick(["Add", "Mul"]), x, self.pick([*shared, self.weight(sizes)])
-        ), shape
-
-    def with_earlier(self, x, shape):
-        other, _ = self.pick([item for item in self.pool if math.prod(item[1]) == math.prod(shape)])
-        return self.g.op(
-            self.pick(["Add", "Mul"]), x, self.g.op("Reshape", other, [0, *shape])
-        ), shape
-
-    def transpose(self, x, shape):
-        order = [int(axis) for axis in self.random.permutation(len(shape))]
-        return self.g.op("Transpose", x, perm=[0, *(a + 1 for a in order)]), [
-            shape[a] for a in order
-        ]
-
-    def reshape(self, x, shape):
-        rest, sizes = math.prod(shape), []
-        for _ in range(self.pick([1, 2, 3])):
-            sizes.append(self.pick([size for size in range(1, rest + 1) if rest % size == 0]))
-            rest //= sizes[-1]
-        return self.g.op("Reshape", x, [0, *sizes, rest]), [*sizes, rest]
-
-    def slice(self, x, shape):
-        axis, step = self.axis(shape), self.pick([1, 2, -1])
-        start, end = (shape[axis] // 3, shape[axis]) if step > 0 else (shape[axis] - 1, -99999)
-        size = len(range(start, max(end, -1), step))
-        return self.g.op("Slice", x, [start], [end], [axis + 1], [step]), resized(shape, axis, size)
-
-    def concat(self, x, shape):
-        axis, (other, _) = self.axis(shape), self.pick([i for i in self.pool if i[1] == shape])
-        return self.g.op("Concat", x, other, axis=axis + 1), resized(shape, axis, 2 * shape[axis])
-
-    def centre(self, x, shape):
-        axes = sorted({self.axis(shape) + 1, self.axis(shape) + 1})
-        reduced = self.g.op(self.pick(["ReduceMean", "ReduceLogSumExp"]), x, axes)
-        return self.g.op("Add", x, self.g.op("Tanh", reduced)), shape
-
-    def reduce(self, x, shape):
-        axis = self.axis(shape)
-        return self.g.op("ReduceMean", x, [axis + 1]), resized(shape, axis, 1)
-
-    def softmax(self, x, shape):
-        return self.g.op("Softmax", x, axis=self.axis(shape) + 1), shape
-
-    def linear(self, x, shape):
-        size = self.pick([3, 8, 20])
-        matrix = self.g.weight(self.g.normal(size, shape[-1]) / math.sqrt(shape[-1]))
-        return self.g.op("MatMul", x, self.g.op("Transpose", matrix)), [*shape[:-1], size]
-
-    def gram(self, x, shape):
-        rank = len(shape) + 1
-        swapped = self.g.op("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2])
-        scaled = self.g.op("Mul", self.g.op("MatMul", x, swapped), 1 / shape[-1])
-        return self.g.op("Tanh", scaled), [*shape[:-1], shape[-2]]
-
-    def finish(self, steps):
-        moves = [self.unary, self.with_weight, self.with_earlier, self.transpose, self.reshape]
-        moves += [
-            self.slice,
-            self.concat,
-            self.centre,
-            self.reduce,
-            self.softmax,
-            self.linear,
-            self.gram,
-        ]
-        while len(self.pool) < steps:
-            value, shape = self.pick(moves)(*self.pick(self.pool[-2:]))
-            if math.prod(shape) <= 2000:
-                self.pool.append((value, shape))
-        ends = [self.g.op("Flatten", value) for value, _ in self.pool[::-5]]
-        return self.g.output(self.g.op("Concat", *ends, axis=1))
+from gpipe_reference.tools import BIN, run
+from graphs import check_gradients
+from random_graphs import RandomGraph
 
 
-def resized(shape, axis, size):
-    return [*shape[:axis], size, *shape[axis + 1 :]]
+LOWERING = ["--canonicalize", "--cse", "--nn-attach-loss=loss=mse", "--nn-autodiff"]
+LOWERING += ["--nn-apply-optimizer", "--nn-decompose", "--cse", "--nn-legalize-views", "--nn-fuse"]
+PLANNED = ["--pipe-recompute", "--pipe-partition", "--pipe-replicate", "--pipe-schedule"]
+PLANNED += ["--pipe-order-transfers", "--pipe-allocate", "--pipe-verify"]
+
+
+def ranks_of(text):
+    """The peak, the busy time and the buckets of each rank of `@train`, read off its IR."""
+    program = text[text.index("pipe.program @train") :].split("\n  }\n")[0]
+    times, buckets, exchanged = {}, Counter(), 0
+    for types in re.findall(r"pipe.transfer .* : (tensor.*)", program):
+        for sizes in re.findall(r"<([\dx]+)x", types):
+            exchanged += 4 * math.prod(map(int, sizes.split("x")))
+    for kind, rank, rest, body in re.findall(
+        r"pipe.stage (\w+) on (\d+)(.*)\n((?s:.*?))\n    }", program
+    ):
+        chunk = re.search(r"chunk (\d+)", rest)
+        times[kind, rank, chunk and chunk[1]] = sum(
+            map(float, re.findall(r"cost_us = (\S+)", body))
+        )
+        buckets[rank] += body.count("pipe.collective")
+    for rank, sizes, body in re.findall(r"pipe.rank (\d+) (.*)\n((?s:.*?))\n    }", program):
+        runs = re.findall(r"pipe.run (\w+)(?: chunk (\d+))?", body)
+        yield SimpleNamespace(
+            peak=sum(map(int, re.findall(r"(?:arena|workspace)_bytes = (\d+)", sizes))),
+            busy=sum(times[kind, rank, chunk or None] for kind, chunk in runs),
+            buckets=buckets[rank],
+            exchanged=exchanged,
+        )
 
 
 def test_random_graph(seed, target, tmp_path):
     graph = RandomGraph(seed).finish(steps=30)
     options = {"stages": 1 + seed % 3, "schedule": ["1f1b", "gpipe"][seed % 2]}
     check_gradients(graph, tmp_path, target=target, batch=5, micro_batches=1 + seed % 5, **options)
+
+
+def test_the_planners_model_matches_the_real_passes(seed, tmp_path):
+    graph = RandomGraph(seed)
+    pick, model = graph.pick, graph.finish(steps=60).save(tmp_path)[0]
+    imported = run(BIN / "gpipe-translate", "--import-onnx", model, micro_batch_size=512)
+    lowered = subprocess.run(
+        [BIN / "gpipe-opt", *LOWERING],
+        input=imported,
+        text=True,
+        stdout=subprocess.PIPE,
+        check=True,
+    ).stdout
+    for _ in range(6):
+        stages, replicas = pick([1, 2, 3]), pick([1, 2, 4])
+        options = f"stages={stages} replicas={replicas} batch={512 * replicas * pick([1, 3, 8])}"
+        options += f" schedule={pick(['1f1b', 'gpipe', 'zero-bubble', 'v-half'])}"
+        options += f" recompute={pick(['never', 'always', 'except-last'])}"
+        options += pick(["", " reduce-in-bf16", " offload-optimizer"])
+        command = [BIN / "gpipe-opt", f"--pipe-plan=print-estimates {options}", *PLANNED]
+        result = subprocess.run(command, input=lowered, capture_output=True, text=True, check=True)
+        estimates = re.findall(
+            r"remark: rank \d+: (\d+) bytes, ([\d.]+) us, (\d+) buckets", result.stderr
+        )
+        assert len(estimates) == stages
+        for estimate, built in zip(estimates, ranks_of(result.stdout), strict=True):
+            peak, busy, buckets = map(float, estimate)
+            assert busy == pytest.approx(built.busy, 1e-5), options
+            assert buckets == built.buckets or "bf16" in options, options
+            # The model leaves out gaps in the arena, and transfers that are on their way.
+            assert 0.95 * peak <= built.peak <= 1.15 * peak + 2 * built.exchanged, options

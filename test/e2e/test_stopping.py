@@ -10,6 +10,7 @@ import pytest
 
 from gpipe_reference.tools import Program, checkpoint_weights, flags
 from graphs import assert_close
+from helpers import UNSAVED
 from stopping import PATIENCE, TOKENS, embedder, interrupt
 
 MICRO_BATCHES = 400
@@ -56,8 +57,8 @@ def test_an_abandoned_first_step_saves_the_initial_weights(with_long_steps, targ
     index = json.loads((saved / "checkpoint.json").read_text()) | {"version": 1, "step": 7}
     del index["crc32"]
     (saved / "checkpoint.json").write_text(json.dumps(index))
-    message = interrupt(program, "train", tmp_path / "again", 0, warning="afresh", **options)
-    assert message.endswith("step 7")
+    message = interrupt(program, "train", tmp_path / "again", 0, overwrite=True, **options)
+    assert message == "program: interrupted"
     assert json.loads((saved / "checkpoint.json").read_text()) == index
 
 
@@ -69,7 +70,7 @@ def test_an_error_abandons_a_long_step(with_long_steps, target, name, tmp_path):
     words = [program.path, "train", *options]
     result = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 1
-    (message,) = result.stderr.splitlines()
+    (message,) = result.stderr.removeprefix(UNSAVED).splitlines()
     assert "out of range" in message
     assert ("'kind'" in message) == (name == "kinds")
     assert [path.name for path in tmp_path.iterdir()] == ["bad.npz"]
@@ -85,7 +86,7 @@ def test_resuming_after_signals_gives_the_same_bits(target, precision, tmp_path)
     log, saved, steps = tmp_path / "program.jsonl", tmp_path / "saved", 0
     options = {"data": data, "checkpoint": saved, "resume": True}
     for attempt in range(8):
-        stop = signal.SIGTERM if attempt % 2 else signal.SIGINT
+        stop = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1][attempt % 4]
         message = interrupt(program, "train", log, steps + 1, stop=stop, steps=10**8, **options)
         steps = json.loads((saved / "checkpoint.json").read_text())["step"]
         assert message == f"program: interrupted; '{saved}' holds step {steps}"

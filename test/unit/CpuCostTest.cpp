@@ -1,6 +1,7 @@
 // The CPU's cost model: its fit, its hosts, its steps, and the keys of profiles.
 
 #include "gpipe/Cost/CpuCost.h"
+#include "formats/ControlGroups.h"
 #include "formats/Files.h"
 #include "gpipe/Cost/CpuFit.h"
 #include "gpipe/Cost/CpuHost.h"

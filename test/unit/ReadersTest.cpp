@@ -23,7 +23,7 @@ std::string oddNpy() {
 }
 
 std::string manifestText() {
-  return formatManifest({{7, "graph", 3, DataPosition{9, 1, 4}, 5, "--lr 1"},
+  return formatManifest({{7, "graph", 3, DataPosition{9, 1, 4}, "--lr 1", 8, 2, 5, {{"w", {4, 6}}}},
                          {"w.safetensors", 10, 11},
                          {"o.safetensors", 12, 13}});
 }

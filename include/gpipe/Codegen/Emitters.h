@@ -8,9 +8,9 @@
 namespace gpipe {
 
 /// C that calls the runtime, the same for every target. The program prints `description` for
-/// `info`.
+/// `info`, and refuses a file of its own weights that has another `weightsKey`.
 mlir::LogicalResult emitHost(mlir::ModuleOp module, llvm::StringRef description,
-                             llvm::raw_ostream &os);
+                             llvm::StringRef weightsKey, llvm::raw_ostream &os);
 
 /// The module's kernels as CUDA C++.
 mlir::LogicalResult emitCuda(mlir::ModuleOp module, llvm::raw_ostream &os);

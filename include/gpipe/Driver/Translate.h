@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,7 @@ struct TranslateOptions {
   Translation translation{};
   /// "-" is standard input or output.
   std::string input = "-", output = "-";
-  int64_t microBatchSize = 1;
+  std::optional<int64_t> microBatchSize;
   std::vector<std::string> dimensions;
   bool trains = false, printLocations = false;
 };

@@ -37,6 +37,8 @@ public:
 
   const fs::path &path() const { return location; }
   const onnx::ModelProto &model() const { return *proto; }
+  /// Copies it without the elements of its large initializers, and returns the names of those.
+  std::set<std::string> copyOutline(onnx::ModelProto &copy) const;
   /// The version of the default operator set.
   int64_t opset() const { return defaultOpset; }
 

@@ -13,6 +13,10 @@ inline constexpr llvm::StringLiteral kDeclaredType = "nn.declared";
 /// `program.h`.
 inline constexpr llvm::StringLiteral kFallback = "nn.fallback";
 
+/// On an input whose every element is an index: the entries of the smallest table that it is looked
+/// up in, and the node that does so.
+inline constexpr llvm::StringLiteral kEntries = "nn.entries", kLookup = "nn.lookup";
+
 /// On a hyperparameter: its value if the user gives none.
 inline constexpr llvm::StringLiteral kPreset = "nn.preset";
 

@@ -46,10 +46,13 @@ public:
   /// Searches plans for the main program, and changes nothing.
   PlanSearch search(double stepToBeat = std::numeric_limits<double>::infinity());
 
+  /// As `findLeanestPlan`, for the program that lacks the most.
+  Plan findLeanest(bool onlyIfItFits = false);
+
   /// Records a plan that fits, and plans the other programs.
   void record(const PlanSearch &search);
 
-  /// By how much a plan does not fit, as a sentence without its full stop.
+  /// By how much a plan from `findLeanest` does not fit, as a sentence without its full stop.
   std::string describeShortfall(const Plan &plan) const;
   /// A sentence about a kernel that no stage could hold even alone, or nothing.
   std::string describeOversizedKernel() const;

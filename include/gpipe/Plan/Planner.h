@@ -57,9 +57,18 @@ struct Plan {
   /// By rank.
   std::vector<int64_t> peakBytes;
   std::vector<double> collectiveUs;
+  /// By rank: what the fast model says, before any measurement. Tests hold it to the real passes.
+  struct Estimate {
+    int64_t peakBytes;
+    double busyUs;
+    int buckets;
+  };
+  std::vector<Estimate> estimates;
   /// The most that a rank is over its cap.
   int64_t missingBytes = std::numeric_limits<int64_t>::max();
 
+  /// Sets `peakBytes` and `missingBytes`.
+  void setPeaks(std::vector<int64_t> peaks, const Ranks &ranks);
   bool fits() const { return missingBytes <= 0; }
   /// Of two plans that do not fit, the better one comes closer.
   bool beats(const Plan &other) const {
@@ -88,7 +97,7 @@ struct PlanSearch {
     bool isBound = false;
   };
 
-  /// If nothing fits, the plan that comes closest.
+  /// If nothing fits, one that does not. `findLeanestPlan` says what would.
   Plan best;
   std::vector<Candidate> candidates;
   /// For the caller to fill in.
@@ -100,10 +109,17 @@ struct PlanSearch {
 using MeasurePeaks = std::function<std::vector<int64_t>(const Plan &)>;
 
 /// Gives up early, with a plan that does not fit, if it cannot beat `stepToBeat`. Throws Error if
-/// the constraints contradict each other.
+/// the constraints contradict each other, and InternalError for all else.
 PlanSearch searchPlans(const KernelGraph &graph, const Ranks &ranks, int microBatches,
                        const PlanConstraints &constraints, const MeasurePeaks &measure,
                        double stepToBeat = std::numeric_limits<double>::infinity());
+
+/// The plan that takes the least memory, with its real peaks. It is `searchPlans`' last resort, so
+/// that finds a plan under any cap that holds this one. With `onlyIfItFits`, one that is plainly
+/// too large is not measured.
+Plan findLeanestPlan(const KernelGraph &graph, const Ranks &ranks, int microBatches,
+                     const PlanConstraints &constraints, const MeasurePeaks &measure,
+                     bool onlyIfItFits = false);
 
 /// The step of a plain pipeline, however much memory that takes.
 double estimateStepUs(const KernelGraph &graph, const Ranks &ranks, int microBatches);

@@ -46,9 +46,12 @@ Ranks seatRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryBy
 /// Whether `Replicas::adjacent` changes any rank's devices or links.
 bool seatingMatters(const Ranks &ranks);
 
-/// What it adds to a step that a rank's replicas combine their gradients, which appear evenly
-/// during `backwardUs`, and share their weights if each updates only a part.
-double exposedCollectiveUs(const Ranks &ranks, int rank, int64_t gradientBytes, int64_t weightBytes,
-                           double backwardUs);
+/// The size at which a bucket is full, in a stage whose sums have `totalBytes`.
+int64_t fullBucketBytes(int64_t totalBytes);
+
+/// What it adds to a step that a rank's replicas combine their gradients, whose `buckets` fill
+/// evenly during `backwardUs`, and share their weights if each updates only a part.
+double exposedCollectiveUs(const Ranks &ranks, int rank, int64_t gradientBytes, int buckets,
+                           int64_t weightBytes, double backwardUs);
 
 } // namespace gpipe

@@ -61,6 +61,8 @@ struct PipelineCosts {
     int chunk;
     RunKind from, to;
     int64_t bytes;
+    /// Whether a micro-batch that is not recomputed does without it.
+    bool needsRecomputation = false;
   };
 
   double duration(int chunk, RunKind kind) const {

@@ -279,6 +279,32 @@ private:
   std::vector<int> slotOf;
 };
 
+/// Merges runs of neighbours in an order, until it has few enough crossings to search. That takes a
+/// graph that keeps thousands of tensors alive, as a long recurrence does.
+std::optional<Hypergraph> coarsen(const Hypergraph &graph, const Pipeline &pipeline) {
+  Order order = makeOrder(graph, pipeline, DepthFirst);
+  int64_t crossings = Cuts::countCrossings(graph, order);
+  if (crossings <= kMostCrossings)
+    return std::nullopt;
+  auto limitsOf = [&](int number) {
+    const Vertex &vertex = graph.vertices[number];
+    return std::tuple(vertex.segment, vertex.pinnedRank, vertex.earliest, vertex.latest);
+  };
+  int64_t longestRun =
+      std::min<int64_t>(8 * crossings / kMostCrossings, graph.size() / pipeline.size() / 4);
+  std::vector<int> leaderOf(graph.size());
+  for (int leader = order.front(), length = 0; int vertex : order) {
+    if (length >= longestRun || limitsOf(vertex) != limitsOf(leader)) {
+      leader = vertex;
+      length = 0;
+    }
+    leaderOf[vertex] = leader;
+    ++length;
+  }
+  Hypergraph coarse = mergeVertices(graph, leaderOf, pipeline);
+  return coarse.size() < graph.size() ? std::optional(std::move(coarse)) : std::nullopt;
+}
+
 std::optional<Partition> solve(const Hypergraph &graph, const Pipeline &pipeline, double effort) {
   if (isHopeless(graph, pipeline))
     return std::nullopt;
@@ -286,7 +312,14 @@ std::optional<Partition> solve(const Hypergraph &graph, const Pipeline &pipeline
   constexpr double kBaseWork = 30e6, kWorkAVertex = 70e3, kMostEffort = 1e6;
   Work work(static_cast<int64_t>(std::clamp(effort, 0.0, kMostEffort) *
                                  (kBaseWork + kWorkAVertex * graph.size())));
-  return Search(graph, pipeline, work).run();
+  std::optional<Partition> partition = Search(graph, pipeline, work).run();
+  std::optional<Hypergraph> coarse = partition ? std::nullopt : coarsen(graph, pipeline);
+  if (coarse && (partition = solve(*coarse, pipeline, effort))) {
+    // What it proved holds only for the merged graph.
+    partition->lowerBound = boundByTotals(graph, pipeline, partition->bottleneck);
+    partition->isExact = false;
+  }
+  return partition;
 }
 
 } // namespace

@@ -31,7 +31,6 @@ from gpipe._writer import DataFile, Writer
 _TOLERANCE = 1e-3
 """Of a tensor's norm. Beyond it, the measure is how far PyTorch's own result moves under noise."""
 _NOISES = (1e-6, -3e-6, 1e-5)
-_LAUNCHERS = ("OMPI_", "PMI_", "PMIX_", "SLURM_", "PRTE_")
 
 
 class _NoAnswer(Exception):
@@ -77,7 +76,7 @@ def _run_compiled(source: Path, loss: str | None, example: Path) -> dict[str, Ar
         if "nothing to train" not in str(error):
             raise
         run_compiler(source, flags)
-    environment = {key: x for key, x in os.environ.items() if not key.startswith(_LAUNCHERS)}
+    environment = os.environ | {"GPIPE_MPI": "off"}
     environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
     command = [sys.executable, "-m", worker.__name__, library, example, output]
     result = subprocess.run(

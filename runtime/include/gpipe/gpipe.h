@@ -160,11 +160,15 @@ gpipe_status gpipe_get_weights(gpipe_model *model, const gpipe_array *weights, s
 /// Replaces these weights, or on a wrong argument none. The optimizer's state stays.
 gpipe_status gpipe_set_weights(gpipe_model *model, const gpipe_array *weights, size_t count);
 
-/// Adds a checkpoint to `folder`, as a program's `--checkpoint` does.
+/// Adds a checkpoint to `folder`, as a program's `--checkpoint` does. It refuses a folder with
+/// checkpoints of another run than those that this model has saved or restored.
 gpipe_status gpipe_save(gpipe_model *model, const char *folder);
 
+/// The same, but it replaces another run's checkpoints, as `--overwrite` does.
+gpipe_status gpipe_save_over(gpipe_model *model, const char *folder);
+
 /// Takes up the weights, the optimizer's state and the count of steps from the latest checkpoint in
-/// `folder`, whichever plan or target wrote it.
+/// `folder`, whichever plan or target wrote it, and those of its flags that `gpipe_load` lacked.
 gpipe_status gpipe_restore(gpipe_model *model, const char *folder);
 
 // Collectives, among the processes of `mpirun` or `srun`. All call them in the same order, with the

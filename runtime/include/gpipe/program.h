@@ -156,6 +156,9 @@ typedef struct {
   double preset;
   /// The number of the input that `GPIPE_WHOLE_BATCH` stacks.
   int piece;
+  /// If not 0, the node `lookup` takes each element as an index into this many entries.
+  gpipe_int entries;
+  const char *lookup;
 } gpipe_port;
 
 /// `GPIPE_ROUNDED` is the copy in 16 bits of the weight with its name. It is made on loading, kept
@@ -309,6 +312,8 @@ typedef struct {
   /// Whether it trains only adapters, so that checkpoints leave the frozen weights out.
   int trains_adapters;
   GPIPE_LIST(gpipe_optional_weight) optional_weights;
+  /// What the file of weights that was written with it says of itself; "" if unknown.
+  const char *weights_key;
 } gpipe_program;
 
 // What generated code calls.

@@ -1,5 +1,10 @@
 // RUN: gpipe-opt --nn-recognize-attention "%s" | FileCheck "%s"
 // RUN: sed "s/compare le/compare ge/" "%s" | gpipe-opt --nn-recognize-attention | FileCheck "%s" --check-prefix=BIASED
+// RUN: gpipe-opt --nn-recognize-attention=print-scans "%s" 2>&1 >/dev/null | FileCheck "%s" --check-prefix=SCANS
+
+// Layers that select by one mask share its scan.
+// SCANS: remark: scans its mask
+// SCANS-NOT: remark
 
 // A mask of 2^30 elements is proved causal without being computed.
 // CHECK-NOT: nn.softmax
@@ -27,5 +32,10 @@ nn.model @infer micro_batch_size 1 {
 
   %weights = nn.softmax %masked : !scores
   %y = nn.matmul %weights, %x : !scores, !heads -> !heads
-  nn.output "y" %y : !heads
+
+  %next = nn.matmul %y, %keys : !heads, tensor<1x1x8x32768xf32> -> !scores
+  %hidden = nn.select %visible, %next, %never : !scores
+  %shares = nn.softmax %hidden : !scores
+  %z = nn.matmul %shares, %y : !scores, !heads -> !heads
+  nn.output "z" %z : !heads
 }

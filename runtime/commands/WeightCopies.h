@@ -1,0 +1,20 @@
+// Copies of weights that no one else can change, in scratch files.
+
+#pragma once
+
+#include "core/Program.h"
+#include "formats/Safetensors.h"
+#include "formats/Scratch.h"
+
+namespace gpipe::runtime {
+
+uint64_t totalBytes(const std::vector<LazyArray> &tensors);
+/// `scratch` has room for their `totalBytes`. Errors call the result `name`.
+ArrayFile copyInto(Scratch &scratch, const std::vector<LazyArray> &tensors, const fs::path &name);
+
+/// `weights`, with copies of those that a checkpoint takes from it and not from the ranks. So a
+/// step can be saved whatever becomes of their file. `folder` is as for `Scratch`.
+ArrayFile owningSavedWeights(const gpipe_program &program, const ArrayFile &weights,
+                             const fs::path &folder = {});
+
+} // namespace gpipe::runtime
