@@ -93,7 +93,8 @@ def main() -> None:
                 results.append(job(Path(folder), size))
         usual, large = results
         print(
-            f"| {title} | {sizes[0]:,} and {sizes[1]:,} | {usual.seconds:.3g} and {large.seconds:.3g}",
+            f"| {title} | {sizes[0]:,} and {sizes[1]:,}",
+            f"| {usual.seconds:.3g} and {large.seconds:.3g}",
             f"| {large.seconds / usual.seconds:.1f}",
             f"| {usual.peak_bytes / 1e6:.0f} and {large.peak_bytes / 1e6:.0f} |",
             flush=True,

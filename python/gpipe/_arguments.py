@@ -30,7 +30,7 @@ class Arguments:
     def bind(
         self, arrays: Iterable[str], positional: Sequence[object], named: Mapping[str, object]
     ) -> dict[str, object]:
-        """`arrays` are what the model reads. By position, the example's constants may be left out."""
+        """`arrays` are what the model reads. By position, constants may be left out."""
         order = list(dict.fromkeys([*self.example, *arrays]))
         given, rest = {}, list(positional)
         for name in order:
@@ -57,8 +57,8 @@ class Arguments:
             return
         if name in self.example:
             raise ArgumentError(
-                f"the module was compiled with {name}={self.constants[name]!r}, and Python's values "
-                "are constants; compile it again, or make that argument a tensor"
+                f"the module was compiled with {name}={self.constants[name]!r}, and Python's "
+                "values are constants; compile it again, or make that argument a tensor"
             )
         if name in self.names or (self.takes_any and value is not None):
             raise ArgumentError(

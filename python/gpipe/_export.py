@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-
 from gpipe._call import Call
 from gpipe._capture.batching import capture
 from gpipe._check.check import check

@@ -15,7 +15,6 @@ import numpy as np
 
 from gpipe._arguments import Arguments
 from gpipe._arrays import DTYPES, Array, describe, to_numpy
-from gpipe._errors import ArgumentError
 from gpipe._native import CEvaluation, CInfo, CSpecs, CStepResult, Handle, encode
 from gpipe._options import RunOptions, StrPath, as_flags
 from gpipe._world import World

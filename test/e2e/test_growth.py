@@ -42,7 +42,7 @@ def test_stages_that_together_exceed_the_host_do_not_start(tmp_path):
         host = 1024 * sum(
             int(x.split()[1]) for x in lines if x.startswith(("MemTotal", "SwapTotal"))
         )
-    # Each stage keeps four layers' results for the whole batch, and so needs two thirds of the host.
+    # Each stage keeps four layers' results for the whole batch, and needs two thirds of the host.
     model, data = growth.write_mlp(tmp_path, layers=16, width=1024)
     options = {"loss": "mse", "stages": 4, "schedule": "gpipe", "recompute": "never"}
     options |= {"memory": 2 * host, "batch": min(host // (6 * 4096), 2**24), "micro_batches": 64}

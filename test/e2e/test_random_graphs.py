@@ -12,7 +12,6 @@ from gpipe_reference.tools import BIN, run
 from graphs import check_gradients
 from random_graphs import RandomGraph
 
-
 LOWERING = ["--canonicalize", "--cse", "--nn-attach-loss=loss=mse", "--nn-autodiff"]
 LOWERING += ["--nn-apply-optimizer", "--nn-decompose", "--cse", "--nn-legalize-views", "--nn-fuse"]
 PLANNED = ["--pipe-recompute", "--pipe-partition", "--pipe-replicate", "--pipe-schedule"]

@@ -1,4 +1,4 @@
-"""A seeded sample of PyTorch's own OpInfo and ModuleInfo samples. The manual says how to run all."""
+"""A seeded sample of PyTorch's OpInfo and ModuleInfo samples. The manual says how to run all."""
 
 import random
 

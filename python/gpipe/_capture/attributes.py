@@ -23,7 +23,7 @@ class Attributes:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._saved = [(module, dict(vars(module))) for module in modules]
         # The containers among them hold the buffers, the parameters and the submodules too.
-        self._contents = {
+        self._contents: dict[int, Any] = {
             id(value): copy.copy(value)
             for _, attributes in self._saved
             for value in attributes.values()
@@ -36,10 +36,11 @@ class Attributes:
             buffers = attributes.get("_buffers")
             for name, before in self._contents.get(id(buffers), {}).items():
                 now = buffers.get(name)  # type: ignore[union-attr]
-                if now is not before and now is not None and before is not None:
-                    if (now.shape, now.dtype) == (before.shape, before.dtype):
-                        buffers[name] = before  # type: ignore[index]
-                        yield before, now
+                if now is before or now is None or before is None:
+                    continue
+                if (now.shape, now.dtype) == (before.shape, before.dtype):
+                    buffers[name] = before  # type: ignore[index]
+                    yield before, now
 
     def changed(self) -> list[tuple[nn.Module, str]]:
         return [

@@ -7,7 +7,6 @@ and the graph suits every size if the three traces differ only in constants that
 from __future__ import annotations
 
 import itertools
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -65,8 +64,8 @@ def _assignments(call: Call) -> Iterator[Axes]:
     for count in range(len(choices) + 1):
         for changed in itertools.combinations(range(len(choices)), count):
             for others in itertools.product(*(choices[number][1:] for number in changed)):
-                axes = dict(enumerate(likeliest)) | dict(zip(changed, others, strict=True))
-                yield dict(zip(call.inputs, axes.values(), strict=True))
+                chosen = dict(enumerate(likeliest)) | dict(zip(changed, others, strict=True))
+                yield dict(zip(call.inputs, chosen.values(), strict=True))
 
 
 def _law_of(sizes: Sequence[int], arrays: Sequence[Array]) -> Law | None:
@@ -80,7 +79,7 @@ def _law_of(sizes: Sequence[int], arrays: Sequence[Array]) -> Law | None:
             (law.factor * n + law.offset == x).all() for n, x in zip(sizes, arrays, strict=True)
         )
         return law if fits else None
-    wide = [each.astype(np.float64) for each in arrays]
+    wide: list[Array] = [each.astype(np.float64) for each in arrays]
     slope = (wide[1] - wide[0]) / (sizes[1] - sizes[0])
     laws = [Law(wide[0] / sizes[0] ** p, 0 * wide[0], p) for p in (1, -1, 0.5, -0.5, 2, -2)]
     for law in [*laws, Law(slope, wide[0] - slope * sizes[0])]:
@@ -91,7 +90,7 @@ def _law_of(sizes: Sequence[int], arrays: Sequence[Array]) -> Law | None:
 
 
 def _find_laws(sizes: Sequence[int], traces: Sequence[Trace]) -> dict[Node, Law] | Place:
-    """For the first trace's constants. Or else where the graph depends on the size in another way."""
+    """For the first trace's constants, or else where the size changes the graph otherwise."""
     values: dict[Node, list[Array]] = {}
     for number, other in enumerate(traces[1:], 1):
         for node, counterpart in differences(traces[0], other):
@@ -114,7 +113,7 @@ class _Capturer:
         self.settings: dict[bool, Setting] = {}
 
     def at(self, shapes: Shapes) -> dict[bool, Trace]:
-        traces = {}
+        traces: dict[bool, Trace] = {}
         for trains in [True, False] if self.trains else [False]:
             if not trains and traces and not self._has_modes(traces[True]):
                 break

@@ -65,7 +65,7 @@ class _Randomness:
 
     def __init__(self, call: Call) -> None:
         held = [x for m in call.modules() for x in vars(m).values() if isinstance(x, _GENERATORS)]
-        self._generators = [random._inst, np.random.mtrand._rand, *held]  # type: ignore[attr-defined]
+        self._generators = [random._inst, np.random.mtrand._rand, *held]
 
     def states(self) -> list[bytes]:
         return [pickle.dumps(each) for each in self._generators]

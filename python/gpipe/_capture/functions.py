@@ -116,7 +116,7 @@ class Functions(TorchFunctionMode):
             with self.recorder.places.here():
                 return handler(*args, **kwargs)
         if isinstance(func, HigherOrderOperator):
-            cause = f"torch's {func.name()} has no translation; compute with tensors, as with torch.where"
+            cause = f"torch's {func.name()} has no translation; use tensors, as in torch.where"
             raise Refusal(cause, self.recorder.places.current())
         if func in recurrent.LAYERS:
             with self.recorder.places.here():

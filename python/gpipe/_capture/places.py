@@ -47,7 +47,7 @@ class Places:
         self._top = sys._getframe(1)
 
     def of(self, frames: Iterable[tuple[FrameType, int]]) -> Place:
-        """`frames` start with the innermost. A model of PyTorch's layers alone has only their lines."""
+        """`frames` start with the innermost. PyTorch's own lines count if there are no others."""
         line = layer = ""
         for frame, number in frames:
             code = frame.f_code

@@ -75,6 +75,7 @@ class Recurrences:
         batch_first: bool,
         fill: float,
         total: int,
+        *,
         is_given: bool,
     ) -> tuple[Tensor, Tensor]:
         steps, lengths = self._unpack(data, batch_sizes)

@@ -51,11 +51,12 @@ def evaluate(value: Value, stored: Mapping[str, Tensor]) -> np.ndarray[Any, Any]
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
     with np.errstate(all="ignore"):
         (array,) = ReferenceEvaluator(model).run(None, {})
-    return np.asarray(array).reshape(value.shape)
+    shaped: np.ndarray[Any, Any] = np.asarray(array).reshape(value.shape)
+    return shaped
 
 
 class Scalars:
-    """What is fixed is computed. A condition that is not gets the answer that is tried for its line."""
+    """What is fixed is computed. Any other condition gets the answer on trial for its line."""
 
     def __init__(self, stored: Mapping[str, Tensor], answers: Mapping[Place, bool]) -> None:
         self._stored, self._answers = stored, answers

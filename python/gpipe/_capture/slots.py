@@ -1,6 +1,6 @@
 """Where a tensor's present value in the graph is kept.
 
-The slot of a view reads and writes through that of its base, which turns in-place ops into pure ones.
+A view's slot reads and writes through its base's, which turns in-place ops into pure ones.
 """
 
 from __future__ import annotations

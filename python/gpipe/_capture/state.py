@@ -104,7 +104,7 @@ class State:
         return bool(self.trains and training and all(held))
 
     def batch_norm(self, recorder: Recorder, out: Any, x: Tensor, *arguments: Any) -> Any:
-        """The compiler updates the running statistics itself, once a step from all micro-batches."""
+        """The compiler updates running statistics itself, once a step from all micro-batches."""
         weight, bias, mean, variance, _, momentum, epsilon = arguments
         running = [self._watched[recorder.slot(each)] for each in (mean, variance)]
         for each in running:
@@ -148,7 +148,7 @@ class State:
         return assignments
 
     def changed_constants(self) -> dict[Node, Value]:
-        """The new values of tensors that are neither parameters nor buffers, by their first nodes."""
+        """New values of tensors that are neither parameters nor buffers, by their first nodes."""
         changed = [
             each for each in self._watched.values() if each.slot.read() is not each.unchanged
         ]

@@ -206,8 +206,8 @@ class _Tracer:
             name = update.node.inputs[0].node.attributes["name"]  # type: ignore[union-attr]
             if place := self.scalars.buffers.get(name):
                 raise Refusal(
-                    f"the module's Python takes a value from the buffer {name!r}, which changes from "
-                    "step to step; compute with the tensor, as with torch.where",
+                    f"the module's Python takes a value from the buffer {name!r}, which changes "
+                    "from step to step; compute with the tensor, as with torch.where",
                     place,
                 )
         changed = self.state.changed_constants()

@@ -1,1 +1,1 @@
-"""Compares what gpipe makes of a module with eager PyTorch: outputs, loss, gradients and buffers."""
+"""Compares a compiled module with eager PyTorch: outputs, loss, gradients and buffers."""

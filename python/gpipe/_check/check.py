@@ -1,4 +1,4 @@
-"""Compiles a reduced model for this host, and compares one inference and one step with PyTorch's."""
+"""Compiles a reduced model for this host, and compares an inference and a step with PyTorch's."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def _run_compiled(source: Path, loss: str | None, example: Path) -> dict[str, Ar
         run_compiler(source, flags)
     environment = os.environ | {"GPIPE_MPI": "off"}
     environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
-    command = [sys.executable, "-m", worker.__name__, library, example, output]
+    command = [sys.executable, "-m", worker.__name__, *map(str, [library, example, output])]
     result = subprocess.run(
         command, env=environment, capture_output=True, text=True, errors="replace"
     )
@@ -94,7 +94,8 @@ def _as_results(arrays: dict[str, Array], expected: Results, tensors: dict[str, 
     results = {}
     for kind, name in expected:
         if kind == OUTPUT:
-            results[kind, name] = arrays.get(f"output/{name}", arrays.get(f"output/{name}_"))
+            key = f"output/{name}"
+            results[kind, name] = arrays[key if key in arrays else f"{key}_"]
         elif kind == LOSS and "loss/" in arrays:
             results[kind, name] = arrays["loss/"]
         elif kind != LOSS:
@@ -121,14 +122,14 @@ def _distance(x: Array, y: Array) -> float:
 
 def _size(x: Array) -> float:
     """Without what masks add."""
-    wide = x.astype(np.float64).ravel()
+    wide: Array = x.astype(np.float64).ravel()
     return float(np.linalg.norm(wide[np.abs(wide) < 1e30]))
 
 
 def _faults(
     got: Results, expected: Results, shaken: Callable[[float], Results]
 ) -> Iterator[tuple[str, str, float]]:
-    """Each result that is further from PyTorch's than rounding explains, with its relative error."""
+    """Each result further from PyTorch's than rounding explains, with its relative error."""
     gradients = [
         _size(x) / max(x.size, 1) ** 0.5 for (kind, _), x in expected.items() if kind == GRADIENT
     ]
@@ -197,20 +198,21 @@ def _compare(
     place = next(iter(capture.traces.values())).unpadded_at
     if place and eager.depends_on_padding():
         raise Refusal(
-            "the result depends on the length of the batch's longest sequence, and shapes are fixed "
-            "when compiling; give pad_packed_sequence a total_length",
+            "the result depends on the length of the batch's longest sequence, and shapes are "
+            "fixed when compiling; give pad_packed_sequence a total_length",
             place,
         )
     got = _as_results(arrays, expected, stored_tensors(call.module))
     if faults := list(_faults(got, expected, run_eagerly)):
         # A wrong gradient spoils those before it, so the last is nearest to the cause.
         order = {name: number for number, name in enumerate(writer.weights)}
-        kind, name, error = (
+        kind, name, distance = (
             faults[0] if faults[0][0] != GRADIENT else max(faults, key=lambda x: order.get(x[1], 0))
         )
+        subject = f"{kind} {name!r}" if name else kind
         raise Refusal(
-            f"{f'{kind} {name!r}' if name else kind} would differ from PyTorch's, by {error:.2g} of its "
-            "size on the example: the module does something that a graph of its ops does not show",
+            f"{subject} would differ from PyTorch's, by {distance:.2g} of its size on the example: "
+            "the module does something that a graph of its ops does not show",
             _place_of(capture, kind, name),
         )
 

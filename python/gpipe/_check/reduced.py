@@ -62,7 +62,7 @@ def _with_inputs(call: Call, inputs: dict[str, Tensor]) -> Call:
 
 
 def _is_large(call: Call) -> bool:
-    return sum(x.numel() for x in call.module.parameters()) > _SMALL_MODEL
+    return bool(sum(x.numel() for x in call.module.parameters()) > _SMALL_MODEL)
 
 
 def _with_more_samples(example: Tensor, axis: int | None, shape: Sequence[int]) -> Tensor:
@@ -176,7 +176,8 @@ def with_few_gradients(call: Call, read: set[str]) -> Iterator[list[str]]:
     candidates = [
         n for n, x in parameters.items() if x.is_floating_point() and n in read and flags[n]
     ]
-    chosen, total, most = [], 0, _MOST_GRADIENTS if _is_large(call) else _SMALL_MODEL
+    chosen: list[str] = []
+    total, most = 0, _MOST_GRADIENTS if _is_large(call) else _SMALL_MODEL
     for name in sorted(candidates, key=lambda each: parameters[each].numel()):
         total += parameters[name].numel()
         if total <= most or not chosen:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ class Complex:
     imag: Tensor
 
 
-Number = Complex | Tensor | complex
+Number: TypeAlias = Complex | Tensor | complex
 
 
 def _parts(x: Number) -> tuple[Any, Any]:

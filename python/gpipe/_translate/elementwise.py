@@ -17,7 +17,6 @@ from gpipe._translate.table import (
     floats,
     lowering,
     with_gradient_of,
-    with_slope,
 )
 
 Operand = Value | float

@@ -82,9 +82,9 @@ def _average_pool(rank: int) -> Callable[..., Value]:
 
 
 def _adaptive_windows(size: int, count: int) -> tuple[Tensor, Tensor]:
-    """The positions of each window, which repeat its last to fill the row, and which are its own."""
-    starts = np.arange(count) * size // count
-    ends = -(-np.arange(1, count + 1) * size // count)
+    """Each window's positions, which repeat its last to fill the row, and which are its own."""
+    starts: Any = np.arange(count) * size // count
+    ends: Any = -(-np.arange(1, count + 1) * size // count)
     positions = starts[:, None] + np.arange((ends - starts).max())
     last = ends[:, None] - 1
     return torch.tensor(np.minimum(positions, last)), torch.tensor(positions <= last)

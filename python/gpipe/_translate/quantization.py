@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -49,7 +51,7 @@ def fake_quantize_learnably(
 def _scale_and_zero(
     least: Tensor, most: Tensor, low: int, high: int, is_symmetric: bool
 ) -> tuple[Tensor, Tensor]:
-    """Those that spread the levels from `low` to `high` over a range, which is widened to hold 0."""
+    """Those that spread the levels from `low` to `high` over a range, widened to hold 0."""
     is_centred, half = (least < 0) & (most > 0) & is_symmetric, (high - low) // 2
     unit = torch.maximum(least / -(half + 1), most / half)
     least = torch.where(is_centred, unit * -(half + 1), least.clamp_max(0))

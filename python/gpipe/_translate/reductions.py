@@ -238,7 +238,11 @@ def std_mean(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
 DECOMPOSITIONS["var.correction"] = lambda *given, **options: var_mean(*given, **options)[0]
 DECOMPOSITIONS["std.correction"] = lambda *given, **options: std_mean(*given, **options)[0]
 DECOMPOSITIONS["dist"] = lambda x, y, order=2: norm(x - y, order)
-DECOMPOSITIONS["_euclidean_dist"] = lambda x, y: distances(x, y, 2)
+
+
+@decomposition("_euclidean_dist")
+def euclidean_distances(x: Tensor, y: Tensor) -> Tensor:
+    return distances(x, y, 2)
 
 
 @decomposition("_cdist_forward")

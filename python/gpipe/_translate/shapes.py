@@ -180,7 +180,7 @@ def split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
 
 @decomposition("split_with_sizes", "unsafe_split_with_sizes")
 def split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
-    starts = np.cumsum([0, *sizes]).tolist()
+    starts: list[int] = np.cumsum([0, *sizes]).tolist()
     return [x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 

@@ -65,7 +65,7 @@ def decomposition_of(func: Any) -> Callable[..., Any] | None:
 
 
 def lowered(like: Any, lower: Callable[..., Any], *tensors: Tensor | None) -> Any:
-    """Within a decomposition: tensors like those of `like`, for `lower` of these tensors' values."""
+    """Within a decomposition: tensors like those of `like`, for `lower` of these ones' values."""
     return LOWER.get()(like, lower, *tensors)
 
 
