@@ -46,8 +46,8 @@ requirements:
     - cli11
     - python 3.12.*
     - if: cuda
-      then: [cuda-version 13.2.*, cuda-nvcc-impl, cuda-cudart-dev, cuda-nvtx-dev, libcublas-dev,
-             cudnn 9.*, nccl]
+      then: [cuda-version 13.2.*, cuda-nvcc-impl, cuda-cudart-dev, cuda-nvrtc-dev, cuda-nvtx-dev,
+             libcublas-dev, cudnn 9.*, nccl]
   run:
     - gxx_impl_linux-64 14.*
     - onednn 3.13.* omp_*
@@ -60,8 +60,8 @@ requirements:
     - python
     - numpy >=1.23
     - if: cuda
-      then: [cuda-version 13.2.*, cuda-nvcc-impl, cuda-cudart-dev, cuda-nvtx-dev, libcublas-dev,
-             cudnn 9.*, nccl]
+      then: [cuda-version 13.2.*, cuda-nvcc-impl, cuda-cudart-dev, cuda-nvrtc-dev, cuda-nvtx-dev,
+             libcublas-dev, cudnn 9.*, nccl]
 
 tests:
   - script:

@@ -4,6 +4,7 @@ dependencies:
   - cuda-version=13.2
   - cuda-nvcc-impl
   - cuda-cudart-dev
+  - cuda-nvrtc-dev
   - cuda-nvtx-dev
   - libcublas-dev
   - cudnn=9

@@ -1,4 +1,4 @@
-# One suite for threads, MPI and NCCL.
+# One suite for threads, forked processes, MPI and NCCL.
 
 # communicator_tests(NAME ADDS_IN_ORDER LIBRARY...)
 function(communicator_tests name adds_in_order)
@@ -6,7 +6,7 @@ function(communicator_tests name adds_in_order)
   add_executable(${target} unit/CommunicatorTest.cpp unit/NoKernels.cpp)
   target_compile_definitions(${target} PRIVATE GPIPE_ADDS_IN_ORDER=${adds_in_order})
   target_compile_options(${target} PRIVATE -O1)
-  target_link_libraries(${target} PRIVATE gpipe_runtime_core ${ARGN} GTest::gtest_main)
+  target_link_libraries(${target} PRIVATE gpipe_runtime_core ${ARGN} GTest::gtest)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
   if(name STREQUAL Gpu)
     set_target_properties(${target} PROPERTIES EXCLUDE_FROM_ALL ON)
@@ -15,10 +15,16 @@ function(communicator_tests name adds_in_order)
   add_test(NAME Communicator.${name}.Threads COMMAND ${target})
   if(NOT TARGET gpipe_mpi)
     add_skipped_test(Communicator.${name}.NeedsMpi "gpipe was built without MPI")
-    return()
   endif()
   foreach(filter "Communicator.*" "*.Abort*" "*.EndsThatDiffer*")
     string(REGEX REPLACE "[*.]" "" part "${filter}")
+    add_test(NAME Communicator.${name}.Forks.${part}
+      COMMAND ${target} --processes=3 --gtest_filter=${filter})
+    set_tests_properties(Communicator.${name}.Forks.${part} PROPERTIES
+      TIMEOUT 300 ENVIRONMENT GPIPE_EMULATOR_GPUS=1)
+    if(NOT TARGET gpipe_mpi)
+      continue()
+    endif()
     add_test(NAME Communicator.${name}.Mpi.${part}
       COMMAND "${MPIEXEC_EXECUTABLE}" -n 3 $<TARGET_FILE:${target}> --gtest_filter=${filter})
     set_tests_properties(Communicator.${name}.Mpi.${part} PROPERTIES TIMEOUT 300 ENVIRONMENT

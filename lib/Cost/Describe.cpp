@@ -86,7 +86,8 @@ AttentionWork describeAttention(bool gradient, const Parameters &call, Arithmeti
           .gradient = gradient,
           .causal = call.has("causal"),
           .biased = call.has("biased"),
-          .arithmetic = arithmetic};
+          .arithmetic = arithmetic,
+          .trains = call.has("trains")};
 }
 
 PoolWork describePool(bool gradient, const Parameters &call, Arithmetic arithmetic) {

@@ -1,5 +1,6 @@
 #include "Cost/GpuModel.h"
 
+#include "cuda/attention/Limits.h"
 #include <cmath>
 #include <limits>
 
@@ -287,8 +288,11 @@ double GpuModel::timeUs(const ConvolutionWork &work) const {
 
 double GpuModel::timeUs(const AttentionWork &work) const {
   // cuDNN fuses attention in 16 bits from sm_80 on. gpipe's own kernels multiply in float32.
-  bool isFused = elementBytes(work.arithmetic) == 2 && hasTensorCores(sheet, work.arithmetic) &&
-                 (sheet.capability == 0 || sheet.capability >= 80);
+  bool isFused =
+      elementBytes(work.arithmetic) == 2 && hasTensorCores(sheet, work.arithmetic) &&
+      (sheet.capability == 0 || sheet.capability >= 80) &&
+      !runtime::cuda::whyNotFused({work.queries, work.keys, work.depth, work.valueDepth,
+                                   work.causal, work.biased, work.trains || work.gradient});
   Arithmetic arithmetic = isFused ? work.arithmetic : Arithmetic::F32;
   const ProductCoefficients &c = unitsFor(arithmetic);
   double flopsPerUs = (isFused ? kFusedAttentionEfficiency : kTiledAttentionEfficiency) *

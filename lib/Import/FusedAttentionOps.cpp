@@ -245,8 +245,13 @@ Value groupQueryAttention(Node &node) {
                    : splitInThree(b, first, {heads * depth, keyHeads * depth, keyHeads * depth});
   Value query = separateHeads(b, parts[0], heads), key = separateHeads(b, parts[1], keyHeads);
   if (node.integer("do_rotary", 0) != 0) {
-    Rotation rotation(node, positionsFrom(node, 9, shapeOf(query)[1]), 7,
-                      node.integer("rotary_interleaved", 0) != 0);
+    // In a prompt, ONNX Runtime reads only the first position, and counts on from there.
+    Value positions = b.positions({1, shapeOf(query)[1]}, 1, b.builder.getI64Type());
+    if (node.hasInput(9))
+      positions =
+          b.add(positions,
+                b.slice(b.cast(inputOfRanks(node, 9, {2}), nn::elementOf(positions)), 1, 0, 1));
+    Rotation rotation(node, positions, 7, node.integer("rotary_interleaved", 0) != 0);
     query = rotation.apply(query);
     key = rotation.apply(key);
   }

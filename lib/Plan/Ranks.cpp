@@ -1,6 +1,10 @@
 #include "gpipe/Plan/Ranks.h"
 
+#include "comm/NcclBuffers.h"
+
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <limits>
 
 namespace gpipe {
@@ -8,6 +12,37 @@ namespace {
 
 double speedOf(const Device &device) {
   return device.isCpu ? device.cpu.threads() : std::max(device.gpu.f16Tflops, device.gpu.f32Tflops);
+}
+
+/// NCCL opens about one channel for each 8 GB/s of a link.
+int64_t bytesForPeer(const Cluster &cluster, int seat, int peer) {
+  constexpr double kBytesPerUs = 8e3, kLeastChannels = 4;
+  double channels = std::clamp<double>(std::ceil(cluster.link(seat, peer).bytesPerUs / kBytesPerUs),
+                                       kLeastChannels, runtime::kMostChannels);
+  return std::bit_ceil(static_cast<unsigned>(channels)) * runtime::kChannelBytes;
+}
+
+/// Any stage may turn out to be a peer. If many do, the runtime gives each fewer channels.
+int64_t ncclBytes(const Ranks &ranks, int rank, int replica) {
+  int seat = ranks.seats[rank][replica], replicas = ranks.replicas.count;
+  int64_t messages = 0, collectives = 0;
+  for (size_t peer = 0; peer < ranks.seats.size() && messages < runtime::kCommunicatorBytes; ++peer)
+    if (int other = ranks.seats[peer][replica]; other != seat)
+      messages += bytesForPeer(ranks.cluster, seat, other);
+  for (int neighbour : {(replica + 1) % replicas, (replica + replicas - 1) % replicas})
+    if (int other = ranks.seats[rank][neighbour]; other != seat)
+      collectives = std::max(collectives, bytesForPeer(ranks.cluster, seat, other));
+  return std::min(messages, runtime::kCommunicatorBytes) + runtime::kPeersAtFullWidth * collectives;
+}
+
+int64_t shareOfDevice(const Ranks &ranks, int rank, int replica) {
+  int devices = ranks.cluster.size(), seat = ranks.seats[rank][replica];
+  auto world = static_cast<int>(ranks.seats.size()) * ranks.replicas.count;
+  const Device &device = ranks.cluster.device(seat);
+  // Ranks that share GPUs go without NCCL, or through its sockets.
+  if (device.isCpu || world > devices)
+    return device.memoryBytes / (world / devices + (seat < world % devices ? 1 : 0));
+  return std::max(device.memoryBytes - ncclBytes(ranks, rank, replica), int64_t{1});
 }
 
 } // namespace
@@ -37,15 +72,14 @@ Ranks Ranks::first(int count) const {
 Ranks seatRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryBytes,
                 std::vector<Device> &kinds) {
   Ranks ranks{std::move(cluster), replicas};
-  int devices = ranks.cluster.size(), world = stages * replicas.count;
+  ranks.seats.resize(stages);
+  for (int rank = 0; rank < stages; ++rank)
+    for (int replica = 0; replica < replicas.count; ++replica)
+      ranks.seats[rank].push_back(replicas.numberOf(rank, replica, stages) % ranks.cluster.size());
   for (int rank = 0; rank < stages; ++rank) {
-    std::vector<int> &seats = ranks.seats.emplace_back();
     int64_t share = std::numeric_limits<int64_t>::max();
-    for (int replica = 0; replica < replicas.count; ++replica) {
-      int seat = seats.emplace_back(replicas.numberOf(rank, replica, stages) % devices);
-      int sharers = world / devices + (seat < world % devices ? 1 : 0);
-      share = std::min(share, ranks.cluster.device(seat).memoryBytes / sharers);
-    }
+    for (int replica = 0; replica < replicas.count; ++replica)
+      share = std::min(share, shareOfDevice(ranks, rank, replica));
     ranks.memory.push_back(memoryBytes > 0 ? memoryBytes : share);
     const Device &device = ranks.device(rank);
     ranks.kinds.push_back(static_cast<int>(std::ranges::find(kinds, device) - kinds.begin()));

@@ -20,6 +20,8 @@ _INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32,
 # By the values of `gpipe_dtype`.
 DTYPES = dict(enumerate(["float16", "bfloat16", "float32", "float64", *_INTEGERS, "bool"], start=1))
 _CODES = {name: code for code, name in DTYPES.items()}
+# As DLPack names it.
+_HOST = (1, 0)
 
 
 def is_torch(value: object, kind: str = "Tensor") -> bool:
@@ -28,16 +30,26 @@ def is_torch(value: object, kind: str = "Tensor") -> bool:
     return torch is not None and isinstance(value, getattr(torch.nn, kind, torch.Tensor))
 
 
+class _HostCopy:
+    """Asks a device's array for a copy on the host, which NumPy itself does only from 2.1 on."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._array.__dlpack__(**options | {"dl_device": _HOST})
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _HOST
+
+
 def _as_numpy(value: Any) -> Any:
     if is_torch(value):
         tensor = value.detach().cpu()
         value = tensor.float() if tensor.dtype == sys.modules["torch"].bfloat16 else tensor
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         return np.asarray(value)
-    dlpack_cpu = 1
-    if value.__dlpack_device__()[0] == dlpack_cpu:
-        return np.from_dlpack(value)
-    return np.from_dlpack(value, device="cpu")
+    return np.from_dlpack(value if value.__dlpack_device__()[0] == _HOST[0] else _HostCopy(value))
 
 
 def to_numpy(name: str, value: object) -> Array:

@@ -10,12 +10,25 @@ from gpipe_kit.host import CORES, Host, excerpt
 from gpipe_kit.report import Failure, Report
 
 
-def pip_libraries() -> list[Path]:
-    """PyTorch's own cuDNN and NCCL, so that both sides of a comparison use the same."""
+def pip_packages() -> list[Path]:
     spec = importlib.util.find_spec("nvidia")
     roots = (spec and spec.submodule_search_locations) or []
-    folders = [Path(root, name) for root in roots for name in ["cudnn", "nccl"]]
-    return [folder for folder in folders if (folder / "include").is_dir()]
+    return [package for root in roots for package in sorted(Path(root).iterdir())]
+
+
+def pip_libraries() -> list[Path]:
+    """PyTorch's own cuDNN and NCCL, so that both sides of a comparison use the same."""
+    return [x for x in pip_packages() if x.name in ["cudnn", "nccl"] and (x / "include").is_dir()]
+
+
+def toolkit() -> Path:
+    return Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
+
+
+def nvidia_folders() -> list[Path]:
+    """Where a binary from another host finds NVIDIA's libraries on this one."""
+    folders = [x / "lib" for x in pip_packages()] + [toolkit() / "lib64", toolkit() / "lib"]
+    return [folder for folder in folders if folder.is_dir()]
 
 
 def prefer_pip_libraries(host: Host) -> None:
@@ -29,7 +42,7 @@ def prefer_pip_libraries(host: Host) -> None:
 
 def build(host: Host, report: Report, programs: list[str], architectures: list[int]) -> None:
     """Goes on after a program fails to build; the checks that need it then say so."""
-    with report.check("build", "runtime and programs") as result:
+    with report.check("build") as result:
         for name in programs:
             (host.work / name).unlink(missing_ok=True)
         settings = {
@@ -53,7 +66,7 @@ def build(host: Host, report: Report, programs: list[str], architectures: list[i
             "--",
             keep_going,
         ]
-        with (report.folder / "build.log").open("w") as log:
+        with (report.folder / "build.log").open("a") as log:
             for command in [configure, make]:
                 status, output = host.attempt(*command)
                 log.write(output)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import torch
 
-from gpipe_kit.report import Report, Skip
+from gpipe_kit.kit import Kit
+from gpipe_kit.report import Skip
 
 ROUNDS = 5
 
@@ -49,23 +50,24 @@ def launch_microseconds(device: str, graph: bool) -> float:
     return 1e6 * seconds_per_call(captured.replay, 5, device) / launches
 
 
-def describe(report: Report, emulated: bool) -> None:
-    with report.check("calibrate", "device") as result:
-        result.figures = {"name": "emulated", "torch": torch.__version__}
-        if not emulated:
-            card = torch.cuda.get_device_properties(0)
-            result.figures |= {
-                "name": card.name,
-                "gpus": torch.cuda.device_count(),
-                "multiprocessors": card.multi_processor_count,
-                "memory_bytes": card.total_memory,
-                "cudnn": torch.backends.cudnn.version(),
-            }
-        result.summary = ", ".join(f"{key} {value}" for key, value in result.figures.items())
+def describe(emulated: bool) -> dict[str, object]:
+    if emulated:
+        return {"device": "emulated", "torch": torch.__version__}
+    card = torch.cuda.get_device_properties(0)
+    return {
+        "device": card.name,
+        "gpus": torch.cuda.device_count(),
+        "multiprocessors": card.multi_processor_count,
+        "memory_bytes": card.total_memory,
+        "torch": torch.__version__,
+        "cudnn": torch.backends.cudnn.version(),
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())),
+    }
 
 
-def calibrate(report: Report, emulated: bool) -> None:
+def run(kit: Kit) -> None:
     """A rehearsal takes the same steps on the CPU, at small sizes."""
+    emulated = kit.host.emulated
     device, side, size = ("cpu", 64, 1 << 16) if emulated else ("cuda", 8192, 1 << 28)
     # The name and unit of each figure, whether it needs a GPU, and how to measure it.
     figures: list[tuple[str, str, bool, Callable[[], float]]] = [
@@ -76,9 +78,8 @@ def calibrate(report: Report, emulated: bool) -> None:
         ("launch from PyTorch", "us", False, lambda: launch_microseconds(device, False)),
         ("launch in a graph", "us", True, lambda: launch_microseconds(device, True)),
     ]
-    describe(report, emulated)
     for name, unit, needs_gpu, measure in figures:
-        with report.check("calibrate", name) as result:
+        with kit.report.check(name) as result:
             if emulated and needs_gpu:
                 raise Skip("it needs a GPU")
             value = measure()

@@ -22,6 +22,17 @@ VARIANTS: dict[str, dict[str, object]] = {
 }
 EXACT_VARIANTS = ["f32-1-stage", "f32-4-stages"]
 DEFAULT_VARIANTS = [*EXACT_VARIANTS, "bf16"]
+# The variants that NCCL carries.
+LAYOUTS: dict[str, dict[str, Any]] = {
+    "2-stages": {"stages": 2, "replicas": 1, "micro_batches": 2},
+    "2-replicas": {"stages": 1, "replicas": 2},
+    "2-shards": {"stages": 1, "replicas": 2, "shard_optimizer": True},
+    "2-by-2": {"stages": 2, "replicas": 2, "micro_batches": 2},
+}
+
+
+def ranks_of(layout: str) -> int:
+    return int(LAYOUTS[layout]["stages"] * LAYOUTS[layout]["replicas"])
 
 
 def draw(recipes: dict[str, dict[str, Any]]) -> Arrays:

@@ -1,7 +1,8 @@
-"""Runs commands and built programs within the time that the whole run has."""
+"""Runs commands and built programs within the time that a part has."""
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import subprocess
@@ -47,26 +48,42 @@ class Host:
     kit: Path
     work: Path
     emulated: bool
-    deadline: float
+    seconds_a_part: float
+    deadline: float = 0
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+
+    def start_part(self) -> None:
+        self.deadline = time.monotonic() + self.seconds_a_part
 
     def seconds_left(self) -> float:
         left = self.deadline - time.monotonic()
         if left <= 0:
-            raise Failure("the run is out of time; raise --time-limit, or select less")
+            raise Failure("the part is out of time; raise --time-limit, or select less")
         return left
 
-    def attempt(self, *command: object, limit: float = float("inf")) -> tuple[int, str]:
+    def attempt(
+        self, *command: object, limit: float = math.inf, environment: dict[str, str] | None = None
+    ) -> tuple[int, str]:
         """Returns the exit status, and both output streams together."""
+        environment = self.environment if environment is None else environment
         limit = min(limit, self.seconds_left())
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with child(command, env=self.environment, stdin=subprocess.DEVNULL, **pipes) as process:
+        with child(command, env=environment, stdin=subprocess.DEVNULL, **pipes) as process:
             try:
                 output, _ = process.communicate(timeout=limit)
             except subprocess.TimeoutExpired as late:
                 printed = (late.output or b"").decode(errors="replace")
                 raise Failure(f"no end after {limit:.0f} s\n{excerpt(printed)}") from None
         return process.returncode, output
+
+    @property
+    def stall_seconds(self) -> float:
+        return math.inf if self.emulated else STALL_SECONDS
+
+    @property
+    def carried(self) -> Path:
+        """The binaries that were built where the kit was made."""
+        return self.kit / "carried" / ("emulated" if self.emulated else "gpu")
 
     def program(self, name: str, weights: Path) -> BuiltProgram:
         path = self.work / name
@@ -80,6 +97,10 @@ class Host:
 class BuiltProgram(Program):
     host: Host
     output: str = ""
+    options: dict[str, object] = field(default_factory=dict)
+    """Flags for every command."""
+    environment: dict[str, str] | None = None
+    """In place of the host's."""
 
     def executable(self) -> Path:
         if not self.path.exists():
@@ -87,9 +108,10 @@ class BuiltProgram(Program):
         return self.path
 
     def call(self, command: str, **options: object) -> str:
-        words = [self.executable(), command, *flags(**options)]
-        limit = float("inf") if self.host.emulated else STALL_SECONDS
-        status, self.output = self.host.attempt(*words, limit=limit)
+        words = [self.executable(), command, *flags(**self.options | options)]
+        status, self.output = self.host.attempt(
+            *words, limit=self.host.stall_seconds, environment=self.environment
+        )
         if status != 0:
             raise Failure(f"exit status {status}: {excerpt(self.output)}")
         return self.output

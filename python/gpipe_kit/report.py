@@ -33,6 +33,9 @@ class Result:
     seconds: float = 0
     figures: dict[str, Any] = field(default_factory=dict)
 
+    def is_measurement(self) -> bool:
+        return bool(self.figures.keys() & {"median_ms", "value"})
+
     def row(self) -> str:
         headline = self.summary.partition("\n")[0]
         return f"{self.part:9}  {self.name:52}  {self.status:7}  {headline}"
@@ -41,16 +44,30 @@ class Result:
 class Report:
     """Its files are rewritten after every result, so a run that is killed leaves what it found."""
 
-    def __init__(self, folder: Path, emulated: bool) -> None:
-        self.folder, self.emulated = folder, emulated
+    def __init__(self, folder: Path, emulated: bool, facts: dict[str, Any]) -> None:
+        self.folder, self.emulated, self.facts = folder, emulated, facts
         self.results: list[Result] = []
+        self.current_part = ""
+        self.part_seconds: dict[str, float] = {}
         self.start, self.lock = time.monotonic(), threading.Lock()
         folder.mkdir(parents=True, exist_ok=True)
 
     @contextmanager
-    def check(self, part: str, name: str) -> Iterator[Result]:
+    def part(self, name: str) -> Iterator[None]:
+        """Whatever fails in it, outside a check too, the next part runs."""
+        self.current_part, start = name, time.monotonic()
+        try:
+            yield
+        except Exception:
+            with self.check("the part itself"):
+                raise
+        self.part_seconds[name] = round(time.monotonic() - start, 1)
+        self.write()
+
+    @contextmanager
+    def check(self, name: str) -> Iterator[Result]:
         """Records how the block ends, and lets the run go on."""
-        result, start = Result(part, name), time.monotonic()
+        result, start = Result(self.current_part, name), time.monotonic()
         try:
             yield result
         except Skip as reason:
@@ -86,12 +103,15 @@ class Report:
 
     def write(self) -> None:
         document = {
-            "version": 1,
+            "version": 2,
+            **self.facts,
             "emulated": self.emulated,
             "seconds": round(self.elapsed(), 1),
+            "part_seconds": self.part_seconds,
             "results": [asdict(result) for result in self.results],
         }
         (self.folder / "results.json").write_text(json.dumps(document, indent=1) + "\n")
         details = [f"== {x.part} {x.name}\n{x.summary}" for x in self.failures()]
-        sections = [self.table(self.results), *details, self.totals()]
+        heading = ", ".join(f"{key} {value}" for key, value in self.facts.items())
+        sections = [heading, self.table(self.results), *details, self.totals()]
         (self.folder / "results.txt").write_text("\n\n".join(sections) + "\n")

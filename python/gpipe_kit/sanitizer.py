@@ -2,33 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import shutil
-import time
+import sys
 from pathlib import Path
 
+from gpipe_kit.build import toolkit
 from gpipe_kit.cases import Case
-from gpipe_kit.host import BuiltProgram, Host, excerpt
-from gpipe_kit.report import Failure, Report, Skip
+from gpipe_kit.host import BuiltProgram, excerpt
+from gpipe_kit.kit import Kit
+from gpipe_kit.report import Failure, Skip
 from gpipe_reference.tools import flags
 
-# No run starts later than this after the first, and none takes longer than that.
-BUDGET_SECONDS, RUN_SECONDS = 60, 150
+RUN_SECONDS = 240
 VARIANTS = ["bf16", "f32-4-stages"]
 # Enough for a step to be captured as a graph and replayed.
 STEPS = 3
-
-
-def plan_runs(cases: list[Case]) -> list[tuple[str, Case, str]]:
-    """The tool, case and variant of each run. Racecheck is slow, so it gets the least data."""
-    smallest = min(cases, key=lambda case: case.data.stat().st_size)
-    races = [("racecheck", smallest, variant) for variant in VARIANTS]
-    return races + [("memcheck", case, variant) for variant in VARIANTS for case in cases]
-
-
-def find_sanitizer() -> str | None:
-    nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
-    beside_nvcc = str(Path(nvcc).resolve().with_name("compute-sanitizer"))
-    return shutil.which("compute-sanitizer") or shutil.which(beside_nvcc)
+# Not NVIDIA's own kernels.
+ONLY_OURS = flags(kernel_name="kns=gpipe")
 
 
 def judge(status: int, output: str) -> str:
@@ -42,25 +33,58 @@ def judge(status: int, output: str) -> str:
     return summary
 
 
-class Sanitizer:
-    def __init__(self, host: Host, report: Report) -> None:
-        self.host, self.report = host, report
-        self.executable = find_sanitizer()
-        self.last_start: float | None = None
+def sanitize(kit: Kit, name: str, tool: str, command: list[object], *options: str) -> None:
+    with kit.report.check(f"{name} {tool}") as result:
+        if kit.host.emulated:
+            status, output = kit.host.attempt(*command)
+            if status != 0:
+                raise Failure(f"exit status {status}: {excerpt(output)}")
+            raise Skip("it runs, and compute-sanitizer needs a GPU")
+        places = ["compute-sanitizer", str(toolkit() / "bin" / "compute-sanitizer")]
+        executable = next(filter(shutil.which, places), None)
+        if executable is None:
+            raise Skip("compute-sanitizer is not installed")
+        # The runtime checks each call itself, and the libraries probe with calls that fail.
+        words = flags(tool=tool, error_exitcode=99, report_api_errors="no", print_limit=5)
+        attempt = kit.host.attempt(executable, *words, *options, *command, limit=RUN_SECONDS)
+        result.summary = judge(*attempt)
 
-    def run(self, tool: str, case: Case, variant: str, program: BuiltProgram) -> None:
-        with self.report.check("sanitize", f"{case.name} {variant} {tool}") as result:
-            if self.host.emulated:
-                raise Skip("compute-sanitizer needs a GPU")
-            if self.executable is None:
-                raise Skip("compute-sanitizer is not installed")
-            self.last_start = self.last_start or time.monotonic() + BUDGET_SECONDS
-            if time.monotonic() > self.last_start:
-                raise Skip(f"the sanitizer's {BUDGET_SECONDS} s are spent; select fewer cases")
-            # The runtime checks each call itself, and the libraries probe with calls that fail.
-            options = flags(tool=tool, error_exitcode=99, report_api_errors="no", print_limit=5)
-            if tool == "racecheck":
-                options += flags(kernel_name="kns=gpipe")  # Not NVIDIA's own kernels.
-            training = ["train", *flags(data=case.data, steps=STEPS, lr=0)]
-            command = [self.executable, *options, program.executable(), *training]
-            result.summary = judge(*self.host.attempt(*command, limit=RUN_SECONDS))
+
+def training(case: Case, program: BuiltProgram) -> list[object]:
+    return [program.path, "train", *flags(data=case.data, steps=STEPS, lr=0)]
+
+
+def check_memory(kit: Kit) -> None:
+    runs = kit.programs([(case, variant) for variant in VARIANTS for case in kit.cases])
+    with kit.pool() as pool:
+        for case, x, program in runs:
+            pool.submit(sanitize, kit, f"{case.name} {x}", "memcheck", training(case, program))
+
+
+def attention_of(case: Case, program: BuiltProgram) -> str:
+    """The profile's key for its first attention."""
+    profile = Path(f"{program.path}.profile")
+    program.call("train", data=case.data, steps=1, lr=0, profile=profile)
+    keys: list[str] = [x.get("key", "") for x in json.loads(profile.read_text())["routines"]]
+    return next(key for key in keys if key.startswith("attention "))
+
+
+def find_races(kit: Kit) -> None:
+    """Racecheck is slow, so it gets the least data. An error that PyTorch's call of cuDNN meets too
+    is not gpipe's."""
+    attending = [case for case in kit.cases if case.name in kit.contents["attending_cases"]]
+    smallest = min(attending or kit.cases, key=lambda case: case.data.stat().st_size)
+    runs = kit.programs([(smallest, variant) for variant in VARIANTS])
+    with kit.pool() as pool:
+        for case, variant, program in runs:
+            name = f"{case.name} {variant}"
+            pool.submit(sanitize, kit, name, "racecheck", training(case, program), *ONLY_OURS)
+        if not attending:
+            raise Skip("no case has attention, so PyTorch's control does not run")
+        control: list[object] = [sys.executable, "-P", Path(__file__).with_name("control.py")]
+        control += ["cpu" if kit.host.emulated else "cuda", attention_of(smallest, runs[0][2])]
+        name = "PyTorch's cuDNN attention,"
+        pool.submit(
+            sanitize, kit, f"{name} with the same filter,", "racecheck", control, *ONLY_OURS
+        )
+        pool.submit(sanitize, kit, f"{name} unfiltered,", "racecheck", control)

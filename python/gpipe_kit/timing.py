@@ -1,4 +1,4 @@
-"""Times training steps of gpipe's programs beside PyTorch's, one at a time."""
+"""Times training steps, one program at a time: beside PyTorch's, and in other modes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import select
 import statistics
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,18 +19,16 @@ import numpy as np
 
 from gpipe_kit import models
 from gpipe_kit.answers import MIXED_PRECISION_TOLERANCE, compare_losses
-from gpipe_kit.host import CORES, STALL_SECONDS, Host, child, excerpt
-from gpipe_kit.report import Failure, Report, Result, Skip
+from gpipe_kit.host import CORES, STALL_SECONDS, BuiltProgram, Host, child, excerpt
+from gpipe_kit.kit import Kit
+from gpipe_kit.report import Failure, Result, Skip
 from gpipe_reference import tensors
 from gpipe_reference.tools import flags
 
 # Later losses drift apart, since each rounding changes the next step.
 COMPARED_STEPS = 10
-# A peer that is still compiling then is given up, so that the checks keep their time.
+# A peer that is still compiling then is given up, so that the others keep their time.
 SHARE_OF_TIME_FOR_COMPILING = 0.55
-# Also timed, though every ratio is that of the program as it runs by default.
-OTHER_MODES = ["autotune", "no_graphs"]
-
 Log = list[dict[str, Any]]
 
 
@@ -40,6 +40,10 @@ def program_name(model: str, small: bool) -> str:
 class Steps:
     warm_up: int
     timed: int
+
+    @classmethod
+    def of(cls, host: Host) -> Steps:
+        return cls(1, 3) if host.emulated else cls(20, 100)
 
     @property
     def total(self) -> int:
@@ -88,74 +92,108 @@ class Peer:
         return [json.loads(line) for line in self.log.read_text().splitlines()]
 
 
-class Timing:
-    def __init__(self, host: Host, report: Report, names: list[str], peers: list[str]) -> None:
-        self.host, self.report, self.names, self.peer_names = host, report, names, peers
-        self.steps = Steps(1, 3) if host.emulated else Steps(20, 100)
-        self.peers: dict[tuple[str, str], Peer] = {}
+def record(kit: Kit, result: Result, log: Log, program: str | None = None) -> None:
+    """With the plan's prediction for `program`."""
+    milliseconds = [1e3 * line["seconds"] for line in log[Steps.of(kit.host).warm_up :]]
+    median, (low, high) = statistics.median(milliseconds), np.percentile(milliseconds, [10, 90])
+    losses = [line["loss"] for line in log[:COMPARED_STEPS]]
+    result.figures |= {"median_ms": median, "p10_ms": low, "p90_ms": high, "losses": losses}
+    unit = "emulated ms" if kit.host.emulated else "ms"
+    result.summary = f"{median:8.3f} {unit} a step ({low:.3f} to {high:.3f})"
+    if program:
+        predicted = result.figures["predicted_ms"] = kit.plan_of(program)["step_ms"]
+        result.summary += f"; predicted {predicted:.3f}"
+
+
+def compare(kit: Kit, name: str, ours: Result, other: Result) -> None:
+    with kit.report.check(name) as result:
+        if not ours.figures or not other.figures:
+            raise Skip("one of the two failed to train")
+        ratio = other.figures["median_ms"] / ours.figures["median_ms"]
+        result.figures = {"value": ratio, "unit": "times gpipe's default step"}
+        losses = [each.figures["losses"] for each in (ours, other)]
+        agreement = compare_losses(losses[0], losses[1], MIXED_PRECISION_TOLERANCE)
+        label = "emulated time" if kit.host.emulated else "time"
+        result.summary = f"{ratio:.3f} of the default's {label}; {agreement}"
+
+
+class Models:
+    """The programs of the timed models, and their weights and batches."""
+
+    def __init__(self, kit: Kit) -> None:
+        self.kit = kit
         self.learning_rates: dict[str, float] = {}
 
-    def programs(self) -> list[str]:
-        return [program_name(name, self.host.emulated) for name in self.names]
+    def name_of(self, model: str) -> str:
+        return program_name(model, self.kit.host.emulated)
 
-    def files(self, name: str) -> tuple[Path, Path]:
-        return self.host.work / f"{name}.safetensors", self.host.work / f"{name}.npz"
+    def files(self, model: str) -> tuple[Path, Path]:
+        return self.kit.host.work / f"{model}.safetensors", self.kit.host.work / f"{model}.npz"
 
-    def start_peers(self, stack: ExitStack) -> None:
-        for name in self.names:
-            for peer in self.peer_names:
-                self.peers[name, peer] = Peer(self.host, stack, name, peer, self.steps.total)
+    def write_inputs(self, model: str) -> None:
+        """Each peer makes the same from the same seed."""
+        workload, (weights, data) = models.build(model, self.kit.host.emulated), self.files(model)
+        state = workload.module.state_dict().items()
+        tensors.save({key: tensor.numpy() for key, tensor in state}, weights)
+        np.savez(data, input=workload.inputs.numpy(), labels=workload.labels.numpy())
+        self.learning_rates[model] = workload.learning_rate
 
-    def write_inputs(self) -> None:
-        """The weights and the batch that each peer makes from the same seed."""
-        for name in self.names:
-            with self.report.check("build", f"{name} weights") as result:
-                workload, (weights, data) = models.build(name, self.host.emulated), self.files(name)
-                state = workload.module.state_dict().items()
-                tensors.save({key: tensor.numpy() for key, tensor in state}, weights)
-                np.savez(data, input=workload.inputs.numpy(), labels=workload.labels.numpy())
-                self.learning_rates[name] = workload.learning_rate
-                count = sum(parameter.numel() for parameter in workload.module.parameters())
-                result.summary = f"{count:,} parameters, input {list(workload.inputs.shape)}"
+    def prepare(self, *suffixes: str) -> None:
+        with ThreadPoolExecutor(1) as pool:
+            written = pool.map(self.write_inputs, self.kit.models)
+            self.kit.build([self.name_of(x) + y for x in self.kit.models for y in ["", *suffixes]])
+            list(written)
 
-    def wait_for_peers(self) -> None:
-        end = SHARE_OF_TIME_FOR_COMPILING * (self.host.deadline - self.report.start)
-        for peer in self.peers.values():
-            peer.wait_until_ready(end - self.report.elapsed())
+    def program(self, model: str, suffix: str = "") -> BuiltProgram:
+        return self.kit.host.program(self.name_of(model) + suffix, self.files(model)[0])
 
-    def record(self, result: Result, log: Log) -> None:
-        milliseconds = [1e3 * line["seconds"] for line in log[self.steps.warm_up :]]
-        median, (low, high) = statistics.median(milliseconds), np.percentile(milliseconds, [10, 90])
-        losses = [line["loss"] for line in log[:COMPARED_STEPS]]
-        result.figures |= {"median_ms": median, "p10_ms": low, "p90_ms": high, "losses": losses}
-        unit = "emulated ms" if self.host.emulated else "ms"
-        result.summary = f"{median:8.3f} {unit} a step ({low:.3f} to {high:.3f})"
+    def train(self, model: str, program: BuiltProgram, **extra: object) -> Log:
+        options = {
+            "steps": Steps.of(self.kit.host).total,
+            "lr": self.learning_rates[model],
+            **extra,
+        }
+        return program.train_log(self.files(model)[1], no_shuffle=True, verbose=True, **options)
 
-    def time_program(self, name: str, extra: dict[str, object]) -> Result:
-        with self.report.check("time", " ".join([name, "gpipe", *flags(**extra)])) as result:
-            weights, data = self.files(name)
-            program = self.host.program(program_name(name, self.host.emulated), weights)
-            options = {"steps": self.steps.total, "lr": self.learning_rates[name], **extra}
-            self.record(result, program.train_log(data, no_shuffle=True, verbose=True, **options))
+    def time(self, model: str, suffix: str = "", **extra: object) -> Result:
+        with self.kit.report.check(" ".join([model + suffix, "gpipe", *flags(**extra)])) as result:
+            program = self.program(model, suffix)
+            record(self.kit, result, self.train(model, program, **extra), self.name_of(model))
             result.figures["output"] = program.output.splitlines()
         return result
 
-    def run(self) -> None:
-        for name in self.names:
-            ours = self.time_program(name, {}).figures
-            for flag in OTHER_MODES if ours else []:
-                self.time_program(name, {flag: True})
-            for peer in self.peer_names:
-                with self.report.check("time", f"{name} PyTorch {peer}") as result:
-                    self.record(result, self.peers[name, peer].train())
-                    if ours:
-                        speed_up = result.figures["median_ms"] / ours["median_ms"]
-                        result.figures["speed_up"] = speed_up
-                        label = "emulated ratio" if self.host.emulated else "gpipe's speed-up"
-                        result.summary += f"; {label} {speed_up:.2f}"
-                with self.report.check("agree", f"{name} gpipe and PyTorch {peer}") as agreement:
-                    if not ours or not result.figures:
-                        raise Skip("one of the two failed to train")
-                    agreement.summary = compare_losses(
-                        ours["losses"], result.figures["losses"], MIXED_PRECISION_TOLERANCE
-                    )
+
+def time_contraction(kit: Kit) -> None:
+    """The kit's CMakeLists.txt builds each program once more, with `-fmad=true`."""
+    timed = Models(kit)
+    timed.prepare("-fmad")
+    for name in kit.models:
+        compare(kit, f"{name} with -fmad=true", timed.time(name), timed.time(name, "-fmad"))
+
+
+def time_autotuning(kit: Kit) -> None:
+    timed = Models(kit)
+    timed.prepare()
+    for name in kit.models:
+        compare(kit, f"{name} with --autotune", timed.time(name), timed.time(name, autotune=True))
+
+
+def time_peers(kit: Kit) -> None:
+    host, timed = kit.host, Models(kit)
+    compiled_by = time.monotonic() + SHARE_OF_TIME_FOR_COMPILING * host.seconds_left()
+    with ExitStack() as stack:
+        peers = {
+            (name, peer): Peer(host, stack, name, peer, Steps.of(host).total)
+            for name in kit.models
+            for peer in kit.peers
+        }
+        timed.prepare()
+        for process in peers.values():
+            process.wait_until_ready(compiled_by - time.monotonic())
+        for name in kit.models:
+            ours = timed.time(name)
+            compare(kit, f"{name} with --no-graphs", ours, timed.time(name, no_graphs=True))
+            for peer in kit.peers:
+                with kit.report.check(f"{name} PyTorch {peer}") as result:
+                    record(kit, result, peers[name, peer].train())
+                compare(kit, f"{name} with PyTorch {peer}", ours, result)

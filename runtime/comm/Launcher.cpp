@@ -1,5 +1,7 @@
 #include "comm/Launcher.h"
 
+#include "comm/Forking.h"
+#include "comm/Switchboard.h"
 #include "formats/Error.h"
 #include "formats/Files.h"
 
@@ -35,6 +37,8 @@ static int countIn(std::initializer_list<const char *> names) {
 }
 
 int launchedProcesses() {
+  if (const Switchboard *board = switchboardOfForks())
+    return board->size;
   if (variable("GPIPE_MPI") == "off")
     return 1;
   // Open MPI, then MPICH and its kin, then srun. A batch script has no step, and so runs alone.
@@ -49,7 +53,7 @@ int launchedProcesses() {
   return count;
 }
 
-bool isUnderOpenMpi() { return !variable("OMPI_COMM_WORLD_SIZE").empty(); }
+bool isUnderOpenMpi() { return !switchboardOfForks() && !variable("OMPI_COMM_WORLD_SIZE").empty(); }
 
 /// The mpirun that serves this job alone, or 0. It names the job "prterun-HOST-PID@N".
 static pid_t findOwnLauncher() {
@@ -108,7 +112,7 @@ static fs::path findPlugin() {
   return fs::exists(GPIPE_BUILT_PLUGIN, ignored) ? GPIPE_BUILT_PLUGIN : "libgpipe_mpi.so";
 }
 
-std::shared_ptr<Mpi> loadMpi() {
+static Mpi *openPlugin() {
   fs::path path = findPlugin();
   // Global, since an MPI's own plug-ins may expect its symbols. It stays loaded until exit.
   void *plugin = ::dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
@@ -119,7 +123,12 @@ std::shared_ptr<Mpi> loadMpi() {
   Mpi *mpi = open ? open(Mpi::kVersion) : nullptr;
   if (!mpi)
     throw Error(quote(path.string()), " is not the MPI plug-in of this version of gpipe");
-  return {mpi, [](Mpi *used) { used->release(); }};
+  return mpi;
+}
+
+std::shared_ptr<Mpi> loadMpi() {
+  Switchboard *board = switchboardOfForks();
+  return {board ? board->connect() : openPlugin(), [](Mpi *used) { used->release(); }};
 }
 
 } // namespace gpipe::runtime

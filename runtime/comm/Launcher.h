@@ -11,8 +11,8 @@ namespace gpipe::runtime {
 
 using Seconds = std::chrono::duration<double>;
 
-/// How many processes mpirun or srun started. It is 1 without them, or with `GPIPE_MPI=off`. Throws
-/// under torchrun.
+/// How many processes mpirun, srun or `forkRanks` started. It is 1 without them, and for the first
+/// two with `GPIPE_MPI=off`. Throws under torchrun.
 int launchedProcesses();
 
 /// Whether it is Open MPI's mpirun, which ends the job when any process fails.
@@ -26,7 +26,7 @@ void interruptLauncherIfStuck();
 Seconds timeLimit(Seconds otherwise);
 
 /// Takes the plug-in that `GPIPE_MPI` names, or the one beside the program, or the one that was
-/// built with this runtime.
+/// built with this runtime. Forked ranks need none.
 std::shared_ptr<Mpi> loadMpi();
 
 } // namespace gpipe::runtime

@@ -32,6 +32,7 @@ public:
   void fail(std::exception_ptr cause) override;
   void throwIfFailed();
   bool hasLostOne() const { return isLost; }
+  bool isRunning() const { return phase == Phase::Running && !isLost; }
 
   /// Waits until no process will post any more, and throws if one of them failed.
   void finish();

@@ -6,7 +6,7 @@
 #include "comm/Threads.h"
 
 #include <algorithm>
-
+#include <iostream>
 #include <unistd.h>
 
 namespace gpipe::runtime {
@@ -32,6 +32,7 @@ Neighbours &Processes::neighbours() { return transport->neighbours(); }
 void Processes::fail(std::exception_ptr cause) { transport->fail(cause); }
 void Processes::throwIfFailed() { transport->throwIfFailed(); }
 bool Processes::hasLostOne() const { return transport->hasLostOne(); }
+bool Processes::isRunning() const { return transport->isRunning(); }
 void Processes::finish() { transport->finish(); }
 void Processes::sendLetter(int rank, std::string text) {
   transport->sendLetter(rank, std::move(text));
@@ -39,6 +40,11 @@ void Processes::sendLetter(int rank, std::string text) {
 std::optional<std::string> Processes::takeLetter() { return transport->takeLetter(); }
 
 bool isLeader() { return !Processes::current() || Processes::current()->world().rank() == 0; }
+
+void warn(std::string_view sentence) {
+  if (isLeader())
+    std::cerr << concat("warning: ", sentence, "\n");
+}
 
 /// Empty if all are the same.
 static std::string describeDifference(std::string_view what,

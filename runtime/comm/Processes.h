@@ -1,4 +1,4 @@
-// The processes that mpirun or srun started together. Each runs the same code, for one rank.
+// The processes that a launcher or `forkRanks` started. Each runs the same code, for one rank.
 
 #pragma once
 
@@ -31,6 +31,8 @@ public:
   void throwIfFailed();
   /// Whether one has died or cannot be reached. That has been reported, and the others soon exit.
   bool hasLostOne() const;
+  /// Whether this one knows of no failure, and is not finishing.
+  bool isRunning() const;
   /// Waits until all are done, and throws the first failure of any.
   void finish();
 
@@ -47,6 +49,8 @@ private:
 
 /// Whether this is the process that prints, and writes files.
 bool isLeader();
+/// Prints it, in the leader.
+void warn(std::string_view sentence);
 
 /// One that all processes throw at the same place, so that they can still work together.
 class SharedError : public Error {

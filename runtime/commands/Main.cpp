@@ -1,5 +1,6 @@
 // A compiled program's command line.
 
+#include "comm/Forking.h"
 #include "commands/Flags.h"
 #include "commands/Links.h"
 #include "core/Brake.h"
@@ -66,8 +67,7 @@ void addTrainingFlags(CLI::App &command, TrainingOptions &options) {
 
 CLI::App *addLinksCommand(CLI::App &app, const gpipe_program &program, LinkOptions &options) {
   CLI::App *command = app.add_subcommand("links", "Time each collective among the ranks, by size");
-  for (const gpipe_pipeline &pipeline : items(program.pipelines))
-    options.ranks = std::max(options.ranks, worldSize(pipeline));
+  options.ranks = std::max(options.ranks, mostRanks(program));
   command->add_option("--ranks", options.ranks, "How many, if no launcher starts them")
       ->check(CLI::Range(int64_t{2}, kMostThreads).description(""))
       ->capture_default_str();
@@ -136,6 +136,9 @@ int runProgram(const gpipe_program &program, const std::string &name, int argc, 
   addCommand(app, "info", "Print the plan, and the arrays that each command reads", options);
   LinkOptions links;
   CLI::App *linksCommand = addLinksCommand(app, program, links);
+  bool forks = false;
+  for (CLI::App *command : {inferCommand, trainCommand, evalCommand, linksCommand})
+    command->add_flag("--processes", forks, "Run each rank as a process, as a cluster does");
 
   auto command = [&] {
     options.ownWeights = fs::read_symlink("/proc/self/exe").string() + ".weights";
@@ -155,8 +158,11 @@ int runProgram(const gpipe_program &program, const std::string &name, int argc, 
       printInfo(program, options);
     }
   };
-  return runCommandLine(app, argc, argv,
-                        [&] { runInAllProcesses(program, sharedFlags(app), command); });
+  return runCommandLine(app, argc, argv, [&] {
+    if (forks)
+      forkRanks(linksCommand->parsed() ? links.ranks : mostRanks(program));
+    runInAllProcesses(program, sharedFlags(app), command);
+  });
 }
 
 } // namespace

@@ -1,5 +1,6 @@
 #include "commands/Migration.h"
 
+#include "comm/Processes.h"
 #include "commands/Weights.h"
 #include "core/Residents.h"
 #include "formats/Adapters.h"

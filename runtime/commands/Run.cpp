@@ -43,7 +43,7 @@ void withRun(const gpipe_program &program, std::string_view command, const Commo
   PlatformOptions choices = options.platform;
   choices.timesRoutines = !options.profile.empty();
   choices.timesWork = choices.timesRoutines || options.printsTimings || !options.trace.empty();
-  std::unique_ptr<Platform> platform = openPlatform(worldSize(pipeline), choices);
+  std::unique_ptr<Platform> platform = openPlatform(pipeline, choices);
   DataSet data(openShards(options.data), pipeline);
   checkData(data);
 

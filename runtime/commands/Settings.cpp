@@ -1,5 +1,6 @@
 #include "commands/Settings.h"
 
+#include "comm/Processes.h"
 #include "commands/Flags.h"
 #include "commands/Weights.h"
 

@@ -164,9 +164,4 @@ ArrayFile weightsFrom(const gpipe_program &program, const fs::path &path, const 
   return weights;
 }
 
-void warn(std::string_view sentence) {
-  if (isLeader())
-    std::cerr << concat("warning: ", sentence, "\n");
-}
-
 } // namespace gpipe::runtime

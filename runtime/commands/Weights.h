@@ -36,7 +36,4 @@ ArrayFile weightsFrom(const gpipe_program &program, const Checkpoint &checkpoint
 /// The same for a file or a checkpoint folder, where `own` is the file that the compiler wrote.
 ArrayFile weightsFrom(const gpipe_program &program, const fs::path &path, const fs::path &own);
 
-/// Prints a line on standard error, once for all processes.
-void warn(std::string_view sentence);
-
 } // namespace gpipe::runtime

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "comm/Communicator.h"
+#include "comm/NcclBuffers.h"
 #include "gpipe/program.h"
 
 #include <atomic>
@@ -56,6 +57,8 @@ struct PlatformOptions {
   bool timesWork = false;
   /// Whether each routine is timed, so that none may be recorded, or shared with another rank.
   bool timesRoutines = false;
+  /// The most channels that NCCL may open to a peer, for messages.
+  int channels = kMostChannels;
 };
 
 /// One rank's end of a transfer, for one micro-batch. Between two ranks, the k-th send in one
@@ -188,5 +191,7 @@ public:
 
 /// Each target's library defines this. Under a launcher, all processes call it.
 std::unique_ptr<Platform> openPlatform(int ranks, const PlatformOptions &options);
+/// With as many channels as the plan has left memory for.
+std::unique_ptr<Platform> openPlatform(const gpipe_pipeline &pipeline, PlatformOptions options);
 
 } // namespace gpipe::runtime

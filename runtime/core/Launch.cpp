@@ -24,9 +24,7 @@ void agreeOnProgram(const gpipe_program &program) {
 }
 
 void checkProcessCount(const gpipe_program &program, const gpipe_pipeline &pipeline) {
-  int most = 0, processes = Processes::current()->world().size();
-  for (const gpipe_pipeline &any : items(program.pipelines))
-    most = std::max(most, worldSize(any));
+  int most = mostRanks(program), processes = Processes::current()->world().size();
   if (processes != most && processes != worldSize(pipeline))
     throw Error("this program has ", most, most == 1 ? " rank" : " ranks", ", and ", processes,
                 " processes were started; start ", most,

@@ -35,6 +35,14 @@ inline int worldSize(const gpipe_pipeline &pipeline) {
   return pipeline.ranks.count * replicasOf(pipeline);
 }
 
+/// Those of the pipeline that has the most.
+inline int mostRanks(const gpipe_program &program) {
+  int most = 0;
+  for (const gpipe_pipeline &pipeline : items(program.pipelines))
+    most = std::max(most, worldSize(pipeline));
+  return most;
+}
+
 struct Seat {
   int stage, replica;
 };

@@ -23,7 +23,7 @@ int countGpus() {
 class CudaPlatform final : public Platform {
 public:
   CudaPlatform(int ranks, const PlatformOptions &options)
-      : network(ranks, countGpus()), options(options) {}
+      : network(ranks, countGpus(), options.channels), options(options) {}
 
   bool isHost() const override { return false; }
 

@@ -35,6 +35,15 @@ private:
   Owned<cudnnHandle_t> dnnHandle;
 };
 
+/// Of the thread's GPU, as in 90 for 9.0.
+inline int currentCapability() {
+  int gpu = 0, major = 0, minor = 0;
+  check(cudaGetDevice(&gpu));
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu));
+  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu));
+  return 10 * major + minor;
+}
+
 /// Plans a routine. What it returns only enqueues work on the stream, so that a graph can
 /// capture it. A lookup sets `badIndex`, in host memory, when it meets an index out of range.
 Routine prepareRoutine(Libraries &libraries, const gpipe_routine &routine, int *badIndex);

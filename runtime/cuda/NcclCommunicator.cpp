@@ -3,7 +3,6 @@
 #include "cuda/Annotations.h"
 
 #include <array>
-#include <utility>
 
 namespace gpipe::runtime::cuda {
 namespace {
@@ -13,11 +12,6 @@ constexpr std::array kTypes{ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat64,
 constexpr std::array kOperators{ncclSum, ncclMax, ncclMin};
 
 } // namespace
-
-static void check(ncclResult_t status, Where where = Where::current()) {
-  if (status != ncclSuccess && status != ncclInProgress)
-    failIn("NCCL", ncclGetErrorString(status), where);
-}
 
 class NcclCommunicator::Enqueued final : public Request {
 public:
@@ -42,9 +36,11 @@ private:
   Owned<cudaEvent_t> end = makeEvent();
 };
 
-NcclCommunicator::NcclCommunicator(std::shared_ptr<Communicator> hosts, Owner itsOwner)
+NcclCommunicator::NcclCommunicator(std::shared_ptr<Communicator> hosts, Owner itsOwner,
+                                   int channels)
     : Communicator(hosts->rank(), hosts->size()), bootstrap(std::move(hosts)),
       owner(std::move(itsOwner)) {
+  checkNcclVersion();
   ncclUniqueId id{};
   if (rank() == 0)
     check(ncclGetUniqueId(&id));
@@ -55,25 +51,22 @@ NcclCommunicator::NcclCommunicator(std::shared_ptr<Communicator> hosts, Owner it
 
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
+  config.maxCTAs = channels;
   try {
     check(ncclCommInitRankConfig(&handle, size(), id, rank(), &config));
     settle("start of NCCL");
   } catch (...) {
-    drop();
+    abortCommunicators({release()});
     throw;
   }
-}
-
-void NcclCommunicator::drop() {
-  if (handle)
-    ncclCommAbort(std::exchange(handle, nullptr));
 }
 
 // Through the hosts, since a non-blocking `ncclCommSplit` hands over its result differently from
 // one release to the next.
 std::unique_ptr<NcclCommunicator> NcclCommunicator::divide(int color, int key) {
   std::unique_ptr<Communicator> hosts = bootstrap->split(color, key);
-  return hosts ? std::make_unique<NcclCommunicator>(std::move(hosts), owner) : nullptr;
+  return hosts ? std::make_unique<NcclCommunicator>(std::move(hosts), owner, kMostChannels)
+               : nullptr;
 }
 
 void NcclCommunicator::abort() {
@@ -150,7 +143,7 @@ bool NcclCommunicator::poll() const {
 void NcclCommunicator::close() {
   check(ncclCommFinalize(handle));
   settle("shutdown of NCCL");
-  check(ncclCommDestroy(std::exchange(handle, nullptr)));
+  check(ncclCommDestroy(release()));
 }
 
 } // namespace gpipe::runtime::cuda

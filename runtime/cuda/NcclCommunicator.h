@@ -2,10 +2,11 @@
 
 #pragma once
 
+#include "cuda/Nccl.h"
 #include "cuda/Streams.h"
 #include "cuda/Watchdog.h"
 
-#include <nccl.h>
+#include <utility>
 
 namespace gpipe::runtime::cuda {
 
@@ -22,8 +23,8 @@ public:
   };
 
   /// Among the ranks of `bootstrap`, which carries NCCL's identifier. All call this at once.
-  NcclCommunicator(std::shared_ptr<Communicator> bootstrap, Owner owner);
-  ~NcclCommunicator() override { drop(); }
+  NcclCommunicator(std::shared_ptr<Communicator> bootstrap, Owner owner, int channels);
+  ~NcclCommunicator() override { abortCommunicators({release()}); }
 
   std::unique_ptr<Request> start(std::span<const Call> group) override;
   std::unique_ptr<Communicator> split(int color, int key) override { return divide(color, key); }
@@ -36,8 +37,8 @@ public:
   bool poll() const;
   /// For when all calls are complete.
   void close();
-  /// Gives up this rank's calls, unless `close` has run. It may wait for the whole GPU.
-  void drop();
+  /// For the caller to abort. Null once it is closed.
+  ncclComm_t release() { return std::exchange(handle, nullptr); }
 
 private:
   class Enqueued;

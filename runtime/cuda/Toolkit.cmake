@@ -31,4 +31,4 @@ set(GPIPE_NVCC_COMMAND
 
 # Optional: without these headers, attention uses the runtime's own kernels.
 find_path(GPIPE_CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ${GPIPE_CUDA_INCLUDE_DIRS}
-  DOC "The folder of cudnn_frontend.h, version 1.18")
+  DOC "The folder of cudnn_frontend.h, version 1.23")

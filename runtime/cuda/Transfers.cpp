@@ -1,9 +1,8 @@
 #include "cuda/Transfers.h"
 
+#include "comm/Forking.h"
 #include "comm/Processes.h"
 #include "comm/Texts.h"
-
-static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 22, 0), "aborts in a group need NCCL 2.22");
 
 namespace gpipe::runtime::cuda {
 
@@ -28,19 +27,31 @@ static void enablePeerAccess(int gpu, int peer) {
 /// A launcher may show each process all of the host's GPUs, or only its own.
 static int chooseGpu(Communicator &hosts, int gpus) {
   int gpu = Processes::current()->localRank() % gpus;
+  if (int processes = Processes::current()->world().size();
+      switchboardOfForks() && processes > gpus) {
+    static std::once_flag once;
+    std::call_once(once, [&] {
+      letNcclShareGpus(hosts.rank());
+      warn(concat(processes, " processes share ", gpus, gpus == 1 ? " GPU" : " GPUs",
+                  ", so this run's times say nothing of a cluster's"));
+    });
+    return gpu;
+  }
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, gpu));
   std::vector<std::string> all =
       gatherTexts(hosts, {properties.uuid.bytes, sizeof(properties.uuid)}, /*forAll=*/true);
   if (auto first = std::ranges::find(all, all[hosts.rank()]) - all.begin(); first < hosts.rank())
     throw Error("rank ", hosts.rank(), " would share a GPU with rank ", first,
-                ", which NCCL forbids; start a process for each GPU, or run without a launcher");
+                ", which NCCL forbids; start a process for each GPU, or try the job with "
+                "--processes and no launcher");
   return gpu;
 }
 
-Network::Network(int ranks, int gpus)
-    : ranks(ranks), gpus(gpus), sharesGpus(!Processes::current() && gpus < ranks),
-      hosts(connectRanks(ranks)), watchdog(ranks), rendezvous(sharesGpus ? ranks : 0) {
+Network::Network(int ranks, int gpus, int channels)
+    : ranks(ranks), gpus(gpus), channels(channels),
+      sharesGpus(!Processes::current() && gpus < ranks), hosts(connectRanks(ranks)),
+      watchdog(ranks), rendezvous(sharesGpus ? ranks : 0) {
   for (int gpu = 1; sharesGpus && gpu < gpus; ++gpu) {
     enablePeerAccess(gpu, gpu - 1);
     enablePeerAccess(gpu - 1, gpu);
@@ -54,7 +65,8 @@ Transfers::Transfers(int rank, Network &network, cudaStream_t compute)
     : rank(rank), network(network), compute(compute) {
   if (!network.sharesGpus && network.ranks > 1)
     world = std::make_unique<NcclCommunicator>(
-        network.hosts[rank], NcclCommunicator::Owner{rank, network.watchdog, stream});
+        network.hosts[rank], NcclCommunicator::Owner{rank, network.watchdog, stream},
+        network.channels);
 }
 
 // A stream can wait only for an event that is already recorded. So without NCCL, the end that is
@@ -119,14 +131,7 @@ void Transfers::disconnect() noexcept {
   } catch (...) { // NOLINT(bugprone-empty-catch): aborting is all that is left to do.
   }
   network.watchdog.abort();
-  if (!group && !world)
-    return;
-  // An abort waits for the whole GPU, and so for the other communicator's kernels.
-  ncclGroupStart();
-  for (NcclCommunicator *communicator : {group.get(), world.get()})
-    if (communicator)
-      communicator->drop();
-  ncclGroupEnd();
+  abortCommunicators({group ? group->release() : nullptr, world ? world->release() : nullptr});
 }
 
 } // namespace gpipe::runtime::cuda

@@ -23,15 +23,15 @@ struct Posting {
 
 /// What the ranks share.
 struct Network {
-  Network(int ranks, int gpus);
+  Network(int ranks, int gpus, int channels);
 
   /// Neighbouring ranks share a GPU if there are too few.
   int gpuOf(int rank) const { return ownGpu.value_or(sharesGpus ? rank * gpus / ranks : rank); }
 
-  int ranks, gpus;
+  int ranks, gpus, channels;
   /// Of a process with one rank.
   std::optional<int> ownGpu;
-  /// NCCL allows one rank on a GPU, so it is used only if each has its own.
+  /// Whether threads do. NCCL allows one rank of a process on a GPU, so they go without it.
   bool sharesGpus;
   /// For host memory, by rank.
   std::vector<std::shared_ptr<Communicator>> hosts;

@@ -15,5 +15,7 @@ void enqueueCall(cudaStream_t stream, std::string_view name, std::vector<Touch> 
 
 /// Counts that something happened, for `GPIPE_EMULATOR_REPORT`.
 void count(std::string_view event);
+/// Keeps the largest value of a figure, for the same.
+void noteMost(std::string_view figure, int64_t value);
 
 } // namespace gpipe::emulator

@@ -1,5 +1,8 @@
 #include "emulator/Memory.h"
 
+#include "emulator/Library.h"
+#include "emulator/Settings.h"
+
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -11,23 +14,36 @@ constexpr std::align_val_t kAlignment{256};
 
 std::mutex mutex;
 std::map<const void *, Allocation> allocations;
+std::map<int, size_t> bytesInUse;
 
-size_t bytesInUse(int device) {
+bool take(size_t bytes, int device) {
+  constexpr size_t kMostPinnedBytes = size_t{80} << 30U;
   std::scoped_lock lock(mutex);
-  size_t bytes = 0;
-  for (const auto &[start, allocation] : allocations)
-    bytes += allocation.device == device ? allocation.bytes : 0;
-  return bytes;
+  size_t &used = bytesInUse[device];
+  if (size_t most = device == kPinned ? kMostPinnedBytes : deviceBytes();
+      bytes > most - std::min(used, most))
+    return false;
+  used += bytes;
+  if (device != kPinned)
+    noteMost("peak-device-bytes", static_cast<int64_t>(used));
+  return true;
+}
+
+void giveBack(size_t bytes, int device) {
+  std::scoped_lock lock(mutex);
+  bytesInUse[device] -= bytes;
 }
 
 } // namespace
 
 void *allocate(size_t bytes, int device) {
-  if (bytes > kDeviceBytes - bytesInUse(device))
+  if (!take(bytes, device))
     return nullptr;
   auto *memory = static_cast<std::byte *>(::operator new(bytes, kAlignment, std::nothrow));
-  if (!memory)
+  if (!memory) {
+    giveBack(bytes, device);
     return nullptr;
+  }
   std::memset(memory, 0xff, bytes);
   std::scoped_lock lock(mutex);
   allocations[memory] = {memory, bytes, device};
@@ -36,8 +52,15 @@ void *allocate(size_t bytes, int device) {
 
 void release(void *memory) {
   std::scoped_lock lock(mutex);
-  allocations.erase(memory);
+  Allocation allocation = allocations.extract(memory).mapped();
+  bytesInUse[allocation.device] -= allocation.bytes;
   ::operator delete(memory, kAlignment);
+}
+
+std::shared_ptr<void> claim(size_t bytes, int device) {
+  if (!take(bytes, device))
+    return nullptr;
+  return {&bytesInUse, [bytes, device](void *) { giveBack(bytes, device); }};
 }
 
 std::optional<Allocation> findAllocation(const void *memory, size_t bytes) {

@@ -4,13 +4,13 @@
 
 #include "emulator/Machine.h"
 
+#include <memory>
 #include <optional>
 
 namespace gpipe::emulator {
 
 /// The "device" of pinned host memory.
 inline constexpr int kPinned = -1;
-inline constexpr size_t kDeviceBytes = size_t{80} << 30U;
 
 struct Allocation {
   const std::byte *start;
@@ -21,6 +21,10 @@ struct Allocation {
 /// Fresh memory is poisoned: each float in it is NaN. Returns null if there is too little.
 void *allocate(size_t bytes, int device);
 void release(void *memory);
+
+/// Takes room on a GPU, as a library does for itself, until the result is dropped. Null if there is
+/// too little.
+std::shared_ptr<void> claim(size_t bytes, int device);
 
 /// The allocation that holds all of the bytes.
 std::optional<Allocation> findAllocation(const void *memory, size_t bytes);

@@ -38,4 +38,10 @@ void count(std::string_view event) {
   ++report.counts[std::string(event)];
 }
 
+void noteMost(std::string_view figure, int64_t value) {
+  std::scoped_lock lock(report.mutex);
+  int64_t &most = report.counts[std::string(figure)];
+  most = std::max(most, value);
+}
+
 } // namespace gpipe::emulator

@@ -49,6 +49,10 @@ int64_t seed() { return numberOf("GPIPE_EMULATOR_SEED", 0); }
 int gpuCount() { return numberOf("GPIPE_EMULATOR_GPUS", 64); }
 int computeCapability() { return numberOf("GPIPE_EMULATOR_CAPABILITY", 90, 75); }
 int cudnnRelease() { return numberOf("GPIPE_EMULATOR_CUDNN", 0, 90000); }
+int ncclRelease() { return numberOf("GPIPE_EMULATOR_NCCL", 0, 20900); }
+size_t deviceBytes() {
+  return static_cast<size_t>(numberOf("GPIPE_EMULATOR_MEMORY", 80 << 10)) << 20U;
+}
 int64_t queueDepth() { return numberOf("GPIPE_EMULATOR_QUEUE", 1024, 1); }
 bool loadsLazily() { return textOf("CUDA_MODULE_LOADING") != "EAGER"; }
 

@@ -13,6 +13,10 @@ int gpuCount();
 int computeCapability();
 /// As in 91501 for 9.15.1, or 0 for that of the headers.
 int cudnnRelease();
+/// As in 22809 for 2.28.9, or 0 for that of the headers.
+int ncclRelease();
+/// What each GPU offers to a program.
+size_t deviceBytes();
 /// Whether each host thread's work runs one piece at a time, in the order of issue.
 bool isSerial();
 /// How many launches a stream holds before the next one blocks the host.

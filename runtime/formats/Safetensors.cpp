@@ -116,7 +116,8 @@ void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays,
   // The format allows no padding, so only this order keeps every element aligned.
   std::ranges::stable_sort(arrays, std::greater{},
                            [](const LazyArray &array) { return array.type.element.bytes; });
-  Json entries = {{kMetadata, {{kVersionKey, kVersion}}}};
+  // Hugging Face's loaders refuse metadata that names no framework.
+  Json entries = {{kMetadata, {{kVersionKey, kVersion}, {"format", "pt"}}}};
   if (!weightsKey.empty())
     entries[kMetadata][kWeightsKey] = weightsKey;
   uint64_t offset = 0;

@@ -8,7 +8,7 @@ Engine::Engine(const gpipe_program &program, const gpipe_pipeline &pipeline,
                const PlatformOptions &options, bool measuresGradients) {
   try {
     onOwnThread([&] {
-      platform = openPlatform(worldSize(pipeline), options);
+      platform = openPlatform(pipeline, options);
       session.reset(new Session{program, pipeline, *platform, options, observers, measuresGradients,
                                 /*survivesBadData=*/true});
       executor.emplace(*session);

@@ -189,11 +189,8 @@ def test_frozen_tensors_have_no_gradient_and_no_state(tmp_path):
 
 
 def test_two_runs_cannot_save_to_one_folder(program, saved):
-    words = [
-        program.path,
-        "train",
-        *flags(steps=10**9, checkpoint=saved, resume=True, **program.options),
-    ]
+    options = {"steps": 10**9, "checkpoint": saved, "checkpoint_every": 10**9, "resume": True}
+    words = [program.path, "train", *flags(**options, **program.options)]
     with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
@@ -334,3 +331,16 @@ def test_version_1_still_opens(tmp_path):
     np.testing.assert_allclose(losses, unbroken[4:], rtol=1e-5)
     (earlier,) = (saved / "earlier").iterdir()
     assert contents_of(earlier) == contents_of(VERSION_1 / "saved")
+
+
+def test_hugging_faces_loader_opens_the_weights(tmp_path):
+    import torch
+    from huggingface_hub import load_state_dict_from_file
+
+    g = Graph()
+    weight = g.normal(3, 2)
+    model, _ = g.output(g.op("MatMul", g.batched(g.normal(4, 3)), g.weight(weight))).save(tmp_path)
+    Program.compile(model, tmp_path / "program", stages=1)
+    file = (tmp_path / "program.weights").rename(tmp_path / "model.safetensors")
+    (loaded,) = load_state_dict_from_file(file).values()
+    assert torch.equal(loaded, torch.from_numpy(weight))

@@ -77,7 +77,7 @@ def test_the_loss_scale_is_divided_out_first(tied, target, tmp_path):
     np.testing.assert_allclose([line["grad_norm"] for line in log], norms, rtol=0.02)
     assert_close(checkpoint_weights(tmp_path / "saved"), weights, 0.002)
 
-    overflowed = program.train_log(tied.data_path, loss_scale=2**40, **options)
+    overflowed = program.train_log(tied.data_path, loss_scale=2**40, overwrite=True, **options)
     assert all(line["skipped"] and line["grad_norm"] is None for line in overflowed)
 
     for limit in ("0", "-1", "nan"):

@@ -15,7 +15,9 @@ from graphs import assert_close
 
 def train(model, data, folder, **options):
     program = Program.compile(model, folder / "program", batch=8, micro_batches=4, **options)
-    losses = program.train(data, steps=2, threads=1, checkpoint=folder / "checkpoint")
+    losses = program.train(
+        data, steps=2, threads=1, checkpoint=folder / "checkpoint", overwrite=True
+    )
     return losses, {k: v.tobytes() for k, v in checkpoint_weights(folder / "checkpoint").items()}
 
 

@@ -108,15 +108,14 @@ def test_a_fault_in_the_last_shard_is_named_before_any_step(classifier, change, 
 
 
 @pytest.mark.skipif(not find_mpirun(), reason="gpipe was built without MPI")
-def test_a_launched_process_reads_a_shard_only_when_it_needs_it(classifier, tmp_path):
+def test_launched_processes_check_a_late_shard_before_the_first_step(classifier, tmp_path):
     model, shards = classifier.data.with_name("model.onnx"), tmp_path / "shards"
     options = {"loss": "cross-entropy", "stages": 1, "replicas": 2, "batch": 4}
     launched = Launched(Program.compile(model, tmp_path / "program", **options).path, 2)
     save_folder(shards / "0", rows(classifier.arrays, 0, 20))
     save_folder(shards / "1", rows(classifier.arrays, 20, 23) | {"labels": np.full(3, 7)})
-    assert len(launched.train(shards, steps=5, no_shuffle=True, threads=1)) == 5
-    with pytest.raises(RuntimeError, match="holds the label 7"):
-        launched.train(shards, steps=6, no_shuffle=True, threads=1)
+    with pytest.raises(RuntimeError, match="shards/1' holds the label 7 in sample 0"):
+        launched.train(shards, steps=1, no_shuffle=True, threads=1)
 
 
 def test_each_shard_is_padded_from_its_own_length(tmp_path):
@@ -241,4 +240,4 @@ def test_data_that_is_cut_short_during_a_run(classifier, tmp_path):
         finally:
             process.kill()
     assert process.returncode == 1
-    assert "was cut short" in message
+    assert "data.npz' has changed while in use" in message

@@ -159,7 +159,7 @@ def test_a_dropped_barrier_is_caught(project, tmp_path):
         ("out-of-memory=4", "cannot spare"),
         ("failed-launch=5", "too many resources"),
         ("failed-kernel=20", "illegal memory access"),
-        ("nccl-error=5", "unhandled system error"),
+        ("nccl-error=5", "unhandled system error; an injected fault"),
         ("dead-peer=5", "remote process exited"),
         ("stalled-transfer=5", "stalled for 1 s"),
         ("stalled-rank=20", "stalled for 1 s"),

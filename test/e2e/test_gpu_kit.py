@@ -1,12 +1,14 @@
 """The GPU kit builds, runs and reports away from the checkout."""
 
 import json
+import re
 import sys
 
 import pytest
 import torch
 from torch import nn
 
+from gpipe_kit import suites
 from gpipe_kit.report import Report
 from gpipe_kit.sanitizer import judge
 from gpipe_reference import models, tensors
@@ -34,48 +36,73 @@ def write_perceptron(folder, width):
 def test_the_gpu_kit_rehearses(gpu_host, monkeypatch, tmp_path):
     kit, cases = tmp_path / "kit", tmp_path / "cases"
     cases.mkdir()
-    write_perceptron(cases / "small", 12)
     write_perceptron(cases / "large", 80)
+    # ctest has run the routines' suites, and the other two that are left out build nothing new.
+    parts = ["nccl", "bits", "bundle", "memory", "time", "check", "sanitize", "calibrate"]
     options = {"cases": cases, "models": "llama", "small": True, "weight_budget": 0.01}
     with monkeypatch.context() as checkout:
         checkout.setenv("PYTHONPATH", str(ROOT / "python"))
-        run(sys.executable, ROOT / "bench" / "gpu_kit.py", kit, **options)
+        run(sys.executable, ROOT / "bench" / "gpu_kit.py", kit, "--parts", *parts, **options)
     assert (kit / "cases" / "large" / "weights.safetensors").stat().st_size < 4 * 80 * 80
 
     for package in ["onnx", "safetensors", "torchvision", "transformers"]:
         (tmp_path / "site" / f"{package}.py").write_text("raise ModuleNotFoundError")
 
     def rehearse(*words, status):
-        finished = attempt(sys.executable, kit / "run.py", "--emulated", *words)
+        finished = attempt(sys.executable, kit / "run.py", "--emulated", "--cases=large", *words)
         assert finished.returncode == status, (kit / "results" / "results.txt").read_text()
-        results = json.loads((kit / "results" / "results.json").read_text())["results"]
-        return {result["name"]: result for result in results}
+        document = json.loads((kit / "results" / "results.json").read_text())
+        assert document["commit"] == json.loads((kit / "kit.json").read_text())["commit"]
+        return {result["name"]: result for result in document["results"]}
 
+    monkeypatch.setenv("GPIPE_EMULATOR_GPUS", "2")
     results = rehearse("--peers", "eager", status=0)
+    assert list(dict.fromkeys(result["part"] for result in results.values())) == parts
     for name in [
-        "bf16 GEMM",
-        "llama gpipe and PyTorch eager",
-        "small f32-4-stages gradients",
-        "small bf16 losses",
-        "large f32-1-stage inference",
+        "the communicator's conformance",
+        "large 2-by-2 gradients",
+        "large 2-shards in threads",
+        "a killed rank",
+        "links",
         "large same bits in both plans",
+        "llama with -fmad=true",
+        "large in bf16",
+        "large 2-stages",
+        "llama with PyTorch eager",
+        "large f32-1-stage inference",
+        "large bf16 losses",
+        "bf16 GEMM",
     ]:
         assert results[name]["status"] == "ok"
-    assert results["small bf16 memcheck"]["status"] == "skipped"
-    assert results["small f32-1-stage losses"]["figures"]["source"] == "PyTorch"
-    assert "emulated" in results["llama gpipe"]["summary"]
+    assert results["large bf16 memcheck"]["status"] == "skipped"
+    assert results["large f32-1-stage losses"]["figures"]["source"] == "the CPU target"
+    assert re.search("emulated .* predicted", results["llama gpipe"]["summary"])
     assert f"{gpu_host[0]}/lib/libcudnn.so.9" in (kit / "build" / "CMakeCache.txt").read_text()
 
     # With one weight wrong and one program that does not build, it still reports all the rest.
-    file = kit / "cases" / "small" / "weights.safetensors"
+    file = kit / "cases" / "large" / "weights.safetensors"
     weights = tensors.load(file)
-    weights["2.weight"] *= -1
+    weights["0.weight"] *= -1
     tensors.save(weights, file)
-    (kit / "programs" / "check-small-bf16" / "kernels.cu").write_text("#error")
-    results = rehearse("--parts", "check", "--cases", "small", status=1)
-    assert "was not built" in results["small bf16 losses"]["summary"]
-    passed = [name for name, result in results.items() if result["status"] != "FAILED"]
-    assert passed == ["small same bits in both plans"]
+    (kit / "programs" / "check-large-bf16" / "kernels.cu").write_text("#error")
+    results = rehearse("--parts", "check", status=1)
+    assert "was not built" in results["large bf16 losses"]["summary"]
+    assert [result["status"] for result in results.values()] == ["FAILED"] * 8
+
+
+@pytest.mark.parametrize(
+    ("status", "output", "verdict"),
+    [
+        (0, "[  PASSED  ] 3 tests.", "ok"),
+        (0, "[  PASSED  ] 0 tests.", "FAILED"),
+        (1, "[  PASSED  ] 2 tests.\n[  FAILED  ] Suite.Test", "FAILED"),
+        (-11, "[ RUN      ] Suite.Test", "FAILED"),
+    ],
+)
+def test_the_kit_reads_a_suite(status, output, verdict, tmp_path):
+    with Report(tmp_path, False, {}).check("suite") as result:
+        suites.judge(status, output)
+    assert result.status == verdict
 
 
 @pytest.mark.parametrize(
@@ -89,6 +116,6 @@ def test_the_gpu_kit_rehearses(gpu_host, monkeypatch, tmp_path):
     ],
 )
 def test_the_kit_reads_the_sanitizer(status, lines, verdict, tmp_path):
-    with Report(tmp_path, emulated=False).check("sanitize", "case") as result:
+    with Report(tmp_path, False, {}).check("case") as result:
         judge(status, "".join(f"========= {line}\n" for line in ["COMPUTE-SANITIZER", *lines]))
     assert result.status == verdict

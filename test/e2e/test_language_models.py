@@ -60,9 +60,11 @@ def grouped_attention(g):
         return g.weight(g.normal(SAMPLES, LENGTH, heads * DEPTH))
 
     lengths = ["", "", np.full(SAMPLES, LENGTH - 1, np.int32), np.int32(LENGTH)]
+    restarting = np.array([[2, 3, 0, 1, 2], [2, 0, 1, 2, 3]])
     for operands, attributes in [
         ([t(4), t(2), t(2), *lengths], {}),
         ([t(8), "", "", *lengths, *rotary_tables(8)], {"do_rotary": 1, "scale": 0.1}),
+        ([t(8), "", "", *lengths, *rotary_tables(8), g.input(restarting)], {"do_rotary": 1}),
         ([t(4), t(2), t(2), *lengths], {"local_window_size": 2, "softcap": 1.5}),
         ([t(4), t(2), t(2), *lengths], {"smooth_softmax": 1}),
     ]:

@@ -236,15 +236,29 @@ def test_models_share_a_process(on_cpu, tmp_path):
         first.infer(data)
 
 
-def test_arrays_of_any_layout_and_dlpack_give_the_same_bits(on_cpu):
+def test_arrays_of_any_layout_and_dlpack_give_the_same_bits(on_cpu, monkeypatch):
     class Tensor:
         def __init__(self, array):
             self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
+    class OnGpu:
+        def __init__(self, array):
+            self.array = array
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, **options):
+            assert options["dl_device"] == (1, 0)
+            return self.array.__dlpack__(**options)
+
+    # Before NumPy 2.1 it takes no keywords.
+    monkeypatch.setattr(np, "from_dlpack", lambda x, /, convert=np.from_dlpack: convert(x))
     g, library, data = on_cpu
     model = gpipe.load(library)
     tokens, gains = data["tokens"], data["gains"]
     for inputs in [
+        (OnGpu(tokens), OnGpu(gains)),
         (Tensor(tokens.astype(np.uint8)), Tensor(np.asfortranarray(gains))),
         (tokens.tolist(), gains.astype(">f8")),
     ]:
@@ -332,7 +346,7 @@ def test_the_manual_s_example_runs(tmp_path, monkeypatch):
     output = run("sh", "-ec", *blocks_of("c-api.md", "sh"))
     losses = re.findall(r"^loss (\S+)$", output, re.MULTILINE)
     assert len(losses) == 3 and float(losses[-1]) < float(losses[0])
-    assert (tmp_path / "tuned").is_dir()
+    shutil.rmtree(tmp_path / "tuned")
 
     # The system's C++ library, which may be older than the model needs, comes first.
     monkeypatch.setenv("LD_PRELOAD", run("c++", "-print-file-name=libstdc++.so.6").strip())

@@ -38,7 +38,9 @@ def check_training(program, g, arrays, reference):
         expected.append(loss.item())
 
     data, saved = save_data(program.path.parent, arrays), program.path.with_name("saved")
-    losses = program.train(data, epochs=1, lr=0.5, no_shuffle=True, checkpoint=saved)
+    losses = program.train(
+        data, epochs=1, lr=0.5, no_shuffle=True, checkpoint=saved, overwrite=True
+    )
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
     changes = {k: v - g.weights[k] for k, v in checkpoint_weights(saved).items()}
     assert_close(changes, {k: v.detach().numpy() - g.weights[k] for k, v in weights.items()})

@@ -52,6 +52,7 @@ def pytorch_changes(g, kind, exempt=(), schedule=None, **settings):
 
 def train(g, program, folder, steps=STEPS, **flags):
     folder = g.path.with_name(folder)
+    flags |= {} if "resume" in flags else {"overwrite": True}
     program.train(g.data_path, steps=steps, no_shuffle=True, threads=1, checkpoint=folder, **flags)
     return checkpoint_weights(folder)
 

@@ -46,6 +46,7 @@ class Tied:
     def train(self, program, name="saved", steps=STEPS, **flags):
         """The log, and what training added to each weight."""
         flags = {"lr": 0.01, "no_shuffle": True, "threads": 1, **flags}
+        flags |= {} if "resume" in flags else {"overwrite": True}
         log = program.train_log(self.data, steps=steps, checkpoint=self.folder / name, **flags)
         weights = checkpoint_weights(self.folder / name)
         return log, {name: weights[name] - start for name, start in self.graph.weights.items()}

@@ -10,6 +10,7 @@ import pytest
 
 from gpipe_reference.tools import Program, attempt
 from graphs import Graph, assert_close
+from helpers import UNSAVED
 
 LAYERS, SAMPLES, BATCH, MICRO_BATCHES, WIDTH = 6, 203, 8, 2, 32
 BATCHES = -(-SAMPLES // BATCH)
@@ -139,7 +140,7 @@ def test_timings_stand_beside_the_plan(chain, target):
     program = chain.program(target)
     result = attempt(program.path, "train", data=chain.data_path, steps=3, timings=True)
     plan = json.loads(program.path.with_name(f"{program.path.name}.json").read_text())
-    rows = [line.split() for line in result.stderr.splitlines()]
+    rows = [line.split() for line in result.stderr.removeprefix(UNSAVED).splitlines()]
     times = {(row[0], row[2]): [float(cell) for cell in row[3:]] for row in rows[1:] if row[5:6]}
     assert times["all", "step"][2] == pytest.approx(plan["step_us"] / 1000, abs=0.001)
     for rank, (stage, memory) in enumerate(zip(plan["stages"], rows[-3:], strict=True)):

@@ -3,7 +3,7 @@
 
 #include "cuda/attention/Attention.h"
 #include "cuda/Annotations.h"
-#include "cuda/attention/Frontend.h"
+#include "cuda/attention/Fused.h"
 
 #include <algorithm>
 #include <array>
@@ -268,7 +268,7 @@ protected:
                             .name = "attention",
                             .operands = {operands.data(), static_cast<int>(operands.size())}};
       Routine &pass = passes[function == GPIPE_ATTENTION_GRAD];
-      pass = prepareAttention(*libraries, routine);
+      pass = prepare(*libraries, routine);
       method = pass.method;
       EXPECT_TRUE(method.starts_with(path == Path::Fused ? "cuDNN" : "tiled")) << method;
       EXPECT_LE(pass.workspaceBytes, libraries->options.workspaceLimit);
@@ -373,6 +373,7 @@ protected:
   std::unique_ptr<Libraries> libraries;
   std::mt19937 random{1};
   bool replays = false;
+  decltype(&prepareAttention) prepare = prepareAttention;
   /// That of the last pass.
   std::string method;
 };
@@ -448,8 +449,26 @@ TEST_F(FusedAttention, TakesWhatItsLimitsAllow) {
            .layout = pick({Layout::ByPosition, Layout::ByHead, Layout::Packed}),
            .trains = pick({true, true, false})};
     replays = trial % 2 == 0;
-    verify(c, Path::Fused);
+    bool isOdd = c.queries % 2 != 0 || c.keys % 2 != 0;
+    verify(c, c.biased && c.trains && isOdd ? Path::Tiled : Path::Fused);
   }
+}
+
+// Programs avoid these shapes. They need not, once this has passed on real GPUs.
+TEST_F(FusedAttention, CudnnTrainsWithABiasAtOddLengths) {
+  prepare = prepareFusedAttention;
+  for (gpipe_int length : {77, 127, 197})
+    verify({.type = GPIPE_BF16,
+            .queries = length,
+            .depth = kOnGpu ? 64 : 8,
+            .biased = true,
+            .mask = -FLT_MAX},
+           Path::Fused);
+}
+
+// cudnn-frontend puts the engine's workspace right after a float for each query.
+TEST_F(FusedAttention, TakesAWorkspaceOfAnOddSize) {
+  verify({.type = GPIPE_BF16, .samples = 1, .heads = 3, .queries = 197, .depth = 64}, Path::Fused);
 }
 
 TEST_F(FusedAttention, GivesWhollyMaskedRowsTheirExactOutput) {
@@ -509,6 +528,8 @@ TEST_F(FusedAttention, FallsBackAndSaysWhy) {
   EXPECT_METHOD("longer sequences");
   verify({.type = GPIPE_F16, .layout = Layout::Odd}, Path::Tiled);
   EXPECT_METHOD("16 bytes");
+  verify({.type = GPIPE_BF16, .keys = 23, .biased = true}, Path::Tiled);
+  EXPECT_METHOD("odd lengths");
 }
 
 #ifdef GPIPE_ON_GPU

@@ -1,6 +1,7 @@
-// What every communicator must do. Linked with the CPU target it tests threads, and under mpirun
-// MPI. Linked with the CUDA target it tests NCCL, either way.
+// What every communicator must do. Linked with the CPU target it tests threads, under mpirun
+// MPI, and with `--processes=N` forked processes. Linked with the CUDA target it tests NCCL.
 
+#include "comm/Forking.h"
 #include "comm/Processes.h"
 #include "core/Device.h"
 #include "core/Team.h"
@@ -370,3 +371,11 @@ TEST(CommunicatorEnds, EndsThatDifferInSizeAreAnError) {
 
 } // namespace
 } // namespace gpipe::runtime
+
+int main(int argc, char **argv) {
+  constexpr std::string_view kFlag = "--processes=";
+  testing::InitGoogleTest(&argc, argv);
+  if (argc == 2 && std::string_view(argv[1]).starts_with(kFlag))
+    gpipe::runtime::forkRanks(std::stoi(argv[1] + kFlag.size()));
+  return RUN_ALL_TESTS();
+}

@@ -78,6 +78,16 @@ TEST(GpuModel, APrecisionWithoutTensorCoresRunsAtTheRateOfFloat32) {
   EXPECT_FALSE(hasTensorCores(gpu("P100").gpu, Arithmetic::F16));
 }
 
+TEST(GpuModel, KnowsWhichAttentionGoesWithoutCudnn) {
+  auto timeOf = [](int64_t length, bool trains) {
+    return predictUs(AttentionWork{64, 12, 12, length, length, 64, 64, false, false,
+                                   /*biased=*/true, Arithmetic::Bf16, trains},
+                     gpu("H100"));
+  };
+  EXPECT_GT(timeOf(511, true), 3 * timeOf(512, true));
+  EXPECT_LE(timeOf(511, false), timeOf(512, false));
+}
+
 TEST(GpuModel, ChargesForWhatARooflineMisses) {
   Device a100 = gpu("A100");
   auto product = [&](int64_t m, int64_t n, int64_t k) {

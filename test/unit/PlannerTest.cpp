@@ -35,6 +35,20 @@ KernelGraph residualNetwork(int layers) {
   return graph;
 }
 
+TEST(Ranks, LeaveRoomForNcclsBuffers) {
+  auto reservedMib = [](const std::string &gpu, int count, int stages, int replicas) {
+    std::vector<Device> kinds;
+    Cluster cluster = parseDevices(concat(count, "x", gpu));
+    int64_t cap = seatRanks(cluster, stages, {replicas}, 0, kinds).memory.back();
+    return (cluster.device(0).memoryBytes - cap) >> 20U;
+  };
+  EXPECT_EQ(reservedMib("H100", 1, 1, 1), 0);
+  EXPECT_EQ(reservedMib("H100", 2, 2, 1), 32 * 12);
+  EXPECT_EQ(reservedMib("H100", 8, 8, 1), 3 * 32 * 12);
+  EXPECT_EQ(reservedMib("H100", 4, 2, 2), 4 * 32 * 12);
+  EXPECT_EQ(reservedMib("4090", 2, 2, 1), 4 * 12);
+}
+
 Ranks oneRankWith(int64_t memory) {
   std::vector<Device> kinds;
   return seatRanks(parseDevices("1xH100"), 1, {}, memory, kinds);

@@ -40,6 +40,8 @@ struct AttentionWork {
   int64_t samples = 1, heads = 1, keyHeads = 1, queries = 1, keys = 1, depth = 1, valueDepth = 1;
   bool gradient = false, causal = false, biased = false;
   Arithmetic arithmetic = Arithmetic::F32;
+  /// Whether a forward pass has a backward pass.
+  bool trains = false;
 };
 
 /// A generated kernel, whose body holds at each of `points`.

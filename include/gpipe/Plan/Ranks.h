@@ -39,7 +39,7 @@ struct Ranks {
 };
 
 /// Adds each new kind of device to `kinds`. With `memoryBytes` of 0, a rank's cap is its share of
-/// its device.
+/// its device, less NCCL's buffers.
 Ranks seatRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryBytes,
                 std::vector<Device> &kinds);
 

@@ -1,9 +1,12 @@
 #include "cuda/attention/Attention.h"
 
+#include "comm/Processes.h"
 #include "cuda/attention/Fused.h"
+#include "cuda/attention/Limits.h"
 #include "cuda/attention/Tiled.h"
 
 #include <algorithm>
+#include <mutex>
 
 namespace gpipe::runtime::cuda {
 namespace {
@@ -32,9 +35,22 @@ Routine prepareTiledAttention(cudaStream_t stream, const gpipe_routine &routine,
 } // namespace
 
 Routine prepareAttention(Libraries &libraries, const gpipe_routine &routine) {
+  const gpipe_attention &a = routine.attention;
+  const char *foreseen = attentionType(routine) == GPIPE_F32
+                             ? "cuDNN has no attention in float32"
+                             : whyNotFused({a.queries, a.keys, a.depth, a.value_depth,
+                                            a.causal != 0, a.biased != 0, a.trains != 0});
+  if (foreseen)
+    return prepareTiledAttention(libraries.stream, routine, foreseen);
   try {
     return prepareFusedAttention(libraries, routine);
   } catch (const Unsupported &reason) {
+    static std::once_flag once;
+    if (currentCapability() >= 80) // The plan expects nothing else of older GPUs.
+      std::call_once(once, [&] {
+        warn(concat("attention takes gpipe's tiled kernels, and so longer than the plan predicts (",
+                    reason.what(), ")"));
+      });
     return prepareTiledAttention(libraries.stream, routine, reason.what());
   }
 }

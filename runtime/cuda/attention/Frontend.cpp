@@ -5,7 +5,7 @@
 namespace gpipe::runtime::cuda {
 
 GraphPlan planGraph(cudnnHandle_t, const GraphRequest &) {
-  throw Unsupported("the runtime was built without cudnn-frontend");
+  throw Unsupported("the runtime was built without cudnn-frontend or NVRTC's header");
 }
 
 } // namespace gpipe::runtime::cuda
@@ -14,6 +14,22 @@ GraphPlan planGraph(cudnnHandle_t, const GraphRequest &) {
 
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
 #include <cudnn_frontend.h>
+
+// Only its experimental engines call these, and no program asks for those. So none must link them.
+#pragma weak cudaGetDriverEntryPointByVersion
+#pragma weak cudaKernelSetAttributeForDevice
+#pragma weak cudaLibraryGetKernel
+#pragma weak cudaLibraryLoadData
+#pragma weak cudaLibraryUnload
+#pragma weak nvrtcCompileProgram
+#pragma weak nvrtcCreateProgram
+#pragma weak nvrtcDestroyProgram
+#pragma weak nvrtcGetCUBIN
+#pragma weak nvrtcGetCUBINSize
+#pragma weak nvrtcGetPTX
+#pragma weak nvrtcGetPTXSize
+#pragma weak nvrtcGetProgramLog
+#pragma weak nvrtcGetProgramLogSize
 
 namespace gpipe::runtime::cuda {
 namespace {

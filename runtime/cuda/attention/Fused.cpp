@@ -2,6 +2,7 @@
 
 #include "core/Operands.h"
 #include "cuda/attention/Bias.h"
+#include "cuda/attention/Limits.h"
 #include "cuda/attention/Tiled.h"
 
 #include <algorithm>
@@ -11,19 +12,9 @@
 namespace gpipe::runtime::cuda {
 namespace {
 
-/// cuDNN loads 16 bytes at once.
-constexpr gpipe_int kVector = 8;
 constexpr gpipe_int kLongestGridAxis = 65535;
 
 enum Axis : uint8_t { Samples, Heads, Positions };
-
-int currentCapability() {
-  int gpu = 0, major = 0, minor = 0;
-  check(cudaGetDevice(&gpu));
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu));
-  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu));
-  return 10 * major + minor;
-}
 
 /// Refuses what some releases get wrong without saying so.
 void checkRelease(const gpipe_attention &a, int capability) {
@@ -40,21 +31,14 @@ void checkRelease(const gpipe_attention &a, int capability) {
 }
 
 /// Refuses what cuDNN is known to lack or to get wrong. It refuses the rest itself.
-void checkLimits(const gpipe_attention &a, gpipe_type type) {
-  if (type == GPIPE_F32)
-    throw Unsupported("cuDNN has no attention in float32");
-  if (a.depth % kVector != 0 || a.value_depth % kVector != 0 ||
-      std::max(a.depth, a.value_depth) > 256)
-    throw Unsupported("cuDNN needs a depth that is a multiple of 8, up to 256");
-  if (a.keys == 1 || (a.queries == 1 && (a.causal || a.trains)))
-    throw Unsupported("cuDNN needs longer sequences");
+void checkLimits(const gpipe_attention &a) {
   if (!(a.scale > 0))
     throw Unsupported("cuDNN needs a positive scale");
   auto isAligned = [&](const gpipe_heads &layout, gpipe_int positions, gpipe_int heads) {
     auto fits = [](gpipe_int stride, gpipe_int size) {
-      return size == 1 || (stride > 0 && stride % kVector == 0);
+      return size == 1 || (stride > 0 && stride % kAttentionVector == 0);
     };
-    return layout.offset % kVector == 0 && fits(layout.sample_stride, a.samples) &&
+    return layout.offset % kAttentionVector == 0 && fits(layout.sample_stride, a.samples) &&
            fits(layout.position_stride, positions) && fits(layout.head_stride, heads);
   };
   if (!isAligned(a.q, a.queries, a.heads) || !isAligned(a.k, a.keys, a.key_heads) ||
@@ -96,7 +80,7 @@ void mendUnusedStrides(GraphTensor &tensor) {
     if (sizes[axis] > 1)
       span = std::max(span, sizes[axis] * strides[axis]);
   for (Axis axis : {Positions, Heads})
-    if (sizes[axis] == 1 && (strides[axis] <= 0 || strides[axis] % kVector != 0))
+    if (sizes[axis] == 1 && (strides[axis] <= 0 || strides[axis] % kAttentionVector != 0))
       strides[axis] = sizes.back();
   if (sizes[Samples] == 1)
     strides[Samples] = span;
@@ -285,7 +269,7 @@ FusedPass planPass(Libraries &libraries, const gpipe_routine &routine, bool back
 } // namespace
 
 Routine prepareFusedAttention(Libraries &libraries, const gpipe_routine &routine) {
-  checkLimits(routine.attention, attentionType(routine));
+  checkLimits(routine.attention);
   checkRelease(routine.attention, currentCapability());
   bool isBackward = routine.function == GPIPE_ATTENTION_GRAD;
   // The backward pass has the tighter limits, so it comes first. A routine holds on to the plan of

@@ -7,8 +7,8 @@
 
 namespace gpipe::runtime::cuda {
 
-/// Throws `Unsupported`, and then does so for both passes: the statistics of one way to compute
-/// attention mean nothing to the other.
+/// For 16 bits, and a shape that `whyNotFused` allows. Throws `Unsupported`, and then does so for
+/// both passes: the statistics of one way to compute attention mean nothing to the other.
 Routine prepareFusedAttention(Libraries &libraries, const gpipe_routine &routine);
 
 } // namespace gpipe::runtime::cuda

@@ -4,12 +4,13 @@ target_sources(gpipe_runtime_cuda PRIVATE
   cuda/attention/Fused.cpp)
 gpipe_cuda_kernels(cuda/attention/Bias.cu cuda/attention/Tiled.cu)
 
-if(GPIPE_CUDNN_FRONTEND_INCLUDE_DIR)
+find_path(GPIPE_NVRTC_INCLUDE_DIR nvrtc.h PATHS ${GPIPE_CUDA_INCLUDE_DIRS} NO_DEFAULT_PATH)
+if(GPIPE_CUDNN_FRONTEND_INCLUDE_DIR AND GPIPE_NVRTC_INCLUDE_DIR)
   target_compile_definitions(gpipe_runtime_cuda INTERFACE GPIPE_HAS_CUDNN_FRONTEND)
   # Optimising the frontend would take long and gain nothing: it only makes plans.
   set_source_files_properties(cuda/attention/Frontend.cpp PROPERTIES
     COMPILE_DEFINITIONS GPIPE_HAS_CUDNN_FRONTEND
     COMPILE_OPTIONS "-O0;-isystem;${GPIPE_CUDNN_FRONTEND_INCLUDE_DIR}")
 else()
-  message(NOTICE "cudnn_frontend.h was not found, so attention on a GPU will use slower kernels.")
+  message(NOTICE "Without cudnn_frontend.h and nvrtc.h, attention on a GPU will use slower kernels.")
 endif()

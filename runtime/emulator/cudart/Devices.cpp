@@ -94,7 +94,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device) {
   prop->uuid = std::bit_cast<cudaUUID_t>(uuid);
   prop->major = computeCapability() / 10;
   prop->minor = computeCapability() % 10;
-  prop->totalGlobalMem = kDeviceBytes;
+  prop->totalGlobalMem = deviceBytes();
   prop->l2CacheSize = 50 << 20;
   prop->multiProcessorCount = 132;
   prop->warpSize = warpSize;

@@ -2,10 +2,13 @@
 
 #include "emulator/Capture.h"
 #include "emulator/Declarations.h"
+#include "emulator/Memory.h"
 #include "emulator/Settings.h"
 #include "emulator/nccl/World.h"
 
 #include <algorithm>
+#include <bit>
+#include <thread>
 #include <utility>
 
 using namespace gpipe::emulator;
@@ -85,13 +88,13 @@ private:
       self.silent = true;
     if (strikes("nccl-error")) {
       self.silent = true;
-      self.error = ncclSystemError;
+      self.fail(ncclSystemError, "an injected fault");
     }
     if (strikes("dead-peer")) {
       self.silent = true;
       for (auto &[other, member] : world->members)
         if (other != rank)
-          member.error = ncclRemoteError;
+          member.fail(ncclRemoteError, "a peer has closed its connection");
     }
   }
 
@@ -108,12 +111,37 @@ struct Group {
 
 thread_local Group openGroup;
 
+int version() { return ncclRelease() > 0 ? ncclRelease() : NCCL_VERSION_CODE; }
+
+std::string identifyGpu(int rank) {
+  const char *host = std::getenv("NCCL_HOSTID"),
+             *shares = std::getenv("NCCL_MULTI_RANK_GPU_ENABLE");
+  if (version() >= NCCL_VERSION(2, 30, 0) && shares && std::string_view(shares) == "1")
+    return concat("the share of rank ", rank);
+  if (host)
+    return concat(host, " ", currentDevice());
+  cudaDeviceProp properties{};
+  cudaGetDeviceProperties(&properties, currentDevice());
+  return {properties.uuid.bytes, sizeof(properties.uuid)};
+}
+
+/// What the first call of its kind takes of the GPU, as among H100s on NVSwitch.
+size_t bytesToConnect(const Call &call, int mostChannels) {
+  constexpr size_t kMib = size_t{1} << 20U;
+  if (!call.isMessage())
+    return std::min(mostChannels, 24) * (12 * kMib);
+  if (call.peer == call.rank)
+    return 0;
+  return std::bit_ceil<size_t>(std::min(mostChannels, 32)) * (call.sends() ? 2 : 10) * kMib;
+}
+
 } // namespace
 
 // NOLINTNEXTLINE(readability-identifier-naming): NCCL's header names this type.
 struct ncclComm {
   std::shared_ptr<World> world;
-  int rank;
+  int rank, mostChannels;
+  std::vector<std::shared_ptr<void>> buffers;
   /// A group that is reported as in progress, and is not on its stream until a later poll.
   Group pending;
   bool finalized = false;
@@ -125,6 +153,28 @@ struct ncclComm {
                                {call.output, call.outputOf(rank, world->ranks).size(), true}};
     std::erase_if(touches, [](const Touch &touch) { return touch.bytes == 0; });
     return touches;
+  }
+
+  void connect(const Call &call) {
+    if (!world->connect(call))
+      return;
+    size_t bytes = bytesToConnect(call, mostChannels);
+    if (!buffers.emplace_back(claim(bytes, self().device)))
+      self().fail(ncclUnhandledCudaError, concat("out of memory for ", bytes, " bytes of buffers"));
+  }
+
+  void refuseSharedGpu() const {
+    for (const auto &[other, member] : world->members)
+      if (other != rank && member.gpu == self().gpu)
+        self().fail(ncclInvalidUsage, concat("ranks ", rank, " and ", other, " are on one GPU"));
+  }
+
+  /// Its own transfers give up. Its peers' never end.
+  void leave() {
+    world->leave(rank);
+    if (pending.stream)
+      pending.stream->awaitsNccl = false;
+    noteChange();
   }
 
   /// A peer whose host has yet to ask for a channel that the pending group needs.
@@ -200,6 +250,8 @@ const char *ncclGetErrorString(ncclResult_t result) {
   switch (result) {
   case ncclSuccess:
     return "no error";
+  case ncclUnhandledCudaError:
+    return "unhandled cuda error";
   case ncclSystemError:
     return "unhandled system error";
   case ncclRemoteError:
@@ -211,6 +263,13 @@ const char *ncclGetErrorString(ncclResult_t result) {
   default:
     return "an emulated error";
   }
+}
+
+const char *ncclGetLastError(ncclComm_t) { return lastError(); }
+
+ncclResult_t ncclGetVersion(int *version) {
+  *version = ::version();
+  return ncclSuccess;
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
@@ -233,21 +292,21 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
   std::shared_ptr<World> world = World::find(commId.internal, nranks);
   if (!world || rank < 0 || rank >= nranks || world->members.contains(rank))
     return ncclInvalidArgument;
-  for (const auto &[other, member] : world->members)
-    if (member.device == currentDevice())
-      return ncclInvalidUsage;
-  world->join(rank);
-  *comm = new ncclComm{world, rank};
+  world->join(rank, identifyGpu(rank));
+  *comm = new ncclComm{world, rank, config->maxCTAs > 0 ? config->maxCTAs : 64};
   noteChange();
   return ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
   Lock lock = lockMachine();
+  if (comm->self().error == ncclSuccess) {
+    World::readLetters();
+    comm->refuseSharedGpu();
+  }
   *asyncError = comm->self().error;
   if (*asyncError != ncclSuccess)
     return ncclSuccess;
-  World::readLetters();
   if (std::optional<int> peer = comm->absentPeer()) {
     // No other thread will run the earlier work that another process may be waiting for.
     if (Processes::current())
@@ -267,23 +326,33 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return ncclSuccess;
 }
 
-/// Its own transfers give up. Its peers hear nothing, and theirs never end.
+/// It waits until the peers in other processes have left too, or have heard of a failure.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   if (!comm)
     return ncclSuccess;
   Lock lock = lockMachine();
-  comm->world->leave(comm->rank);
-  if (comm->pending.stream)
-    comm->pending.stream->awaitsNccl = false;
+  comm->leave();
+  while (comm->world->awaitsOtherProcesses() && Processes::current()->isRunning()) {
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    lock.lock();
+    World::readLetters();
+  }
+  comm->world->forget();
   delete comm;
-  noteChange();
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  if (comm && !comm->finalized)
+  if (!comm)
+    return ncclSuccess;
+  if (!comm->finalized)
     ncclCommFinalize(comm);
-  return ncclCommAbort(comm);
+  Lock lock = lockMachine();
+  comm->leave();
+  comm->world->forget();
+  delete comm;
+  return ncclSuccess;
 }
 
 ncclResult_t ncclGroupStart() {
@@ -302,8 +371,10 @@ ncclResult_t ncclGroupEnd() {
   Lock lock = lockMachine();
   checkStream(group.stream.get()).awaitsNccl = true;
   for (const Call &call : group.calls)
-    comm->world->connect(call);
+    comm->connect(call);
   comm->pending = std::move(group);
+  if (comm->self().error != ncclSuccess)
+    return ncclInProgress;
   comm->maybeEnqueue(lock);
   return comm->pending.stream ? ncclInProgress : ncclSuccess;
 }

@@ -3,6 +3,7 @@
 #include "emulator/Library.h"
 
 #include <algorithm>
+#include <array>
 
 namespace gpipe::emulator::nccl {
 namespace {
@@ -12,6 +13,7 @@ using runtime::Processes;
 
 /// By identifier: those that are forming, and under MPI those that may get letters.
 std::map<std::string, std::shared_ptr<World>, std::less<>> worlds;
+std::array<char, 1024> causeOfLastError{};
 
 void checkMatch(const End &one, const End &other) {
   const Call &a = one.call, &b = other.call;
@@ -52,8 +54,16 @@ std::shared_ptr<World> World::find(const std::string &id, int ranks) {
   return world->ranks == ranks ? world : nullptr;
 }
 
-void World::join(int rank) {
-  members[rank] = {currentDevice(), currentHost()};
+void Member::fail(ncclResult_t status, const std::string &cause) {
+  error = status;
+  causeOfLastError.fill('\0');
+  cause.copy(causeOfLastError.data(), causeOfLastError.size() - 1);
+}
+
+const char *lastError() { return causeOfLastError.data(); }
+
+void World::join(int rank, std::string gpu) {
+  members[rank] = {currentDevice(), std::move(gpu), currentHost()};
   Processes *processes = Processes::current();
   if (!processes) {
     if (isComplete()) // An identifier serves once.
@@ -63,24 +73,40 @@ void World::join(int rank) {
   Packet letter = letterOf(News::Joined);
   letter.put(rank);
   letter.put(processes->world().rank());
+  letter.putText(members[rank].gpu);
   for (int process = 0; process < processes->world().size(); ++process)
     if (process != processes->world().rank())
       processes->sendLetter(process, letter.bytes);
 }
 
 void World::leave(int rank) {
-  members.at(rank).silent = members.at(rank).aborted = true;
+  Member &self = members.at(rank);
+  self.silent = self.aborted = self.hasLeft = true;
+  Packet letter = letterOf(News::Left);
+  letter.put(rank);
+  for (const auto &[other, member] : members)
+    if (!member.host)
+      Processes::current()->sendLetter(member.process, letter.bytes);
+}
+
+bool World::awaitsOtherProcesses() const {
+  return std::ranges::any_of(
+      members, [](const auto &entry) { return !entry.second.host && !entry.second.hasLeft; });
+}
+
+void World::forget() {
   if (Processes::current())
     worlds.erase(id);
 }
 
-void World::connect(const Call &call) {
+bool World::connect(const Call &call) {
   if (!connections.insert(connectionOf(call)).second)
-    return;
+    return false;
   Packet letter = letterOf(News::Connected);
   letter.put(call);
   tellPeers(call, letter);
   noteChange();
+  return true;
 }
 
 std::optional<int> World::absentPeer(const Call &call) const {
@@ -244,6 +270,11 @@ void World::read(News news, PacketReader letter) {
   if (news == News::Joined) {
     auto rank = letter.take<int>();
     members[rank] = {.device = -1, .process = letter.take<int>()};
+    members[rank].gpu = letter.takeText();
+    return;
+  }
+  if (news == News::Left) {
+    members.at(letter.take<int>()).hasLeft = true;
     return;
   }
   auto call = letter.take<Call>();

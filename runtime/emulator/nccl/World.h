@@ -48,14 +48,24 @@ struct End {
 
 struct Member {
   int device;
+  /// What NCCL tells GPUs apart by: a host's identity, and a place on its bus.
+  std::string gpu;
   /// Null in another process.
   std::shared_ptr<Host> host;
   int process = 0;
   ncclResult_t error = ncclSuccess;
   /// A rank that has failed moves no more data.
   bool silent = false, aborted = false;
+  /// Whether it has begun to abort or to destroy the communicator.
+  bool hasLeft = false;
   uint64_t collectives = 0;
+
+  /// `cause` becomes NCCL's last error.
+  void fail(ncclResult_t status, const std::string &cause);
 };
+
+/// That of `ncclGetLastError`.
+const char *lastError();
 
 class World {
 public:
@@ -66,12 +76,16 @@ public:
 
   World(std::string id, int ranks) : ranks(ranks), id(std::move(id)) {}
 
-  void join(int rank);
+  void join(int rank, std::string gpu);
   void leave(int rank);
+  /// Whether a member in another process has yet to leave.
+  bool awaitsOtherProcesses() const;
+  /// No more letters are read.
+  void forget();
   bool isComplete() const { return std::ssize(members) == ranks; }
 
-  /// A host has made this call.
-  void connect(const Call &call);
+  /// A host has made this call. Returns whether it is the first that needs its connection.
+  bool connect(const Call &call);
   /// A rank whose host has yet to make a call that connects with this one.
   std::optional<int> absentPeer(const Call &call) const;
 
@@ -84,7 +98,7 @@ public:
   std::map<int, Member> members;
 
 private:
-  enum class News : uint8_t { Joined, Connected, Reached, Received };
+  enum class News : uint8_t { Joined, Connected, Reached, Received, Left };
 
   /// One direction between two ranks.
   struct Channel {
