@@ -51,7 +51,8 @@ def test_processes_on_one_gpu_give_the_bits_of_threads(built, target, monkeypatc
         program.train(data, steps=3, checkpoint=saved, validate=data, **options)
         results.append(checkpoint_weights(saved) | program.infer(data, weights=saved, **options))
         if target != "cpu":
-            assert ("nccl-message" in (tmp_path / "counts").read_text()) == bool(mode)
+            used = json.loads((tmp_path / "counts").read_text())["peak-device-bytes"]
+            assert (used > 10 * MIB) == bool(mode), "only processes have NCCL's buffers"
     assert_close(results[1], results[0], 0)
 
 
