@@ -149,6 +149,10 @@ class Assembly:
                     folder, export / "train.onnx", **training_options(export) | VARIANTS["bf16"]
                 )
 
+        (carried := self.kit / "carried").mkdir(exist_ok=True)
+        shutil.make_archive(str(carried), "gztar", carried)
+        shutil.rmtree(carried)
+
         add_scripts(self.kit)
         described = attempt("git", "-C", ROOT, "describe", "--always", "--dirty", "--exclude=*")
         contents = {

@@ -46,6 +46,8 @@ if(GPIPE_HAS_CUDA)
   add_executable(attention_gpu_tests EXCLUDE_FROM_ALL
     unit/AttentionTest.cpp unit/CudnnGraphTest.cpp)
   target_compile_definitions(attention_gpu_tests PRIVATE GPIPE_ON_GPU)
+  set_target_properties(attention_gpu_tests PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
   target_link_libraries(attention_gpu_tests PRIVATE
     gpipe_runtime_cuda gpipe_runtime_cuda_kernels ${GPIPE_CUDA_LIBRARIES} GTest::gtest_main)
 else()

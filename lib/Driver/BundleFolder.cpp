@@ -28,6 +28,16 @@ bool isOpenedByThisName(const fs::path &library) {
   return true;
 }
 
+std::vector<fs::path> companionsOf(const fs::path &library) {
+  std::vector<fs::path> companions;
+  for (auto [opener, start] : kCompanions)
+    if (library.filename().string().starts_with(opener))
+      for (const fs::path &other : fs::directory_iterator(library.parent_path()))
+        if (other.filename().string().starts_with(start) && isOpenedByThisName(other))
+          companions.push_back(other);
+  return companions;
+}
+
 fs::path checked(const fs::path &folder) {
   if (std::error_code ignored; fs::exists(folder, ignored))
     throw Error(quote(folder.string()), " exists; remove it, or give --bundle a new folder");
@@ -44,27 +54,27 @@ PendingBundle::PendingBundle(const fs::path &folder) : pending(checked(folder)) 
     throw Error("cannot write the bundle ", quote(folder.string()), ": ", error.message());
 }
 
+// The program's own come first: a companion may find the system's C++ library, which is older.
 void PendingBundle::addLibrariesOf(const fs::path &program) {
+  std::vector<fs::path> added;
   for (const fs::path &library : listLibrariesOf(program))
-    add(library);
+    if (add(library))
+      added.push_back(library);
+  for (const fs::path &library : added)
+    for (const fs::path &companion : companionsOf(library))
+      if (add(companion))
+        addLibrariesOf(companion);
 }
 
-void PendingBundle::add(const fs::path &library) {
+bool PendingBundle::add(const fs::path &library) {
   std::string name = library.filename();
   fs::path copy = path() / "lib" / name;
   if (std::ranges::any_of(kHostsOwn, [&](const char *own) { return name.starts_with(own); }) ||
       fs::exists(copy))
-    return;
+    return false;
   if (std::error_code error; !fs::copy_file(library, copy, error))
     throw Error("cannot copy ", quote(library.string()), " into the bundle: ", error.message());
-
-  for (auto [opener, start] : kCompanions)
-    if (name.starts_with(opener))
-      for (const fs::path &other : fs::directory_iterator(library.parent_path()))
-        if (other.filename().string().starts_with(start) && isOpenedByThisName(other)) {
-          add(other);
-          addLibrariesOf(other);
-        }
+  return true;
 }
 
 } // namespace gpipe

@@ -20,7 +20,8 @@ public:
   void commit() { pending.commit(); }
 
 private:
-  void add(const fs::path &library);
+  /// Returns whether it was needed.
+  bool add(const fs::path &library);
 
   PendingPath pending;
 };

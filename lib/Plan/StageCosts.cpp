@@ -303,11 +303,13 @@ private:
     for (int sum : stage.sums)
       total += graph.buffers[sum].sentBytes;
     int closed = 0;
-    for (int sum : stage.sums)
-      if ((open += graph.buffers[sum].bytes) >= fullBucketBytes(total)) {
+    for (int sum : stage.sums) {
+      open += graph.buffers[sum].bytes;
+      if (open >= fullBucketBytes(total)) {
         ++closed;
         open = 0;
       }
+    }
     return closed + (open > 0 ? 1 : 0);
   }
 

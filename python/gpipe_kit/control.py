@@ -6,6 +6,7 @@ The key is that of a routine in a program's profile.
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 import torch
 from torch.nn import attention, functional
@@ -24,7 +25,7 @@ def main(device: str, key: str) -> None:
         draw("key_heads", "keys", "value_depth").requires_grad_(),
     ]
     # PyTorch takes no causal flag beside a bias.
-    options: dict[str, object] = {"is_causal": "causal" in fields}
+    options: dict[str, Any] = {"is_causal": "causal" in fields}
     if "biased" in fields:
         options = {"attn_mask": draw("", "queries", "keys")}
     options["enable_gqa"] = fields["heads"] != fields["key_heads"]

@@ -83,7 +83,7 @@ class Host:
     @property
     def carried(self) -> Path:
         """The binaries that were built where the kit was made."""
-        return self.kit / "carried" / ("emulated" if self.emulated else "gpu")
+        return self.work / "carried" / ("emulated" if self.emulated else "gpu")
 
     def program(self, name: str, weights: Path) -> BuiltProgram:
         path = self.work / name

@@ -75,6 +75,7 @@ def prepare_host(folder: Path, arguments: argparse.Namespace) -> Host:
     limit = arguments.time_limit or (7200 if arguments.emulated else 570)
     host = Host(folder, arguments.work.resolve(), arguments.emulated, limit)
     host.work.mkdir(parents=True, exist_ok=True)
+    shutil.unpack_archive(folder / "carried.tar.gz", host.work / "carried", filter="data")
     stop_on_signals(host)
     prefer_pip_libraries(host)
     host.environment.setdefault("NCCL_SOCKET_IFNAME", "lo")

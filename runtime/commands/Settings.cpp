@@ -50,7 +50,7 @@ StepOptions withSettings(StepOptions options, Settings settings) {
 
 /// The program may have been compiled with another optimizer since, or with other weights frozen.
 bool hasUseFor(const gpipe_pipeline &train, const Settings &settings) try {
-  Optimizer(train, withSettings({}, settings).optimizer, /*totalSteps=*/0);
+  Optimizer checksItsFlags(train, withSettings({}, settings).optimizer, /*totalSteps=*/0);
   return true;
 } catch (const UsageError &) {
   return false;

@@ -54,7 +54,7 @@ void checkNcclVersion() {
   if (int version = loadedVersion(); version < NCCL_VERSION(2, 24, 0))
     throw Error("several GPUs need NCCL 2.24 or later, and this program has loaded ",
                 version / 10000, ".", version / 100 % 100, ".", version % 100,
-                "; put the folder of a newer libnccl.so.2 first in LD_LIBRARY_PATH");
+                "; install a newer one, and build the program with it");
 }
 
 // NCCL refuses two ranks on one GPU only if it takes them to be on one host.

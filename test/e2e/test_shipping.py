@@ -1,5 +1,6 @@
 """An installation works without the checkout, and a bundle without anything."""
 
+import os
 import re
 import shutil
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 from gpipe_reference.tools import BIN, ROOT, run
 from graphs import assert_close
-from helpers import assert_refused, needs_namespaces
+from helpers import assert_refused, needs_namespaces, write_driver
 from projects import COMPILE, assert_has_licences, layers, use_our_compiler
 
 WITHOUT_THE_CHECKOUT = """
@@ -93,6 +94,21 @@ def test_a_bundle_runs_with_only_the_c_library(tmp_path, target):
     run(*inside, "train", data="data.npz", steps=2, checkpoint="tuned")
     run(*inside, "infer", data="data.npz", output="output.npz")
     assert_close(dict(np.load(root / "output.npz")), g.expected())
+
+
+@pytest.mark.cuda
+def test_a_bundle_for_gpus_starts_with_its_own_libraries(tmp_path, monkeypatch):
+    _, model, _ = layers(tmp_path)
+    with monkeypatch.context() as compiling:
+        write_driver(tmp_path, gpus=1, architecture=80)
+        compiling.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+        run(COMPILE, model, bundle=tmp_path / "bundle", target="cuda", stages=1)
+    try:
+        assert "Inference on 1 stage" in run(tmp_path / "bundle" / "model", "info")
+        for name in ["libcudnn_graph.so.9", "libnccl.so.2"]:
+            assert (tmp_path / "bundle" / "lib" / name).exists()
+    finally:
+        shutil.rmtree(tmp_path / "bundle")  # It takes gigabytes.
 
 
 def test_a_bundle_replaces_nothing(tmp_path):

@@ -314,7 +314,9 @@ std::optional<Partition> solve(const Hypergraph &graph, const Pipeline &pipeline
                                  (kBaseWork + kWorkAVertex * graph.size())));
   std::optional<Partition> partition = Search(graph, pipeline, work).run();
   std::optional<Hypergraph> coarse = partition ? std::nullopt : coarsen(graph, pipeline);
-  if (coarse && (partition = solve(*coarse, pipeline, effort))) {
+  if (coarse)
+    partition = solve(*coarse, pipeline, effort);
+  if (coarse && partition) {
     // What it proved holds only for the merged graph.
     partition->lowerBound = boundByTotals(graph, pipeline, partition->bottleneck);
     partition->isExact = false;
