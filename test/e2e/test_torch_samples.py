@@ -16,3 +16,10 @@ def test_none_is_wrong(group):
     verdicts = [each for name in chosen for each in torch_samples.run(name, most=4)]
     assert [each for each in verdicts if each.kind == torch_samples.WRONG] == []
     assert sum(each.kind == torch_samples.RIGHT for each in verdicts) >= len(verdicts) / 2 > 0
+
+
+def test_a_loss_whose_shape_pytorch_mistakes_without_contents():
+    from gpipe_reference import torch_samples
+
+    verdicts = torch_samples.run("nn.MultiLabelMarginLoss")
+    assert {each.kind for each in verdicts} == {torch_samples.RIGHT}

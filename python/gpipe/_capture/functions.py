@@ -74,6 +74,12 @@ def _embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     return sums / counts.sum(1).clamp_min(1) if options["mode"] == "mean" else sums
 
 
+def _multilabel_margin_loss(input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """Without contents, PyTorch gives the loss of a lone sample an axis."""
+    loss = functional.multilabel_margin_loss(input, target, **options)
+    return loss.reshape(()) if input.ndim < 2 else loss
+
+
 class Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -94,6 +100,7 @@ class Functions(TorchFunctionMode):
             Tensor.cuda: lambda tensor, *_, **__: tensor,
             functional.instance_norm: _instance_norm,
             functional.embedding_bag: _embedding_bag,
+            functional.multilabel_margin_loss: _multilabel_margin_loss,
             torch._pack_padded_sequence: self.recurrences.pack,
             torch._pad_packed_sequence: self._pad_packed,
         }
