@@ -63,4 +63,6 @@ def test_plans_for_the_gpus_that_the_driver_names(tmp_path):
     command = [BIN / "gpipe-plan", onnx, "--plan", plan, "--stages", "4"]
     subprocess.run(command, env=environment, check=True)
     shared = json.loads(plan.read_text())["stages"]
-    assert sum(stage["memory_bytes"] for stage in shared) <= sum(x["memory_bytes"] for x in stages)
+    # Ranks that share GPUs leave no room for NCCL, which over PCIe is 48 MiB for a peer.
+    whole = sum(stage["memory_bytes"] + (48 << 20) for stage in stages)
+    assert sum(stage["memory_bytes"] for stage in shared) == pytest.approx(whole, abs=4)

@@ -37,7 +37,7 @@ def test_the_gpu_kit_rehearses(gpu_host, monkeypatch, tmp_path):
     kit, cases = tmp_path / "kit", tmp_path / "cases"
     cases.mkdir()
     write_perceptron(cases / "large", 80)
-    # ctest has run the routines' suites, and the other two that are left out build nothing new.
+    # ctest runs the suites of `routines`. The full rehearsal has `races` and `autotune` too.
     parts = ["nccl", "bits", "bundle", "memory", "time", "check", "sanitize", "calibrate"]
     options = {"cases": cases, "models": "llama", "small": True, "weight_budget": 0.01}
     with monkeypatch.context() as checkout:
@@ -57,7 +57,7 @@ def test_the_gpu_kit_rehearses(gpu_host, monkeypatch, tmp_path):
 
     monkeypatch.setenv("GPIPE_EMULATOR_GPUS", "2")
     results = rehearse("--peers", "eager", status=0)
-    assert list(dict.fromkeys(result["part"] for result in results.values())) == parts
+    assert list(json.loads((kit / "results" / "results.json").read_text())["part_seconds"]) == parts
     for name in [
         "the communicator's conformance",
         "large 2-by-2 gradients",
