@@ -31,6 +31,8 @@ class Kit:
     peers: list[str]
     built: set[str] = field(default_factory=set)
     written: set[Path] = field(default_factory=set)
+    learning_rates: dict[str, float] = field(default_factory=dict)
+    """Of the models whose weights and batches have been written."""
 
     @property
     def gpus(self) -> int:

@@ -122,7 +122,6 @@ class Models:
 
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
-        self.learning_rates: dict[str, float] = {}
 
     def name_of(self, model: str) -> str:
         return program_name(model, self.kit.host.emulated)
@@ -136,11 +135,12 @@ class Models:
         state = workload.module.state_dict().items()
         tensors.save({key: tensor.numpy() for key, tensor in state}, weights)
         np.savez(data, input=workload.inputs.numpy(), labels=workload.labels.numpy())
-        self.learning_rates[model] = workload.learning_rate
+        self.kit.learning_rates[model] = workload.learning_rate
 
     def prepare(self, *suffixes: str) -> None:
+        missing = [model for model in self.kit.models if model not in self.kit.learning_rates]
         with ThreadPoolExecutor(1) as pool:
-            written = pool.map(self.write_inputs, self.kit.models)
+            written = pool.map(self.write_inputs, missing)
             self.kit.build([self.name_of(x) + y for x in self.kit.models for y in ["", *suffixes]])
             list(written)
 
@@ -150,7 +150,7 @@ class Models:
     def train(self, model: str, program: BuiltProgram, **extra: object) -> Log:
         options = {
             "steps": Steps.of(self.kit.host).total,
-            "lr": self.learning_rates[model],
+            "lr": self.kit.learning_rates[model],
             **extra,
         }
         return program.train_log(self.files(model)[1], no_shuffle=True, verbose=True, **options)
