@@ -14,6 +14,7 @@ dependencies:
   - ccache
   - lld=21
   - zlib
+  - zlib-ng
   - zstd
   - libxml2-devel
   - nlohmann_json

@@ -1,6 +1,6 @@
 // Times the partitioner at the planner's effort, on graphs shaped like transformers and U-Nets.
 
-#include "gpipe/Partition/Solver.h"
+#include "Solver/Solver.h"
 
 #include <cstdio>
 #include <cstdlib>
@@ -107,17 +107,17 @@ enum class Hosts : uint8_t { Alike, Mixed, Tight };
 
 void measure(const std::string &name, const CostGraph &graph, int ranks, int chunks, Hosts hosts,
              double effort) {
-  PartitionProblem problem{.graph = graph, .fillsEverySlot = true, .effort = effort};
-  int slots = ranks * chunks;
+  PartitionProblem problem{.graph = graph, .fillsEveryChunk = true, .effort = effort};
+  int chunks = ranks * chunks;
   double bytes = 0;
   for (const CostGraph::Node &node : graph.nodes)
-    bytes += static_cast<double>(node.bytes) + 0.75 * static_cast<double>(node.heldBytes * slots);
+    bytes += static_cast<double>(node.bytes) + 0.75 * static_cast<double>(node.heldBytes * chunks);
   problem.memory.assign(ranks, static_cast<int64_t>(hosts == Hosts::Tight ? bytes / ranks : 1e18));
-  for (int slot = 0; slot < slots; ++slot) {
-    int rank = slot % ranks;
-    problem.slots.push_back({rank, hosts == Hosts::Mixed && rank >= ranks / 2,
-                             static_cast<double>(slots - slot), 10,
-                             1 / (rank % 8 == 7 ? 40e3 : 300e3)});
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    int rank = chunk % ranks;
+    problem.chunks.push_back({rank, hosts == Hosts::Mixed && rank >= ranks / 2,
+                              static_cast<double>(chunks - chunk), 10,
+                              1 / (rank % 8 == 7 ? 40e3 : 300e3)});
   }
   std::clock_t start = std::clock();
   std::optional<Partition> partition = solvePartition(problem);

@@ -14,3 +14,19 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers)
+
+option(GPIPE_UNITY "Compile each folder as one file, which parses its headers once" ON)
+
+# gpipe_unify(TARGET) joins the target's sources, folder by folder. Those with flags of their own
+# stay apart. So a name that is private to a file must be unique in its folder.
+function(gpipe_unify target)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "[.]cpp$")
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    set_source_files_properties("${source}" TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${GPIPE_UNITY} UNITY_BUILD_MODE GROUP)
+endfunction()

@@ -35,6 +35,7 @@ requirements:
     - gxx_impl_linux-64 14.*
     - onednn 3.13.* omp_*
     - zlib
+    - zlib-ng
     - openmpi
     - mlir 21.1.8.*
     - llvmdev 21.1.8.*
@@ -55,6 +56,7 @@ requirements:
     - libstdcxx
     - libllvm21 21.1.8.*
     - zlib
+    - zlib-ng
     - nlohmann_json
     - cli11
     - python

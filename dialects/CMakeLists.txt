@@ -14,10 +14,5 @@ foreach(dialect IN ITEMS NN Pipe)
     Interfaces.cpp.inc -gen-op-interface-defs)
 endforeach()
 
-gpipe_mlir_library(gpipe_nn
-  nn/Builder.cpp nn/CustomGradients.cpp nn/Dialect.cpp nn/Folders.cpp nn/Gradients.cpp nn/Numbers.cpp nn/Verifiers.cpp
-  LINK MLIRSideEffectInterfaces MLIRInferTypeOpInterface)
-
-gpipe_mlir_library(gpipe_pipe
-  pipe/Costs.cpp pipe/Dialect.cpp pipe/KernelVerifiers.cpp pipe/ProgramVerifiers.cpp
-  LINK gpipe_nn)
+gpipe_library(nn LINK MLIRSideEffectInterfaces MLIRInferTypeOpInterface)
+gpipe_library(pipe USES nn)

@@ -6,13 +6,14 @@ if(NOT PROJECT_NAME)
   include(../cmake/Options.cmake)
 endif()
 
-# An emitted project brings its own copies of these two.
+# An emitted project brings the headers of the first two, and takes its host's own zlib.
 if(NOT TARGET CLI11::CLI11)
   find_package(CLI11 2.4 REQUIRED)
   find_package(nlohmann_json 3.11 REQUIRED)
+  find_package(zlib-ng REQUIRED CONFIG)
+  set(zlib zlib-ng::zlib)
 endif()
 find_package(Threads REQUIRED)
-find_package(ZLIB QUIET)
 
 add_library(gpipe_formats STATIC
   formats/Adapters.cpp formats/Array.cpp formats/Checkpoint.cpp formats/CheckpointWriter.cpp
@@ -20,12 +21,7 @@ add_library(gpipe_formats STATIC
   formats/Files.cpp formats/FortranOrder.cpp formats/Manifest.cpp formats/Mapping.cpp formats/Npy.cpp
   formats/Safetensors.cpp formats/Scratch.cpp formats/Shards.cpp formats/Zip.cpp)
 target_include_directories(gpipe_formats PUBLIC . include)
-target_link_libraries(gpipe_formats PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
-if(ZLIB_FOUND)
-  target_link_libraries(gpipe_formats PRIVATE ZLIB::ZLIB)
-  set_source_files_properties(formats/Checksum.cpp formats/Zip.cpp PROPERTIES
-    COMPILE_DEFINITIONS GPIPE_HAS_ZLIB)
-endif()
+target_link_libraries(gpipe_formats PRIVATE nlohmann_json::nlohmann_json Threads::Threads ${zlib})
 
 add_subdirectory(mpi)
 add_subdirectory(comm)
@@ -34,6 +30,11 @@ add_subdirectory(data)
 add_subdirectory(commands)
 add_subdirectory(cpu)
 add_subdirectory(library)
+foreach(target gpipe_formats gpipe_comm gpipe_runtime_core gpipe_runtime_library gpipe_runtime_cpu)
+  if(TARGET ${target})
+    gpipe_unify(${target})
+  endif()
+endforeach()
 
 include(cuda/Toolkit.cmake)
 if(NOT GPIPE_HAS_CUDA)
@@ -66,3 +67,7 @@ endfunction()
 foreach(part cuda cuda/attention cuda/routines)
   include(${part}/Sources.cmake)
 endforeach()
+gpipe_unify(gpipe_runtime_cuda)
+gpipe_unify(gpipe_emulator)
+# GCC takes a joined source for a header, and the stand-ins define the vendors' opaque types.
+target_compile_options(gpipe_emulator PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)

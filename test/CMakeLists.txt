@@ -7,24 +7,15 @@ function(add_skipped_test name reason)
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped: ")
 endfunction()
 
-add_executable(solver_tests unit/PackingTest.cpp unit/PartitionTest.cpp unit/ScheduleTest.cpp)
-target_sources(solver_tests PRIVATE
-  unit/CpuCostTest.cpp unit/PlannerTest.cpp unit/ScheduleCsvTest.cpp
-  unit/TransfersTest.cpp unit/VerifierTest.cpp)
-target_link_libraries(solver_tests PRIVATE gpipe_solvers GTest::gtest_main)
-set(unit_tests solver_tests)
-
-add_executable(cost_tests unit/ClusterTest.cpp unit/GpuModelTest.cpp)
-target_link_libraries(cost_tests PRIVATE gpipe_solvers GTest::gmock GTest::gtest_main)
-list(APPEND unit_tests cost_tests)
-# The end-to-end tests of the fit load it.
-add_dependencies(gpipe_tools gpipe_fit_model)
-
-add_executable(report_tests unit/ReportTest.cpp unit/SavedPlanTest.cpp)
-target_compile_definitions(report_tests PRIVATE
+add_executable(compiler_tests
+  unit/ClusterTest.cpp unit/CpuCostTest.cpp unit/GpuModelTest.cpp unit/PackingTest.cpp
+  unit/PartitionTest.cpp unit/PlannerTest.cpp unit/ReportTest.cpp unit/SavedPlanTest.cpp
+  unit/ScheduleCsvTest.cpp unit/ScheduleTest.cpp unit/TransfersTest.cpp unit/VerifierTest.cpp)
+target_compile_definitions(compiler_tests PRIVATE
   GPIPE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/unit/data")
-target_link_libraries(report_tests PRIVATE gpipe_report GTest::gmock GTest::gtest_main)
-list(APPEND unit_tests report_tests)
+target_link_libraries(compiler_tests PRIVATE gpipe_Report GTest::gmock GTest::gtest_main)
+target_precompile_headers(compiler_tests PRIVATE <gmock/gmock.h> <filesystem> <random>)
+set(unit_tests compiler_tests)
 
 add_executable(data_tests fuzz/ReadersFuzzer.cpp unit/ReadersTest.cpp unit/SamplerTest.cpp)
 target_link_libraries(data_tests PRIVATE gpipe_runtime_core GTest::gtest_main)
@@ -64,7 +55,7 @@ include(Communicators.cmake)
 add_subdirectory(unit/routines)
 
 add_library(import_fuzzer_object OBJECT EXCLUDE_FROM_ALL fuzz/ImportFuzzer.cpp)
-target_link_libraries(import_fuzzer_object PUBLIC gpipe_import)
+target_link_libraries(import_fuzzer_object PUBLIC gpipe_Frontend)
 if(GPIPE_FUZZ)
   add_executable(import_fuzzer)
   target_link_libraries(import_fuzzer PRIVATE import_fuzzer_object -fsanitize=fuzzer)

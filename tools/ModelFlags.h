@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "gpipe/Driver/Driver.h"
-#include "gpipe/Profiled/ProfiledGraph.h"
+#include "CostGraph/ProfiledGraph.h"
+#include "Driver/Driver.h"
 
 namespace gpipe {
 

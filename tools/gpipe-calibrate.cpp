@@ -1,5 +1,5 @@
+#include "Calibrate/Calibrate.h"
 #include "commands/CommandLine.h"
-#include "gpipe/Calibrate/Calibrate.h"
 
 int main(int argc, char **argv) {
   constexpr int64_t kMostSeconds = 3600;

@@ -1,5 +1,5 @@
+#include "Export/Export.h"
 #include "commands/CommandLine.h"
-#include "gpipe/Import/Export.h"
 
 int main(int argc, char **argv) {
   gpipe::fs::path model, checkpoint, output;

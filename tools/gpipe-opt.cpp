@@ -1,4 +1,4 @@
-#include "gpipe/Passes.h"
+#include "Passes.h"
 
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 

@@ -1,5 +1,5 @@
+#include "Driver/Translate.h"
 #include "commands/CommandLine.h"
-#include "gpipe/Driver/Translate.h"
 
 int main(int argc, char **argv) {
   using gpipe::Translation;

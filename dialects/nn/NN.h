@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "gpipe/contract.h"
+
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/BuiltinTypes.h"
@@ -27,24 +29,12 @@ namespace gpipe::nn {
 
 using Shape = llvm::SmallVector<int64_t>;
 
-/// The models of a module, named after the commands that run them.
-inline constexpr llvm::StringLiteral kInferModel = "infer";
-inline constexpr llvm::StringLiteral kEvalModel = "eval";
-inline constexpr llvm::StringLiteral kTrainModel = "train";
-
 /// On a module whose samples affect each other: a phrase that says where, such as "node 'mean'".
 /// Its batches are neither split nor padded.
 inline constexpr llvm::StringLiteral kSampleMixer = "nn.sample_mixer";
 
 /// On a module with that attribute: the names of the models that it does not concern.
 inline constexpr llvm::StringLiteral kIndependentModels = "nn.independent";
-
-/// The outputs of a model with a loss. Their quotient is the loss.
-inline constexpr llvm::StringLiteral kLossSum = "loss_sum";
-inline constexpr llvm::StringLiteral kLossCount = "loss_count";
-
-/// The hyperparameter that gradients are multiplied by, where 16 bits might flush them to zero.
-inline constexpr llvm::StringLiteral kLossScale = "loss_scale";
 
 /// On a contraction whose float32 operands may be rounded to TF32.
 inline constexpr llvm::StringLiteral kTf32 = "nn.tf32";
@@ -64,6 +54,11 @@ inline int64_t bytesOf(mlir::Value tensor) { return sizeOf(tensor) * bytesOf(ele
 
 inline int64_t product(llvm::ArrayRef<int64_t> sizes) {
   return mlir::ShapedType::getNumElements(sizes);
+}
+
+/// The number of elements for each position on `axis`.
+inline int64_t innerSize(mlir::Value tensor, int64_t axis) {
+  return product(shapeOf(tensor).drop_front(axis + 1));
 }
 
 /// The axes from `first` up to, and without, `end`.

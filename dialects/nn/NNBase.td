@@ -48,7 +48,7 @@ def NN_Predicate : NN_Enum<"Predicate", "comparison", [
 def NN_Reduction : NN_Enum<"Reduction", "way to combine elements", [
   ["Sum", "sum"], ["Max", "max"], ["Min", "min"]]>;
 
-def NN_Activation : NN_Enum<"Activation", "function that a matrix product can end in", [
+def NN_Activation : NN_Enum<"Activation", "function that a GEMM can end in", [
   ["None", "none"], ["Gelu", "gelu"]]>;
 
 def NN_WeightRole : NN_Enum<"WeightRole", "role of a stored tensor", [

@@ -1,4 +1,4 @@
-// Counts the work in routines, transfers and stages.
+// Counts the work in routines, transfers and fragments.
 
 #include "pipe/Pipe.h"
 
@@ -52,7 +52,7 @@ int64_t CollectiveOp::getBytes() {
   return total;
 }
 
-double StageOp::getCostUs() {
+double FragmentOp::getCostUs() {
   double total = 0;
   for (auto launch : getOps<LaunchOp>())
     if (FloatAttr cost = launch.getCostUsAttr())

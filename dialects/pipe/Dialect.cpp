@@ -19,7 +19,7 @@ using namespace mlir;
 namespace gpipe::pipe {
 
 /// A frame and an offset for each result.
-static constexpr StringLiteral kSlotsTag = "pipe.slots";
+static constexpr StringLiteral kAddressesTag = "pipe.addresses";
 
 void PipeDialect::initialize() {
   addAttributes<
@@ -32,13 +32,15 @@ void PipeDialect::initialize() {
       >();
 }
 
-StageKind stageKindOf(nn::Phase phase) {
+FragmentKind fragmentKindOf(nn::Phase phase) {
   if (phase == nn::Phase::Forward)
-    return StageKind::Forward;
-  return phase == nn::Phase::Update ? StageKind::Update : StageKind::Backward;
+    return FragmentKind::Forward;
+  return phase == nn::Phase::Update ? FragmentKind::Update : FragmentKind::Backward;
 }
 
-StageKind LaunchOp::getStageKind() { return getStage().value_or(stageKindOf(getPhase())); }
+FragmentKind LaunchOp::getFragmentKind() {
+  return getFragment().value_or(fragmentKindOf(getPhase()));
+}
 
 std::vector<int> ProgramOp::getRanksOfChunks() {
   if (std::optional<ArrayRef<int>> placement = getPlacement())
@@ -50,16 +52,16 @@ std::vector<int> ProgramOp::getRanksOfChunks() {
 int homeRank(Value value) {
   if (auto transfer = value.getDefiningOp<TransferOp>())
     return transfer.getTarget();
-  return cast<StageOp>(value.getDefiningOp()).getRank();
+  return cast<FragmentOp>(value.getDefiningOp()).getRank();
 }
 
-/// Follows a value through stages and `pipe.restore`.
+/// Follows a value through fragments and `pipe.restore`.
 static OpResult lookThrough(Value value) {
   if (auto argument = dyn_cast<BlockArgument>(value))
     return lookThrough(argument.getOwner()->getParentOp()->getOperand(argument.getArgNumber()));
   auto result = cast<OpResult>(value);
-  if (auto stage = dyn_cast<StageOp>(result.getOwner()))
-    return lookThrough(stage.getBody()->getTerminator()->getOperand(result.getResultNumber()));
+  if (auto fragment = dyn_cast<FragmentOp>(result.getOwner()))
+    return lookThrough(fragment.getBody()->getTerminator()->getOperand(result.getResultNumber()));
   if (auto restore = dyn_cast<RestoreOp>(result.getOwner()))
     return lookThrough(restore.getAgain());
   return result;
@@ -110,7 +112,7 @@ Type scalarTypeOf(Type buffer) {
   return isa<FloatType>(element) ? Float32Type::get(buffer.getContext()) : element;
 }
 
-SmallVector<LaunchOp> bundleOf(LaunchOp first) {
+SmallVector<LaunchOp> fusedWith(LaunchOp first) {
   SmallVector<LaunchOp> members{first};
   for (auto next = dyn_cast_if_present<LaunchOp>(first->getNextNode()); next && next.getJoins();
        next = dyn_cast_if_present<LaunchOp>(next->getNextNode()))
@@ -128,25 +130,25 @@ AccessAttr accessOf(Operation *op) {
       .Default(AccessAttr());
 }
 
-std::optional<Slot> slotOf(Value value) {
+std::optional<Address> addressOf(Value value) {
   OpResult definition = definitionOf(value);
-  auto slots = definition.getOwner()->getAttrOfType<DenseI64ArrayAttr>(kSlotsTag);
+  auto addresses = definition.getOwner()->getAttrOfType<DenseI64ArrayAttr>(kAddressesTag);
   size_t first = size_t{2} * definition.getResultNumber();
-  if (!slots || slots.asArrayRef().size() < first + 2)
+  if (!addresses || addresses.asArrayRef().size() < first + 2)
     return std::nullopt;
-  return Slot{slots[first], slots[first + 1]};
+  return Address{addresses[first], addresses[first + 1]};
 }
 
-void setSlot(OpResult definition, Slot slot) {
+void setAddress(OpResult definition, Address address) {
   Operation *op = definition.getOwner();
-  SmallVector<int64_t> slots;
-  if (auto known = op->getAttrOfType<DenseI64ArrayAttr>(kSlotsTag))
-    llvm::append_range(slots, known.asArrayRef());
-  slots.resize(size_t{2} * op->getNumResults());
+  SmallVector<int64_t> addresses;
+  if (auto known = op->getAttrOfType<DenseI64ArrayAttr>(kAddressesTag))
+    llvm::append_range(addresses, known.asArrayRef());
+  addresses.resize(size_t{2} * op->getNumResults());
   size_t first = size_t{2} * definition.getResultNumber();
-  slots[first] = slot.frame;
-  slots[first + 1] = slot.offset;
-  op->setAttr(kSlotsTag, DenseI64ArrayAttr::get(op->getContext(), slots));
+  addresses[first] = address.frame;
+  addresses[first + 1] = address.offset;
+  op->setAttr(kAddressesTag, DenseI64ArrayAttr::get(op->getContext(), addresses));
 }
 
 void numberCollectives(ProgramOp program) {
@@ -156,10 +158,10 @@ void numberCollectives(ProgramOp program) {
 
 ProgramIndex::ProgramIndex(ProgramOp program)
     : transfers(program.getOps<TransferOp>()), ranks(program.getOps<RankOp>()) {
-  for (auto stage : program.getOps<StageOp>()) {
-    stages[{stage.getRank(), stage.getKind(), stage.getChunkNumber()}] = stage;
+  for (auto fragment : program.getOps<FragmentOp>()) {
+    fragments[{fragment.getRank(), fragment.getKind(), fragment.getChunkNumber()}] = fragment;
     if (program.getReplicaCount() > 1)
-      llvm::append_range(collectives, stage.getOps<CollectiveOp>());
+      llvm::append_range(collectives, fragment.getOps<CollectiveOp>());
   }
 }
 

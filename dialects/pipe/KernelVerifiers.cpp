@@ -76,8 +76,8 @@ LogicalResult LibraryOp::verify() {
 }
 
 LogicalResult LaunchOp::verify() {
-  ArrayRef<int> drops = getDrops().value_or(ArrayRef<int>());
-  for (int result : drops)
+  ArrayRef<int> recomputes = getRecomputes().value_or(ArrayRef<int>());
+  for (int result : recomputes)
     if (getAccumulates() || result < 0 || result >= static_cast<int>(getNumResults()))
       return emitOpError() << "cannot compute result " << result << " again";
   if (!getJoins())
@@ -101,7 +101,7 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
   auto kernel = dyn_cast<KernelOp>(*routine);
   auto next = dyn_cast_if_present<LaunchOp>((*this)->getNextNode());
   if (!kernel && (getJoins() || (next && next.getJoins())))
-    return emitOpError("is in a bundle, which only kernels can be");
+    return emitOpError("is in a fused launch, which only kernels can be");
   if (!kernel)
     return success();
   SmallVector<Type> buffers;

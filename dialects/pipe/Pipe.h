@@ -1,4 +1,4 @@
-// The `pipe` dialect: kernels, stages, transfers and each rank's order of work.
+// The `pipe` dialect: kernels, fragments, transfers and each rank's order of work.
 
 #pragma once
 
@@ -7,7 +7,7 @@
 namespace gpipe::pipe {
 
 struct Work {
-  /// Operations of matrix products and convolutions, which run near a device's peak.
+  /// Operations of GEMMs and convolutions, which run near a device's peak.
   double contractionFlops = 0;
   /// Operations of generated kernels.
   double pointwiseOps = 0;
@@ -29,12 +29,12 @@ mlir::Type scalarTypeOf(mlir::Type buffer);
 
 namespace gpipe::pipe {
 
-StageKind stageKindOf(nn::Phase phase);
+FragmentKind fragmentKindOf(nn::Phase phase);
 
-/// The rank that holds a result of a stage or of a transfer.
+/// The rank that holds a result of a fragment or of a transfer.
 int homeRank(mlir::Value value);
 
-/// Follows a value through stages, `pipe.restore` and `pipe.shard` to the op that writes its
+/// Follows a value through fragments, `pipe.restore` and `pipe.shard` to the op that writes its
 /// buffer: a launch, a transfer, or an input, weight or constant.
 mlir::OpResult definitionOf(mlir::Value value);
 
@@ -44,17 +44,17 @@ mlir::Value sentAs(mlir::Value value);
 /// The op that makes a value a shard of a buffer on its rank. Null for other values.
 ShardOp shardOf(mlir::Value value);
 
-/// The op that takes a shard of a buffer in the stage that defines it, if there is one.
+/// The op that takes a shard of a buffer in the fragment that defines it, if there is one.
 ShardOp shardTakenFrom(mlir::Value definition);
 
 /// The memory behind a value. If that is sharded, it is all the shards that the rank holds.
 int64_t heldBytes(mlir::Value value);
 
-/// Whether a value is a sum over the step's micro-batches.
+/// Whether a value is an accumulator over the step's micro-batches.
 bool isAccumulated(mlir::Value value);
 
 /// `first`, and the launches that join it.
-llvm::SmallVector<LaunchOp> bundleOf(LaunchOp first);
+llvm::SmallVector<LaunchOp> fusedWith(LaunchOp first);
 
 /// Whether a kernel stores to its buffer `number`.
 bool writesBuffer(KernelOp kernel, unsigned number);
@@ -63,32 +63,32 @@ bool writesBuffer(KernelOp kernel, unsigned number);
 AccessAttr accessOf(mlir::Operation *op);
 
 /// Where a buffer lives: a frame of its rank's arena, and bytes into it.
-struct Slot {
+struct Address {
   int64_t frame = 0;
   int64_t offset = 0;
 };
 inline constexpr int64_t kResidentFrame = 0;
-inline constexpr int64_t kSumFrame = 1;
+inline constexpr int64_t kAccumulatorFrame = 1;
 
-/// Reads and writes the `pipe.slots` attribute of the op that defines a buffer.
-std::optional<Slot> slotOf(mlir::Value value);
-void setSlot(mlir::OpResult definition, Slot slot);
+/// Reads and writes the `pipe.addresses` attribute of the op that defines a buffer.
+std::optional<Address> addressOf(mlir::Value value);
+void setAddress(mlir::OpResult definition, Address address);
 
 /// Numbers a program's collectives in order.
 void numberCollectives(ProgramOp program);
 
-/// A program's stages, transfers, collectives and ranks, by number.
+/// A program's fragments, transfers, collectives and ranks, by number.
 class ProgramIndex {
 public:
   explicit ProgramIndex(ProgramOp program);
 
   /// Null where the rank has no such work.
-  StageOp stage(int rank, StageKind kind, int chunk) const {
-    return stages.lookup({rank, kind, chunk});
+  FragmentOp fragment(int rank, FragmentKind kind, int chunk) const {
+    return fragments.lookup({rank, kind, chunk});
   }
-  StageOp stage(int rank, StageKind kind) const { return stage(rank, kind, rank); }
-  StageOp stage(RunOp run) const {
-    return stage(run.getRank(), run.getKind(), run.getChunkNumber());
+  FragmentOp fragment(int rank, FragmentKind kind) const { return fragment(rank, kind, rank); }
+  FragmentOp fragment(RunOp run) const {
+    return fragment(run.getRank(), run.getKind(), run.getChunkNumber());
   }
 
   llvm::SmallVector<TransferOp> transfers;
@@ -96,7 +96,7 @@ public:
   llvm::SmallVector<RankOp> ranks;
 
 private:
-  llvm::DenseMap<std::tuple<int, StageKind, int>, StageOp> stages;
+  llvm::DenseMap<std::tuple<int, FragmentKind, int>, FragmentOp> fragments;
 };
 
 } // namespace gpipe::pipe

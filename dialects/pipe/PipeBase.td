@@ -10,7 +10,7 @@ include "mlir/IR/OpBase.td"
 def Pipe_Dialect : Dialect {
   let name = "pipe";
   let cppNamespace = "::gpipe::pipe";
-  let summary = "Kernels, the stages that launch them, and the order in which ranks run stages";
+  let summary = "Kernels, the fragments that launch them, and the order in which ranks run fragments";
   let description = [{
     Every tensor here is a whole, contiguous buffer. Views have become strides inside kernels.
   }];
@@ -18,7 +18,7 @@ def Pipe_Dialect : Dialect {
   let useDefaultAttributePrinterParser = 1;
 }
 
-def Pipe_StageKind : I32EnumAttr<"StageKind", "part of a rank's work", [
+def Pipe_FragmentKind : I32EnumAttr<"FragmentKind", "part of a rank's work", [
     I32EnumAttrCase<"Forward", 0, "forward">, I32EnumAttrCase<"Backward", 1, "backward">,
     I32EnumAttrCase<"Update", 2, "update">, I32EnumAttrCase<"WeightGradient", 3, "weight_gradient">,
     I32EnumAttrCase<"Recompute", 4, "recompute">]> {

@@ -110,7 +110,7 @@ def Pipe_ProgramOp : Pipe_Op<"program", [IsolatedFromAbove, NoRegionArguments, N
                                          SingleBlock, Symbol]> {
   let summary = "An `nn.model` after fusion";
   let description = [{
-    It holds launches until `--pipe-partition`, then stages and transfers, and from
+    It holds launches until `--pipe-partition`, then fragments and transfers, and from
     `--pipe-schedule` on also one `pipe.rank` for each rank. `--pipe-plan` records its decisions in
     the optional attributes. Times are predictions, in microseconds.
 
@@ -127,7 +127,7 @@ def Pipe_ProgramOp : Pipe_Op<"program", [IsolatedFromAbove, NoRegionArguments, N
     | `links` | Source, target, latency and bytes a microsecond, for each pair of ranks in use |
     | `placement` | The rank of each chunk, in forward order. Without it, each rank has one |
     | `actions` | The schedule, as CSV |
-    | `kernel_chunks`, `recomputed` | The planner's own numbers for its cuts and the values that it drops |
+    | `kernel_chunks`, `recomputed` | The planner's own numbers for its cuts and the values that it recomputes |
     | `reasons` | Sentences that explain the choices |
     | `candidates` | What was tried: `schedule`, `recompute`, `micro_batch_size` and, if it fits, `step_us` |
   }];
@@ -172,20 +172,20 @@ def Pipe_ProgramOp : Pipe_Op<"program", [IsolatedFromAbove, NoRegionArguments, N
 def Pipe_LaunchOp : Pipe_Op<"launch", [DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
   let summary = "Runs a routine, whose buffers are the inputs and then the results";
   let description = [{
-    With `accumulates`, the last result is a sum over the step: it starts at zero, and each
+    With `accumulates`, the last result is an accumulator: it starts at zero, and each
     micro-batch's launch adds to it. A launch without results writes to weights among its inputs.
     `origins` are the forward ops that it stems from. A launch that `joins` the one before it is
-    independent of it, and both are one launch on the device: a bundle.
+    independent of it, and both are one launch on the device: a fused launch.
 
     `--pipe-plan` sets the rest. A launch without a `rank` is repeated wherever it is needed. Its
-    `chunk` is by default the rank's number, and its `stage` that of its phase. `drops` lists the
+    `chunk` is by default the rank's number, and its `fragment` that of its phase. `recomputes` lists the
     results that are computed again instead of kept for the backward pass.
   }];
   let arguments = (ins NN_Phase:$phase, FlatSymbolRefAttr:$routine, Variadic<NN_StoredTensor>:$inputs,
                        UnitAttr:$accumulates, OptionalAttr<DenseI64ArrayAttr>:$origins,
                        OptionalAttr<Pipe_Count>:$rank, OptionalAttr<F64Attr>:$cost_us,
                        UnitAttr:$joins, OptionalAttr<Pipe_Count>:$chunk,
-                       OptionalAttr<Pipe_StageKind>:$stage, OptionalAttr<DenseI32ArrayAttr>:$drops,
+                       OptionalAttr<Pipe_FragmentKind>:$fragment, OptionalAttr<DenseI32ArrayAttr>:$recomputes,
                        OptionalAttr<I64Attr>:$workspace_bytes);
   let results = (outs Variadic<NN_StoredTensor>:$results);
   let builders = [OpBuilder<(ins "::mlir::TypeRange":$results, "::gpipe::nn::Phase":$phase,
@@ -195,8 +195,8 @@ def Pipe_LaunchOp : Pipe_Op<"launch", [DeclareOpInterfaceMethods<SymbolUserOpInt
           {}, {}, {}, {});
   }]>];
   let extraClassDeclaration = [{
-    /// The kind of stage that it belongs in.
-    StageKind getStageKind();
+    /// The kind of fragment that it belongs in.
+    FragmentKind getFragmentKind();
   }];
   let assemblyFormat = [{
     $phase $routine `(` $inputs `)` (`accumulates` $accumulates^)? attr-dict
@@ -208,9 +208,9 @@ def Pipe_LaunchOp : Pipe_Op<"launch", [DeclareOpInterfaceMethods<SymbolUserOpInt
 def Pipe_RestoreOp : Pipe_Op<"restore", [AllTypesMatch<["again", "original", "result"]>]> {
   let summary = "A recomputed value, or the original in a micro-batch that is not recomputed";
   let description = [{
-    It ends a `recompute` stage that the schedule may leave out. Nothing is copied: in such a
+    It ends a `recompute` fragment that the schedule may leave out. Nothing is copied: in such a
     micro-batch, `--pipe-allocate` gives both buffers one address. Nothing else may read `original`
-    after its own stage.
+    after its own fragment.
   }];
   let arguments = (ins NN_StoredTensor:$again, NN_StoredTensor:$original);
   let results = (outs NN_StoredTensor:$result);
@@ -225,7 +225,7 @@ def Pipe_OutputOp : Pipe_Op<"output"> {
   let hasVerifier = 1;
 }
 
-def Pipe_StageOp : Pipe_Op<"stage", [IsolatedFromAbove, SingleBlock, HasParent<"ProgramOp">]> {
+def Pipe_FragmentOp : Pipe_Op<"fragment", [IsolatedFromAbove, SingleBlock, HasParent<"ProgramOp">]> {
   let summary = "One phase of a chunk of the model, or a rank's update";
   let description = [{
     It captures nothing, and each input must already be on its rank, so a forgotten transfer is a
@@ -233,7 +233,7 @@ def Pipe_StageOp : Pipe_Op<"stage", [IsolatedFromAbove, SingleBlock, HasParent<"
     in the order forward, recompute, backward, weight gradient. `chunk` is by default the rank's
     number.
   }];
-  let arguments = (ins Pipe_StageKind:$kind, Pipe_Count:$rank, Variadic<NN_StoredTensor>:$inputs,
+  let arguments = (ins Pipe_FragmentKind:$kind, Pipe_Count:$rank, Variadic<NN_StoredTensor>:$inputs,
                        OptionalAttr<Pipe_Count>:$chunk);
   let results = (outs Variadic<NN_StoredTensor>:$results);
   let regions = (region SizedRegion<1>:$bodyRegion);
@@ -249,8 +249,8 @@ def Pipe_StageOp : Pipe_Op<"stage", [IsolatedFromAbove, SingleBlock, HasParent<"
   let hasRegionVerifier = 1;
 }
 
-def Pipe_YieldOp : Pipe_Op<"yield", [Pure, Terminator, HasParent<"StageOp">]> {
-  let summary = "Names the results of a stage";
+def Pipe_YieldOp : Pipe_Op<"yield", [Pure, Terminator, HasParent<"FragmentOp">]> {
+  let summary = "Names the results of a fragment";
   let arguments = (ins Variadic<NN_StoredTensor>:$values);
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
@@ -258,14 +258,14 @@ def Pipe_YieldOp : Pipe_Op<"yield", [Pure, Terminator, HasParent<"StageOp">]> {
 def Pipe_TransferOp : Pipe_Op<"transfer", [HasParent<"ProgramOp">,
     RangedTypesMatchWith<"results have the inputs' types", "inputs", "results",
                          "::llvm::make_range($_self.begin(), $_self.end())">]> {
-  let summary = "Copies results of one stage to another rank, as one group of messages";
-  let description = "It runs once a step if it carries sums over the step, else once a micro-batch.";
+  let summary = "Copies results of one fragment to another rank, as one group of messages";
+  let description = "It runs once a step if it carries accumulators, else once a micro-batch.";
   let arguments = (ins Pipe_Count:$id, Pipe_Count:$target, Variadic<NN_StoredTensor>:$inputs,
                        OptionalAttr<F64Attr>:$cost_us);
   let results = (outs Variadic<NN_StoredTensor>:$results);
   let assemblyFormat = "$id `to` $target `(` $inputs `)` attr-dict `:` type($inputs)";
   let extraClassDeclaration = [{
-    StageOp getProducer() { return getInputs().front().getDefiningOp<StageOp>(); }
+    FragmentOp getProducer() { return getInputs().front().getDefiningOp<FragmentOp>(); }
     int getSource() { return getProducer().getRank(); }
     bool isPerStep();
     int64_t getBytes();
@@ -277,8 +277,8 @@ def Pipe_TransferOp : Pipe_Op<"transfer", [HasParent<"ProgramOp">,
 // Replicas
 //===------------------------------------------------------------------------------------------===//
 
-def Pipe_ShardOp : Pipe_Op<"shard", [HasParent<"StageOp">]> {
-  let summary = "This replica's share of a weight or of a sum, in place";
+def Pipe_ShardOp : Pipe_Op<"shard", [HasParent<"FragmentOp">]> {
+  let summary = "This replica's share of a weight or of an accumulator, in place";
   let description = [{
     The whole is flattened, padded with zeros, and cut into one shard for each replica. With `alone`,
     the rank holds none of the other shards.
@@ -289,14 +289,14 @@ def Pipe_ShardOp : Pipe_Op<"shard", [HasParent<"StageOp">]> {
   let hasVerifier = 1;
 }
 
-def Pipe_CollectiveOp : Pipe_Op<"collective", [HasParent<"StageOp">]> {
+def Pipe_CollectiveOp : Pipe_Op<"collective", [HasParent<"FragmentOp">]> {
   let summary = "Combines buffers with those of the same rank in all replicas, in place, once a step";
   let description = [{
-    It stands at the earliest place where it can start, in the stage's last run. The rank's actions
+    It stands at the earliest place where it can start, in the fragment's last run. The rank's actions
     say when it does. An `all_reduce` sums its buffers. The other kinds take shards: `reduce_scatter`
     sums each replica's own shard, and `all_gather` fills in the others.
 
-    Sums over the step form a bucket, which is one range of memory. With a result, the bucket is
+    Accumulators form a bucket, which is one range of memory. With a result, the bucket is
     rounded into that to travel, and widened again afterwards.
   }];
   let arguments = (ins Pipe_Count:$id, Pipe_CollectiveKind:$kind, Variadic<NN_StoredTensor>:$buffers);
@@ -321,19 +321,19 @@ def Pipe_RankOp : Pipe_Op<"rank", [NoRegionArguments, NoTerminator, SingleBlock,
   let summary = "What one rank does in a step, in order";
   let description = [{
     `--pipe-allocate` sets the attributes. `frames` has a row a micro-batch, with the offset of
-    each frame in the arena. Frame 0 holds weights and constants. Frame 1, of `sum_bytes`, holds the
-    sums over the step. With `host_bytes`, the last frame is in host memory instead of the arena.
+    each frame in the arena. Frame 0 holds weights and constants. Frame 1, of `accumulator_bytes`, holds the
+    accumulators. With `host_bytes`, the last frame is in host memory instead of the arena.
     Beside the arena, a device holds the libraries' workspace and copies of the step's inputs.
   }];
   let arguments = (ins Pipe_Count:$rank, OptionalAttr<I64Attr>:$arena_bytes,
-                       OptionalAttr<I64Attr>:$sum_bytes, OptionalAttr<I64ElementsAttr>:$frames,
+                       OptionalAttr<I64Attr>:$accumulator_bytes, OptionalAttr<I64ElementsAttr>:$frames,
                        OptionalAttr<I64Attr>:$host_bytes, OptionalAttr<I64Attr>:$workspace_bytes,
                        OptionalAttr<I64Attr>:$input_bytes);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let builders = [OpBuilder<(ins "int":$rank, CArg<"::mlir::IntegerAttr", "{}">:$arenaBytes,
-                                 CArg<"::mlir::IntegerAttr", "{}">:$sumBytes,
+                                 CArg<"::mlir::IntegerAttr", "{}">:$accumulatorBytes,
                                  CArg<"::mlir::DenseIntElementsAttr", "{}">:$frames), [{
-    build($_builder, $_state, rank, arenaBytes, sumBytes, frames, {}, {}, {});
+    build($_builder, $_state, rank, arenaBytes, accumulatorBytes, frames, {}, {}, {});
   }]>];
   let extraClassDeclaration = [{
     /// All that the rank allocates on its device.
@@ -352,11 +352,11 @@ class Pipe_ActionOp<string mnemonic, Attr subjectType, string subject>
   let assemblyFormat = "$" # subject # " `micro_batch` $micro_batch attr-dict";
 }
 
-def Pipe_RunOp : Pipe_ActionOp<"run", Pipe_StageKind, "kind"> {
-  let summary = "Runs one of the rank's stages";
-  let arguments = (ins Pipe_StageKind:$kind, Pipe_Count:$micro_batch,
+def Pipe_RunOp : Pipe_ActionOp<"run", Pipe_FragmentKind, "kind"> {
+  let summary = "Runs one of the rank's fragments";
+  let arguments = (ins Pipe_FragmentKind:$kind, Pipe_Count:$micro_batch,
                        OptionalAttr<Pipe_Count>:$chunk);
-  let builders = [OpBuilder<(ins "StageKind":$kind, "int":$microBatch), [{
+  let builders = [OpBuilder<(ins "FragmentKind":$kind, "int":$microBatch), [{
     build($_builder, $_state, kind, microBatch, ::mlir::IntegerAttr());
   }]>];
   let assemblyFormat = "$kind (`chunk` $chunk^)? `micro_batch` $micro_batch attr-dict";
@@ -374,7 +374,7 @@ def Pipe_WaitOp : Pipe_ActionOp<"wait", Pipe_Count, "transfer"> {
   let summary = "Holds back later work until a posted transfer is complete";
 }
 
-// With `within`, it happens inside the run before it, where that stage has the collective.
+// With `within`, it happens inside the run before it, where that fragment has the collective.
 class Pipe_CollectiveActionOp<string mnemonic> : Pipe_Op<mnemonic, [HasParent<"RankOp">]> {
   let arguments = (ins Pipe_Count:$collective, UnitAttr:$within);
   let assemblyFormat = "$collective (`within` $within^)? attr-dict";

@@ -15,7 +15,7 @@ LogicalResult OutputOp::verify() {
   return success();
 }
 
-LogicalResult StageOp::verifyRegions() {
+LogicalResult FragmentOp::verifyRegions() {
   Block *body = getBody();
   if (body->empty() || !isa<YieldOp>(body->back()))
     return emitOpError("must end in pipe.yield");
@@ -23,8 +23,8 @@ LogicalResult StageOp::verifyRegions() {
       !llvm::equal(body->back().getOperandTypes(), getResultTypes()))
     return emitOpError("has a body whose arguments or yield do not match its type");
   for (auto [number, input] : llvm::enumerate(getInputs())) {
-    if (!isa_and_present<StageOp, TransferOp>(input.getDefiningOp()))
-      return emitOpError() << "has input " << number << ", which no stage or transfer makes";
+    if (!isa_and_present<FragmentOp, TransferOp>(input.getDefiningOp()))
+      return emitOpError() << "has input " << number << ", which no fragment or transfer makes";
     if (homeRank(input) != getRank())
       return emitOpError() << "on rank " << getRank() << " has input " << number << " from rank "
                            << homeRank(input) << " without a transfer";
@@ -35,13 +35,13 @@ LogicalResult StageOp::verifyRegions() {
 LogicalResult TransferOp::verify() {
   if (getInputs().empty() || !getProducer() ||
       llvm::any_of(getInputs(), [&](Value x) { return x.getDefiningOp() != getProducer(); }))
-    return emitOpError("must carry results of one stage");
-  if (!llvm::all_of((*this)->getUsers(), llvm::IsaPred<StageOp>))
-    return emitOpError("must be read by stages alone");
+    return emitOpError("must carry results of one fragment");
+  if (!llvm::all_of((*this)->getUsers(), llvm::IsaPred<FragmentOp>))
+    return emitOpError("must be read by fragments alone");
   if (getSource() == getTarget())
     return emitOpError("must change ranks");
   if (llvm::any_of(getInputs(), [&](Value x) { return isAccumulated(x) != isPerStep(); }))
-    return emitOpError("mixes sums over the step with values of one micro-batch");
+    return emitOpError("mixes accumulators with values of one micro-batch");
   return success();
 }
 
@@ -49,7 +49,7 @@ LogicalResult ShardOp::verify() {
   Value whole = getWhole(), shard = getResult();
   bool isWeight = whole.getDefiningOp<nn::WeightOp>() != nullptr;
   if (!isWeight && !(whole.getDefiningOp<LaunchOp>() && isAccumulated(whole)))
-    return emitOpError("must take a weight, or a sum that its own stage adds to");
+    return emitOpError("must take a weight, or an accumulator that its own fragment adds to");
   if (getAlone() && !(isWeight && whole.hasOneUse()))
     return emitOpError("can be alone only as the one reader of a weight");
   int replicas = (*this)->getParentOfType<ProgramOp>().getReplicaCount();
@@ -64,17 +64,17 @@ LogicalResult CollectiveOp::verify() {
     return emitOpError("needs buffers, and a program with replicas");
   for (Value buffer : getBuffers()) {
     if (!isa_and_present<LaunchOp, ShardOp>(buffer.getDefiningOp()))
-      return emitOpError("must take results or shards of its own stage");
+      return emitOpError("must take results or shards of its own fragment");
     auto shard = buffer.getDefiningOp<ShardOp>();
     if (getKind() == CollectiveKind::AllReduce ? shard != nullptr : !shard || shard.getAlone())
       return emitOpError(getKind() == CollectiveKind::AllReduce
                              ? "must take whole buffers"
                              : "must take shards of buffers that the rank holds whole");
     if (isAccumulated(buffer) != isBucket())
-      return emitOpError("mixes sums over the step with other buffers");
+      return emitOpError("mixes accumulators with other buffers");
   }
   if (getPacked() && !isBucket())
-    return emitOpError("can round only sums over the step");
+    return emitOpError("can round only accumulators");
   return success();
 }
 
@@ -87,7 +87,7 @@ static LogicalResult verifyActions(RankOp rank, const ProgramIndex &index, int m
   };
   auto hasCollective = [&](int id) {
     return id < std::ssize(index.collectives) &&
-           cast<StageOp>(index.collectives[id]->getParentOp()).getRank() == rank.getRank();
+           cast<FragmentOp>(index.collectives[id]->getParentOp()).getRank() == rank.getRank();
   };
   for (Operation &action : *rank.getBody()) {
     if (isa<StartOp, FinishOp>(action)) {
@@ -100,7 +100,7 @@ static LogicalResult verifyActions(RankOp rank, const ProgramIndex &index, int m
     bool known = false;
     if (auto run = dyn_cast<RunOp>(action)) {
       microBatch = run.getMicroBatch();
-      known = index.stage(run) != nullptr;
+      known = index.fragment(run) != nullptr;
     } else if (auto post = dyn_cast<PostOp>(action)) {
       microBatch = post.getMicroBatch();
       known = takesPartIn(post.getTransfer());
@@ -109,7 +109,7 @@ static LogicalResult verifyActions(RankOp rank, const ProgramIndex &index, int m
       known = takesPartIn(wait.getTransfer());
     }
     if (!known)
-      return action.emitOpError() << "names no stage or transfer of rank " << rank.getRank();
+      return action.emitOpError() << "names no fragment or transfer of rank " << rank.getRank();
     if (microBatch >= microBatches)
       return action.emitOpError() << "names micro-batch " << microBatch << " of " << microBatches;
   }
@@ -129,16 +129,16 @@ LogicalResult ProgramOp::verifyRegions() {
   for (Attribute link : getLinks().value_or(ArrayAttr::get(getContext(), {})))
     if (cast<DenseF64ArrayAttr>(link).size() != 4)
       return emitOpError("has a link that is not a source, a target, a latency and a rate");
-  for (auto stage : getOps<StageOp>()) {
-    if (stage.getRank() >= ranks)
-      return stage.emitOpError() << "is on rank " << stage.getRank() << " of " << ranks;
-    int chunk = stage.getChunkNumber();
-    if (stage.getKind() == StageKind::Update
-            ? chunk != stage.getRank()
-            : chunk >= std::ssize(placement) || placement[chunk] != stage.getRank())
-      return stage.emitOpError() << "has chunk " << chunk << ", which is not its rank's";
-    if (index.stage(stage.getRank(), stage.getKind(), chunk) != stage)
-      return stage.emitOpError("is not the only stage of its kind on its rank");
+  for (auto fragment : getOps<FragmentOp>()) {
+    if (fragment.getRank() >= ranks)
+      return fragment.emitOpError() << "is on rank " << fragment.getRank() << " of " << ranks;
+    int chunk = fragment.getChunkNumber();
+    if (fragment.getKind() == FragmentKind::Update
+            ? chunk != fragment.getRank()
+            : chunk >= std::ssize(placement) || placement[chunk] != fragment.getRank())
+      return fragment.emitOpError() << "has chunk " << chunk << ", which is not its rank's";
+    if (index.fragment(fragment.getRank(), fragment.getKind(), chunk) != fragment)
+      return fragment.emitOpError("is not the only fragment of its kind on its rank");
   }
   for (auto [number, transfer] : llvm::enumerate(index.transfers))
     if (static_cast<size_t>(transfer.getId()) != number || transfer.getTarget() >= ranks)

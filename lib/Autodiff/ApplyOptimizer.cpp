@@ -1,8 +1,8 @@
 // The optimizers' formulas and defaults, as PyTorch has them, or else their papers. The runtime
 // supplies the hyperparameters.
 
-#include "gpipe/Import/Ports.h"
-#include "gpipe/Passes.h"
+#include "Passes.h"
+#include "Support/Ports.h"
 #include "nn/Builder.h"
 
 #include "llvm/ADT/StringSwitch.h"
@@ -28,7 +28,7 @@ public:
     Value direction = withDecay(gradient, 0);
     if (HasMomentum) {
       Value velocity = withMomentum(direction), decay = momentum();
-      Value looksAhead = b.compare(Predicate::Ne, hyperparameter("nesterov", 0), 0);
+      Value looksAhead = b.compare(Predicate::Ne, hyperparameter(names::kNesterov, 0), 0);
       Value ahead = b.add(direction, b.mul(velocity, decay));
       direction = b.select(looksAhead, ahead, velocity);
     }
@@ -48,7 +48,7 @@ public:
   /// You et al., "Large Batch Optimization for Deep Learning", with no bounds on the trust ratio.
   void lamb() {
     Value direction = adamDirection(1e-6);
-    direction = withDecay(b.div(direction, hyperparameter("bias_correction1")), 0.01);
+    direction = withDecay(b.div(direction, hyperparameter(names::kBiasCorrection1)), 0.01);
     Value weightNorm = normOf(weight), directionNorm = normOf(direction);
     Value least = b.binary(BinaryKind::Min, weightNorm, directionNorm);
     Value isZero = b.compare(Predicate::Eq, least, 0), ratio = b.div(weightNorm, directionNorm);
@@ -58,8 +58,8 @@ public:
   /// Chen et al., "Symbolic Discovery of Optimization Algorithms".
   void lion() {
     Value mean = state("exp_avg");
-    Value blend = movingAverage(mean, gradient, hyperparameter("beta1", 0.9));
-    keep(mean, movingAverage(mean, gradient, hyperparameter("beta2", 0.99)));
+    Value blend = movingAverage(mean, gradient, hyperparameter(names::kBeta1, 0.9));
+    keep(mean, movingAverage(mean, gradient, hyperparameter(names::kBeta2, 0.99)));
     // Zero and NaN stay as they are.
     Value isNegative = b.compare(Predicate::Lt, blend, 0);
     Value sign = b.select(isNegative, b.fullLike(blend, -1), blend);
@@ -71,7 +71,8 @@ public:
   void rmsProp() {
     gradient = withDecay(gradient, 0);
     Value meanSquare = state("square_avg"), square = b.mul(gradient, gradient);
-    meanSquare = keep(meanSquare, movingAverage(meanSquare, square, hyperparameter("alpha", 0.99)));
+    meanSquare =
+        keep(meanSquare, movingAverage(meanSquare, square, hyperparameter(names::kAlpha, 0.99)));
     Value direction = overRootOf(meanSquare, 1e-8);
     descend(HasMomentum ? withMomentum(direction) : direction, 1e-2);
   }
@@ -92,11 +93,11 @@ private:
     return input;
   }
 
-  Value learningRate(double preset) { return hyperparameter("learning_rate", preset); }
-  Value momentum() { return hyperparameter("momentum", 0.9); }
+  Value learningRate(double preset) { return hyperparameter(names::kLearningRate, preset); }
+  Value momentum() { return hyperparameter(names::kMomentum, 0.9); }
   /// Each weight has its own, so that the runtime can exempt some.
   Value weightDecay(double preset) {
-    return hyperparameter("weight_decay/" + weight.getName(), preset);
+    return hyperparameter(Twine(names::kWeightDecayOf) + weight.getName(), preset);
   }
 
   /// Checkpoints store the state under this name.
@@ -124,31 +125,31 @@ private:
   }
 
   Value withMomentum(Value direction) {
-    Value velocity = state("momentum_buffer");
+    Value velocity = state(names::kMomentumBuffer);
     return keep(velocity, b.add(b.mul(velocity, momentum()), direction));
   }
 
   Value overRootOf(Value squares, double epsilon) {
     Value root = b.unary(UnaryKind::Sqrt, squares);
-    return b.div(gradient, b.add(root, hyperparameter("epsilon", epsilon)));
+    return b.div(gradient, b.add(root, hyperparameter(names::kEpsilon, epsilon)));
   }
 
   /// Still without the correction of the mean's bias.
   Value adamDirection(double epsilon) {
     Value mean = state("exp_avg"), meanSquare = state("exp_avg_sq");
-    mean = keep(mean, movingAverage(mean, gradient, hyperparameter("beta1", 0.9)));
+    mean = keep(mean, movingAverage(mean, gradient, hyperparameter(names::kBeta1, 0.9)));
     Value square = b.mul(gradient, gradient);
     meanSquare =
-        keep(meanSquare, movingAverage(meanSquare, square, hyperparameter("beta2", 0.999)));
+        keep(meanSquare, movingAverage(meanSquare, square, hyperparameter(names::kBeta2, 0.999)));
     Value deviation = b.unary(UnaryKind::Sqrt, meanSquare);
-    deviation =
-        b.mul(deviation, b.div(1, b.unary(UnaryKind::Sqrt, hyperparameter("bias_correction2"))));
-    return b.div(mean, b.add(deviation, hyperparameter("epsilon", epsilon)));
+    deviation = b.mul(deviation,
+                      b.div(1, b.unary(UnaryKind::Sqrt, hyperparameter(names::kBiasCorrection2))));
+    return b.div(mean, b.add(deviation, hyperparameter(names::kEpsilon, epsilon)));
   }
 
   Value adamStep() {
     Value direction = adamDirection(1e-8), rate = learningRate(1e-3);
-    return b.mul(direction, b.div(rate, hyperparameter("bias_correction1")));
+    return b.mul(direction, b.div(rate, hyperparameter(names::kBiasCorrection1)));
   }
 
   Value normOf(Value tensor) {

@@ -1,7 +1,7 @@
 // Reverse-mode differentiation. The rules are the ops' own, in the `Differentiable` interface.
 
-#include "gpipe/Autodiff.h"
-#include "gpipe/Passes.h"
+#include "Support/Autodiff.h"
+#include "Passes.h"
 #include "nn/Builder.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -35,7 +35,7 @@ public:
       classify(&op);
     }
     if (scalesLoss)
-      lossScale = hyperparameter(kLossScale);
+      lossScale = hyperparameter(names::kLossScale);
   }
 
   /// Differentiates `loss`, one micro-batch's share of the step's sum.
@@ -57,7 +57,7 @@ public:
     b.phase = Phase::Update;
     b.origin.reset();
     b.location = b.builder.getUnknownLoc();
-    // With nothing to average over, the sums are zero, and so is the gradient.
+    // With nothing to average over, the accumulators are zero, and so is the gradient.
     Value isEmpty = b.compare(Predicate::Eq, count, 0);
     Value scale = b.div(1, b.select(isEmpty, b.fullLike(count, 1), count));
     if (lossScale)
@@ -73,12 +73,12 @@ private:
                            InputSource::Hyperparameter, name, IntegerAttr(), IntegerAttr());
   }
 
-  /// PyTorch's `clip_grad_norm_`. The runtime measures the norm of the sums, before `scale`. If it
-  /// does not clip, it gives values that make this exactly 1.
+  /// PyTorch's `clip_grad_norm_`. The runtime measures the norm of the accumulators, before
+  /// `scale`. If it does not clip, it gives values that make this exactly 1.
   Value clipping(Value scale) {
-    Value norm = b.mul(hyperparameter("norm_of_sums"), scale);
+    Value norm = b.mul(hyperparameter(names::kAccumulatorNorm), scale);
     Value padded = b.add(norm, b.fullLike(norm, 1e-6));
-    Value ratio = b.div(hyperparameter("clip_norm"), padded);
+    Value ratio = b.div(hyperparameter(names::kClipNorm), padded);
     return b.binary(BinaryKind::Min, ratio, b.fullLike(ratio, 1));
   }
 
@@ -206,7 +206,7 @@ void freezeUnchangedWeights(ModelOp model) {
 }
 
 LogicalResult addBackwardPass(ModelOp model, bool scalesLoss) {
-  AccumulateOp sum = findSum(model, kLossSum), count = findSum(model, kLossCount);
+  AccumulateOp sum = findSum(model, names::kLossSum), count = findSum(model, names::kLossCount);
   if (!sum || !count)
     return model.emitOpError("has no loss; run --nn-attach-loss first");
   BackwardBuilder backward(model, scalesLoss);
@@ -225,7 +225,7 @@ struct Autodiff : impl::AutodiffPassBase<Autodiff> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (getOperation().getSymName() == kTrainModel &&
+    if (getOperation().getSymName() == StringRef(names::kTrain) &&
         failed(addBackwardPass(getOperation(), scaleLoss)))
       signalPassFailure();
   }

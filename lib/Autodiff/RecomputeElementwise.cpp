@@ -1,4 +1,4 @@
-#include "gpipe/Passes.h"
+#include "Passes.h"
 #include "nn/Builder.h"
 
 using namespace mlir;

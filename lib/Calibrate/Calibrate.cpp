@@ -1,10 +1,10 @@
-#include "gpipe/Calibrate/Calibrate.h"
+#include "Calibrate/Calibrate.h"
 
 #include "Calibrate/Probes.h"
 #include "Calibrate/Workbench.h"
+#include "Cost/Cpu/CpuFit.h"
+#include "Cost/Devices/Gpus.h"
 #include "formats/Error.h"
-#include "gpipe/Cost/CpuFit.h"
-#include "gpipe/Cost/Gpus.h"
 
 #include <algorithm>
 #include <chrono>
@@ -169,7 +169,7 @@ private:
   }
 
   void report(const std::string &subject, const Profile &profile, const Device &fitted) {
-    double flops = 0, productsUs = 0, allUs = 0, errorUs = 0;
+    double flops = 0, gemmsUs = 0, allUs = 0, errorUs = 0;
     for (const auto &[members, calls, totalUs] : profile.routines) {
       if (members.size() > 1)
         continue;
@@ -177,12 +177,12 @@ private:
       errorUs += std::abs(calls * predictUs(members.front(), fitted) - totalUs);
       if (std::holds_alternative<MatmulWork>(members.front())) {
         flops += calls * contractionFlops(members.front());
-        productsUs += totalUs;
+        gemmsUs += totalUs;
       }
     }
-    out << std::format("{}: matrix products ran at {:.1f} GFLOP/s, and the model is off by {:.0f}% "
+    out << std::format("{}: GEMMs ran at {:.1f} GFLOP/s, and the model is off by {:.0f}% "
                        "for the average launch.\n",
-                       subject, flops / productsUs / 1e3, 100 * errorUs / allUs);
+                       subject, flops / gemmsUs / 1e3, 100 * errorUs / allUs);
   }
 
   std::string precision;

@@ -3,10 +3,10 @@
 #pragma once
 
 #include "Calibrate/ProbeGraph.h"
+#include "Cost/Devices/Cluster.h"
+#include "Cost/Profiles/ProfileFile.h"
+#include "Driver/Driver.h"
 #include "Driver/TemporaryFolder.h"
-#include "gpipe/Cost/Cluster.h"
-#include "gpipe/Cost/ProfileFile.h"
-#include "gpipe/Driver/Driver.h"
 
 #include <csignal>
 

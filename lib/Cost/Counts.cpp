@@ -1,6 +1,6 @@
 // The arithmetic and the memory traffic that a workload cannot avoid.
 
-#include "gpipe/Cost/Workload.h"
+#include "Cost/Workload.h"
 
 namespace gpipe {
 namespace {
@@ -24,7 +24,7 @@ double flopsOf(const ConvolutionWork &work) {
 }
 
 double flopsOf(const AttentionWork &work) {
-  // The gradient computes the scores again, and then four products of its own.
+  // The gradient computes the scores again, and then four GEMMs of its own.
   int64_t depths =
       work.gradient ? 3 * work.depth + 2 * work.valueDepth : work.depth + work.valueDepth;
   return product(work.causal ? 1 : 2, work.samples, work.heads, work.queries, work.keys, depths);

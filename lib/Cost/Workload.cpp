@@ -1,8 +1,8 @@
-#include "gpipe/Cost/Workload.h"
+#include "Cost/Workload.h"
 
-#include "Cost/Catalogue.h"
-#include "Cost/GpuModel.h"
-#include "gpipe/Cost/CpuCost.h"
+#include "Cost/Cpu/CpuCost.h"
+#include "Cost/Devices/Catalogue.h"
+#include "Cost/Gpu/GpuModel.h"
 
 namespace gpipe {
 

@@ -1,7 +1,7 @@
 #include "Driver/Choices.h"
 
+#include "Cost/Devices/Gpus.h"
 #include "formats/Error.h"
-#include "gpipe/Cost/Gpus.h"
 
 #include "llvm/Support/MathExtras.h"
 #include "llvm/Support/Threading.h"

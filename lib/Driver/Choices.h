@@ -2,9 +2,9 @@
 
 #pragma once
 
-#include "gpipe/Cost/Cluster.h"
-#include "gpipe/Driver/Driver.h"
-#include "gpipe/Import/Signature.h"
+#include "Cost/Devices/Cluster.h"
+#include "Driver/Driver.h"
+#include "Onnx/Signature.h"
 
 namespace gpipe {
 

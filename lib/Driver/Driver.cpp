@@ -1,17 +1,17 @@
-#include "gpipe/Driver/Driver.h"
+#include "Driver/Driver.h"
 
+#include "Codegen/Emitters.h"
 #include "Driver/BundleFolder.h"
 #include "Driver/Jobs.h"
 #include "Driver/Project.h"
 #include "Driver/Toolchain.h"
+#include "Passes.h"
+#include "Report/PlanSummary.h"
+#include "Support/Findings.h"
 #include "formats/Checksum.h"
 #include "formats/Mapping.h"
 #include "formats/Overwriting.h"
 #include "formats/Safetensors.h"
-#include "gpipe/Codegen/Emitters.h"
-#include "gpipe/Import/Findings.h"
-#include "gpipe/Passes.h"
-#include "gpipe/Report/Plan.h"
 
 #include "mlir/Pass/PassManager.h"
 #include "llvm/ADT/StringExtras.h"
@@ -31,7 +31,7 @@ public:
   PlannedModel(const CompileOptions &options, bool mainOnly) : model(options, mainOnly) {
     std::vector<Job> jobs = listJobs(options, model);
     for (const Job &job : jobs) {
-      Attempt attempt = searchLayouts(model, job);
+      Attempt attempt = searchMeshes(model, job);
       Alternative &alternative = alternatives.emplace_back(describeDevices(job, attempt));
       if (!attempt.fits()) {
         if (jobs.size() == 1)

@@ -1,9 +1,9 @@
 #include "Driver/Model.h"
 
+#include "Frontend/LossGraph.h"
+#include "Passes.h"
+#include "Support/Findings.h"
 #include "formats/Shards.h"
-#include "gpipe/Import/Findings.h"
-#include "gpipe/Import/LossGraph.h"
-#include "gpipe/Passes.h"
 
 #include "mlir/Pass/PassManager.h"
 
@@ -59,7 +59,7 @@ ModuleOp Model::lower(const CompileOptions &options, const Choices &choices) {
   firstError.clear();
   check(imported.run(*module));
   if (mainOnly && trains)
-    for (StringRef name : {nn::kInferModel, nn::kEvalModel})
+    for (StringRef name : {names::kInfer, names::kEval})
       module->lookupSymbol(name)->erase();
   check(lowering.run(*module));
   known = std::move(module);

@@ -3,21 +3,16 @@
 #pragma once
 
 #include "Driver/Choices.h"
-#include "Driver/Lora.h"
-#include "Driver/Objective.h"
-#include "gpipe/Import/Modules.h"
+#include "Frontend/Lora.h"
+#include "Frontend/Objective.h"
+#include "Onnx/Modules.h"
+#include "Support/Errors.h"
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/IR/OwningOpRef.h"
 
 namespace gpipe {
-
-/// A pass has failed. Unlike an import, that says nothing of which sizes or flags suit the model.
-class PassFailure : public Error {
-public:
-  using Error::Error;
-};
 
 /// Diagnostics become exceptions here.
 class Model {

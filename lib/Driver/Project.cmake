@@ -40,6 +40,8 @@ find_path(GPIPE_CLI11_INCLUDE_DIR CLI/CLI.hpp REQUIRED)
 find_path(GPIPE_JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)
 header_library(CLI11 cli11 "${GPIPE_CLI11_INCLUDE_DIR}" CLI)
 header_library(nlohmann-json nlohmann?json "${GPIPE_JSON_INCLUDE_DIR}" nlohmann)
+find_path(GPIPE_ZLIB_INCLUDE_DIR zlib.h REQUIRED)
+header_library(zlib libzlib "${GPIPE_ZLIB_INCLUDE_DIR}" zlib.h zconf.h)
 # A host without a toolkit may emit a project for one that has it.
 find_path(GPIPE_CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h)
 if(GPIPE_CUDNN_FRONTEND_INCLUDE_DIR)

@@ -1,7 +1,7 @@
 #include "Driver/Search.h"
 
-#include "gpipe/Import/Findings.h"
-#include "gpipe/Import/Import.h"
+#include "Frontend/ImportModel.h"
+#include "Support/Findings.h"
 #include "nn/NN.h"
 
 #include <set>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "Driver/Model.h"
-#include "gpipe/Plan/ModulePlanner.h"
+#include "Plan/ModulePlanner.h"
 
 namespace gpipe {
 
@@ -31,7 +31,7 @@ struct Attempt {
 inline constexpr double kAnyStep = std::numeric_limits<double>::infinity();
 
 /// Chooses stages and replicas too, if the flags name devices and no pipeline.
-Attempt searchLayouts(Model &model, const Job &job);
+Attempt searchMeshes(Model &model, const Job &job);
 
 /// Its `search` lists the candidates of every size that was tried.
 Attempt searchSizes(Model &model, const Job &job);

@@ -4,7 +4,7 @@ set(GPIPE_TOOLCHAIN_PREFIX "" CACHE PATH
   "In a package: the prefix that holds the compiler and libraries, and will hold gpipe too")
 
 find_package(dnnl 3 REQUIRED CONFIG)
-find_package(ZLIB REQUIRED)
+find_package(zlib-ng REQUIRED CONFIG)
 
 # Programs take the faster linker that gpipe is built with, which a package does not bring along.
 # lld's newer kind of rpath would not hold for what the libraries load.
@@ -23,8 +23,8 @@ function(libraries variable)
     add_dependencies(gpipe_runtimes ${target})
   endforeach()
   list(APPEND flags -Wl,--end-group)
-  # zlib first: its folder has the C++ library that the compiler came with.
-  foreach(file IN ITEMS "$<TARGET_FILE:ZLIB::ZLIB>" ${ARG_SHARED})
+  # zlib-ng first: its folder has the C++ library that the compiler came with.
+  foreach(file IN ITEMS "$<TARGET_FILE:zlib-ng::zlib>" ${ARG_SHARED})
     list(APPEND flags "${file}" -Xlinker -rpath -Xlinker "$<PATH:GET_PARENT_PATH,${file}>")
   endforeach()
   if(TARGET gpipe_mpi)

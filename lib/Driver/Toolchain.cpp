@@ -1,10 +1,10 @@
 #include "Driver/Toolchain.h"
 
 #include "Codegen/Host/CText.h"
+#include "Cost/Devices/Gpus.h"
 #include "Driver/Installation.h"
 #include "Driver/TemporaryFolder.h"
 #include "formats/Error.h"
-#include "gpipe/Cost/Gpus.h"
 #include "gpipe/ToolchainCommands.h"
 
 #include "llvm/ADT/StringExtras.h"
@@ -128,6 +128,9 @@ void checkTargetIsBuilt(Target target) {
   if (*librariesOf(target) == '\0')
     throw Error("this gpipe was built without a CUDA toolkit, cuDNN and NCCL; install them, for "
                 "example with `./dev setup-cuda`, and build it again, or use --target cpu");
+  for (llvm::StringRef word : llvm::split(librariesOf(target), ';'))
+    if (word.ends_with(".a") && !fs::exists(relocate(word)))
+      throw Error("the runtime for this target is not built yet; run `./dev build`");
 }
 
 void buildProgram(Target target, const Sources &sources, const fs::path &program, Linkage linkage) {

@@ -1,10 +1,11 @@
-#include "gpipe/Driver/Translate.h"
+#include "Driver/Translate.h"
 
+#include "Codegen/Emitters.h"
+#include "Frontend/ImportModel.h"
+#include "Import/SupportedOps.h"
+#include "Passes.h"
 #include "formats/Error.h"
 #include "formats/Overwriting.h"
-#include "gpipe/Codegen/Emitters.h"
-#include "gpipe/Import/Import.h"
-#include "gpipe/Passes.h"
 
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/SourceMgr.h"

@@ -1,9 +1,9 @@
 // Ops are visited last to first, and each joins the first cluster that reads it, if it fits. A
 // cluster stands where its last op does, so every other reader comes later and no cycle can form.
 
-#include "Clusters.h"
+#include "Fusion/Clusters.h"
 
-#include "LibraryCalls.h"
+#include "Fusion/LibraryCalls.h"
 #include "nn/Numbers.h"
 
 using namespace mlir;
@@ -69,7 +69,7 @@ bool tryToMerge(OpCluster &producer, const OpCluster &reader) {
 }
 
 /// A kernel moves up into the last one that it waits for. The two gradients of a gated activation
-/// thus share a kernel, though matrix products stand between them.
+/// thus share a kernel, though GEMMs stand between them.
 std::vector<OpCluster> mergeIntoProducers(std::vector<OpCluster> clusters,
                                           const DenseSet<Operation *> &constants, bool perNode) {
   std::vector<OpCluster> merged;

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "Layout.h"
+#include "Views/Layout.h"
 
 namespace gpipe {
 

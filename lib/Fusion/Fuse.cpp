@@ -1,11 +1,11 @@
 // Replaces each model by a program that launches its clusters.
 
-#include "KernelBuilder.h"
-#include "LegalizeViews.h"
-#include "LibraryCalls.h"
-#include "gpipe/Autodiff.h"
-#include "gpipe/Import/Ports.h"
-#include "gpipe/Passes.h"
+#include "Fusion/KernelBuilder.h"
+#include "Fusion/LegalizeViews.h"
+#include "Fusion/LibraryCalls.h"
+#include "Passes.h"
+#include "Support/Autodiff.h"
+#include "Support/Ports.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"

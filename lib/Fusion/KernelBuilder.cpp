@@ -1,6 +1,6 @@
-#include "KernelBuilder.h"
+#include "Fusion/KernelBuilder.h"
 
-#include "gpipe/Fusion/ScalarOps.h"
+#include "Routines/ScalarOps.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "llvm/ADT/SetVector.h"

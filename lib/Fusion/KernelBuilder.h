@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "Clusters.h"
+#include "Fusion/Clusters.h"
 #include "pipe/Pipe.h"
 
 namespace gpipe {

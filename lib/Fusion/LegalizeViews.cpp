@@ -1,9 +1,9 @@
-#include "LegalizeViews.h"
+#include "Fusion/LegalizeViews.h"
 
-#include "Fusion/Transposes.h"
-#include "Layout.h"
-#include "LibraryCalls.h"
-#include "gpipe/Passes.h"
+#include "Fusion/LibraryCalls.h"
+#include "Passes.h"
+#include "Views/Layout.h"
+#include "Views/Transposes.h"
 #include "nn/Builder.h"
 
 #include "llvm/ADT/TypeSwitch.h"

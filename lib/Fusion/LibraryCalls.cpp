@@ -1,6 +1,6 @@
-#include "LibraryCalls.h"
+#include "Fusion/LibraryCalls.h"
 
-#include "Layout.h"
+#include "Views/Layout.h"
 #include "nn/Numbers.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -117,7 +117,7 @@ public:
       if (heads)
         set(name, asHeads(heads).value());
     int64_t scores = query[0] * query[1] * query[2] * value[1] / (op.getCausal() ? 2 : 1);
-    // The gradient computes the scores again, and then four products of its own.
+    // The gradient computes the scores again, and then four GEMMs of its own.
     int64_t depths = isa<AttentionOp>(op) ? query[3] + value[3] : 3 * query[3] + 2 * value[3];
     return finish(function, 2 * scores * depths);
   }

@@ -1,6 +1,6 @@
-#include "BufferUpdates.h"
+#include "Import/BufferUpdates.h"
 
-#include "TrainingMode.h"
+#include "Import/TrainingMode.h"
 
 using namespace mlir;
 

@@ -1,8 +1,8 @@
-#include "DeclaredTypes.h"
+#include "Import/DeclaredTypes.h"
 
-#include "GpipeDomain.h"
-#include "GraphIndex.h"
-#include "gpipe/Import/Findings.h"
+#include "Onnx/GpipeDomain.h"
+#include "Onnx/GraphIndex.h"
+#include "Support/Findings.h"
 
 using namespace mlir;
 
@@ -46,19 +46,19 @@ void DeclaredTypes::noteOp(Operation *op) {
       varying.insert(result);
     else
       varying.erase(result);
-  // A product with nothing to sum stays float32 in every precision.
+  // A GEMM with nothing to sum stays float32 in every precision.
   if (!nn::isContraction(op) ||
       (isa<nn::MatmulOp>(op) && nn::shapeOf(op->getOperand(0)).back() == 1))
     return;
-  hasProduct = true;
+  hasGemm = true;
   hasLayer |= llvm::any_of(
       op->getOperands(), [](Value x) { return nn::viewedTensor(x).getDefiningOp<nn::WeightOp>(); });
 }
 
 void DeclaredTypes::noteNode(const onnx::NodeProto &node, StringRef name,
                              ArrayRef<GraphValue> inputs, MutableArrayRef<GraphValue> outputs) {
-  if (std::exchange(hasProduct, false))
-    productPrecisions.insert(precisionOf(outputs.front()));
+  if (std::exchange(hasGemm, false))
+    gemmPrecisions.insert(precisionOf(outputs.front()));
   if (std::exchange(hasLayer, false))
     layerPrecisions.insert(precisionOf(outputs.front()));
 
@@ -95,9 +95,8 @@ void DeclaredTypes::noteOutput(StringRef name, const GraphValue &value) {
 
 void DeclaredTypes::record(ModuleOp module) const {
   // Models in 16 bits often widen their attention. One layer in float32 may need its range.
-  const std::set<std::string> &found =
-      layerPrecisions.empty() ? productPrecisions : layerPrecisions;
-  Builder b(module);
+  const std::set<std::string> &found = layerPrecisions.empty() ? gemmPrecisions : layerPrecisions;
+  mlir::Builder b(module);
   if (found.size() == 1 && *found.begin() != "f32")
     module->setAttr(kOwnPrecision, b.getStringAttr(*found.begin()));
   if (!float64.empty())

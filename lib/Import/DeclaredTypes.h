@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "Node.h"
+#include "Import/Node.h"
 
 #include <set>
 
@@ -29,9 +29,9 @@ private:
 
   /// What follows from the data or from trained weights.
   llvm::DenseSet<mlir::Value> varying;
-  /// The products of the node that is being imported, and whether any of them reads a weight.
-  bool hasProduct = false, hasLayer = false;
-  std::set<std::string> productPrecisions, layerPrecisions;
+  /// The GEMMs of the node that is being imported, and whether any of them reads a weight.
+  bool hasGemm = false, hasLayer = false;
+  std::set<std::string> gemmPrecisions, layerPrecisions;
   std::string float64;
   bool readsDoubles = false;
 };

@@ -1,7 +1,7 @@
-#include "Definitions.h"
+#include "Import/Definitions.h"
 
-#include "Types.h"
-#include "gpipe/Import/Import.h"
+#include "Import/SupportedOps.h"
+#include "Import/Types.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 

@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "Node.h"
-#include "NodeOrder.h"
+#include "Import/Node.h"
+#include "Onnx/NodeOrder.h"
 
 namespace onnx {
 class OpSchema;

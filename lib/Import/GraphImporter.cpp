@@ -1,12 +1,12 @@
 // The main graph: its inputs, its nodes, and the outputs that the user keeps.
 
-#include "GraphImporter.h"
+#include "Import/GraphImporter.h"
 
-#include "NodeImporter.h"
-#include "Pooling.h"
-#include "Types.h"
-#include "gpipe/Import/Globs.h"
-#include "gpipe/Import/Ports.h"
+#include "Import/NodeImporter.h"
+#include "Import/TokenPooling.h"
+#include "Import/Types.h"
+#include "Support/Globs.h"
+#include "Support/Ports.h"
 
 #include "llvm/ADT/StringSet.h"
 
@@ -91,7 +91,7 @@ nn::ModelOp importGraph(ModuleOp module, const GraphSource &source, Purpose purp
   const auto &[context, file, stored, signature, lossOutput] = source;
   const onnx::GraphProto &graph = file.model().graph();
   auto model = OpBuilder::atBlockEnd(module.getBody())
-                   .create<nn::ModelOp>(module.getLoc(), nn::kInferModel, batch);
+                   .create<nn::ModelOp>(module.getLoc(), names::kInfer, batch);
   model.getBodyRegion().emplaceBlock();
   NodeImporter importer(model, file, stored);
   nn::Builder &b = importer.b;
@@ -121,7 +121,7 @@ nn::ModelOp importGraph(ModuleOp module, const GraphSource &source, Purpose purp
     importer.import(scope, *node);
 
   Value mask =
-      scope.values.contains(kMaskInput) ? importer.lookup(scope, kMaskInput).tensor : Value();
+      scope.values.contains(std::string(names::kMask)) ? importer.lookup(scope, std::string(names::kMask)).tensor : Value();
   bool pooled = false;
   for (const std::string &name : names) {
     GraphValue value = importer.lookup(scope, name);

@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "GpipeDomain.h"
-#include "StoredTensors.h"
+#include "Import/StoredTensors.h"
+#include "Onnx/GpipeDomain.h"
 
 namespace gpipe {
 

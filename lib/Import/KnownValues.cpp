@@ -1,7 +1,6 @@
-#include "KnownValues.h"
+#include "Import/KnownValues.h"
 
-#include "BatchStrides.h"
-#include "Types.h"
+#include "Import/Types.h"
 #include "formats/Error.h"
 
 #include "llvm/ADT/TypeSwitch.h"

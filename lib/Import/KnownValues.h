@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "gpipe/Import/OnnxFile.h"
+#include "Onnx/OnnxFile.h"
 #include "nn/NN.h"
 #include "nn/Numbers.h"
 

@@ -1,8 +1,8 @@
-#include "Node.h"
+#include "Import/Node.h"
 
-#include "GraphIndex.h"
-#include "Types.h"
-#include "gpipe/Import/OnnxFile.h"
+#include "Import/Types.h"
+#include "Onnx/GraphIndex.h"
+#include "Onnx/OnnxFile.h"
 #include "nn/Numbers.h"
 
 #include <onnx/defs/attr_proto_util.h>

@@ -1,8 +1,8 @@
-#include "NodeImporter.h"
+#include "Import/NodeImporter.h"
 
-#include "Types.h"
+#include "Import/Types.h"
 
-#include "llvm/Support/JSON.h"
+#include "llvm/Support/ConvertUTF.h"
 
 #include <onnx/defs/schema.h>
 
@@ -62,7 +62,8 @@ bool isStandIn(const GraphValue &value) {
 } // namespace
 
 StringRef checkedName(StringRef name) {
-  if (name.contains('\0') || !llvm::json::isUTF8(name))
+  const llvm::UTF8 *start = name.bytes_begin();
+  if (name.contains('\0') || !llvm::isLegalUTF8String(&start, name.bytes_end()))
     throw Error("the name ", quote(name), " is not valid text");
   return name;
 }

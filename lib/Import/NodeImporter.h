@@ -2,9 +2,9 @@
 
 #pragma once
 
-#include "DeclaredTypes.h"
-#include "Definitions.h"
-#include "StoredTensors.h"
+#include "Import/DeclaredTypes.h"
+#include "Import/Definitions.h"
+#include "Import/StoredTensors.h"
 
 #include "mlir/IR/Diagnostics.h"
 #include "llvm/ADT/StringMap.h"

@@ -1,12 +1,13 @@
-#include "StoredTensors.h"
+#include "Import/StoredTensors.h"
 
-#include "GpipeDomain.h"
-#include "NodeOrder.h"
-#include "TensorRoles.h"
-#include "Twins.h"
-#include "Types.h"
+#include "Import/Types.h"
+#include "Onnx/GpipeDomain.h"
+#include "Onnx/NodeOrder.h"
+#include "Onnx/Weights/TensorRoles.h"
+#include "Onnx/Weights/TiedWeights.h"
+#include "Support/Globs.h"
 #include "formats/Error.h"
-#include "gpipe/Import/Globs.h"
+#include "Onnx/Modules.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -84,7 +85,7 @@ StoredTensors::StoredTensors(const OnnxFile &file, const TrainingSelection &sele
     if (isGpipeOp(*node, "Assign"))
       roles.try_emplace(inputOf(node, 0).str(), nn::WeightRole::Frozen);
   bool hadWeights = trainsAny();
-  tieTwins(defaults);
+  tieWeights(defaults);
   applyGlobs(selection.freeze, nn::WeightRole::Frozen, graph, defaults);
   unfrozen = applyGlobs(selection.unfreeze, nn::WeightRole::Trained, graph, defaults);
   warnAboutMergedWeights(graph);
@@ -106,25 +107,25 @@ bool StoredTensors::trainsAny() const {
   return llvm::is_contained(llvm::make_second_range(roles), nn::WeightRole::Trained);
 }
 
-void StoredTensors::tieTwins(const TensorRoles &defaults) {
+void StoredTensors::tieWeights(const TensorRoles &defaults) {
   // A captured module has each of its tensors once.
   if (!file.metadata(kGraphKeyKey).empty())
     return;
-  Twins twins = findTwins(file);
+  TiedWeights tied = findTiedWeights(file);
   std::vector<std::string> pairs;
-  for (const auto &[twin, original] : twins.originals)
-    if (trains(twin) && trains(original) && !defaults.isMarkedParameter(twin) &&
-        !file.separatedWeights().contains(twin)) {
-      originals[twin] = original;
-      roles.erase(twin);
-      pairs.push_back(concat(quote(twin), " to ", quote(original)));
+  for (const auto &[copy, original] : tied.originals)
+    if (trains(copy) && trains(original) && !defaults.isMarkedParameter(copy) &&
+        !file.separatedWeights().contains(copy)) {
+      originals[copy] = original;
+      roles.erase(copy);
+      pairs.push_back(concat(quote(copy), " to ", quote(original)));
     }
   if (!pairs.empty())
     notes.push_back(concat(
         "Note: a weight that is the exact transpose of another is tied to it: ", listSome(pairs),
         ". Checkpoints hold the second, and gpipe-export "
         "writes both."));
-  if (twins.areUnknown)
+  if (tied.areUnknown)
     notes.emplace_back("Note: the weights cannot be read, so this plan does not tie a transposed "
                        "copy of an embedding to it, as compiling would.");
 }

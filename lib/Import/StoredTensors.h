@@ -2,13 +2,22 @@
 
 #pragma once
 
-#include "FxRecords.h"
-#include "gpipe/Import/Import.h"
+#include "Onnx/Signature.h"
+#include "Onnx/Weights/FxRecords.h"
 #include "nn/Builder.h"
 
 #include <set>
 
 namespace gpipe {
+
+/// Globs over the names of stored tensors, which override the default choice of what trains.
+struct TrainingSelection {
+  std::vector<std::string> freeze, unfreeze;
+  /// Whether a loss will be attached.
+  bool trains = false;
+  /// Whether adapters will be added, which may adapt the parameters that a module had frozen.
+  bool adapts = false;
+};
 
 class GraphIndex;
 class TensorRoles;
@@ -19,8 +28,8 @@ public:
 
   bool contains(const std::string &name) const { return file.storedTensors().contains(name); }
   mlir::Value materialize(nn::Builder &b, const std::string &name) const;
-  /// For each tied twin, the weight that it is the transpose of.
-  const std::map<std::string, std::string> &twins() const { return originals; }
+  /// For each tied copy, the weight that it is the transpose of.
+  const std::map<std::string, std::string> &tiedWeights() const { return originals; }
 
   /// The weights whose first entry stands for all of them, since those are copies for each sample.
   const std::set<std::string> &repeatedWeights() const { return repeated; }
@@ -39,7 +48,7 @@ public:
 private:
   bool trains(const std::string &name) const;
   bool trainsAny() const;
-  void tieTwins(const TensorRoles &defaults);
+  void tieWeights(const TensorRoles &defaults);
   void warnAboutMergedWeights(const GraphIndex &graph);
   void warnAboutUniformSharedWeights(const GraphIndex &graph);
   /// Returns the weights that they match.

@@ -1,9 +1,9 @@
-#include "TrainingMode.h"
+#include "Import/TrainingMode.h"
 
-#include "BufferUpdates.h"
-#include "Compositions.h"
+#include "Import/BufferUpdates.h"
+#include "Import/Ops/Compositions.h"
+#include "Support/Findings.h"
 #include "formats/Error.h"
-#include "gpipe/Import/Findings.h"
 
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringMap.h"
@@ -73,7 +73,7 @@ Value randomWords(nn::Builder &b, const Samples &samples, uint32_t number) {
   Type element = b.builder.getI32Type();
   Value keys = b.make<InputOp>(
       RankedTensorType::get({samples.count(), 2}, element), InputSource::Hyperparameter,
-      samples.exist ? "sample_keys" : "step_key",
+      samples.exist ? names::kSampleKeys : names::kStepKey,
       samples.exist ? b.builder.getI64IntegerAttr(0) : IntegerAttr(), IntegerAttr());
   auto addKey = [&](Value x, int64_t which) {
     x = b.add(x, samples.spread(b, b.slice(keys, 1, which, 1)));

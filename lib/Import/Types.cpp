@@ -1,8 +1,8 @@
-#include "Types.h"
+#include "Import/Types.h"
 
+#include "Onnx/OnnxFile.h"
+#include "Support/Ports.h"
 #include "formats/Error.h"
-#include "gpipe/Import/OnnxFile.h"
-#include "gpipe/Import/Ports.h"
 
 #include <cmath>
 #include <onnx/onnx_pb.h>

@@ -1,9 +1,9 @@
 // Sorts each rank's buffers into frames, and packs the frames into its arena.
 
-#include "gpipe/Memory/Inputs.h"
-#include "gpipe/Memory/Packing.h"
-#include "gpipe/Memory/Workspace.h"
-#include "gpipe/Passes.h"
+#include "Memory/Inputs.h"
+#include "Passes.h"
+#include "Routines/Workspace.h"
+#include "Support/Packing.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -18,29 +18,30 @@ namespace gpipe {
 
 namespace {
 
-using pipe::StageKind;
-using pipe::StageOp;
+using pipe::FragmentKind;
+using pipe::FragmentOp;
 using pipe::TransferOp;
 
-/// A stage, a transfer or a collective.
+/// A fragment, a transfer or a collective.
 using Subject = Operation *;
 
 struct Frame {
   std::set<Subject> touchedBy;
   int64_t bytes = 0;
-  /// For a frame of restored values: the one of the same layout that the forward stage writes.
+  /// For a frame of restored values: the one of the same layout that the forward fragment writes.
   std::optional<int64_t> original;
 
   int64_t append(int64_t more) { return std::exchange(bytes, bytes + alignBuffer(more)); }
   int64_t append(Value buffer) { return append(pipe::heldBytes(buffer)); }
 };
 
-/// Whether a stage's result is there only for a `pipe.restore`, which places it.
+/// Whether a fragment's result is there only for a `pipe.restore`, which places it.
 bool isRestored(Value result) {
   return llvm::any_of(result.getUses(), [](OpOperand &use) {
-    auto stage = dyn_cast<StageOp>(use.getOwner());
-    return stage && llvm::any_of(stage.getBody()->getArgument(use.getOperandNumber()).getUsers(),
-                                 llvm::IsaPred<pipe::RestoreOp>);
+    auto fragment = dyn_cast<FragmentOp>(use.getOwner());
+    return fragment &&
+           llvm::any_of(fragment.getBody()->getArgument(use.getOperandNumber()).getUsers(),
+                        llvm::IsaPred<pipe::RestoreOp>);
   });
 }
 
@@ -48,15 +49,16 @@ class RankAllocator {
 public:
   RankAllocator(pipe::RankOp rank, pipe::ProgramOp program, const pipe::ProgramIndex &index)
       : rank(rank), index(index), microBatches(program.getMicroBatches()),
-        offloads(program.getOffloadsOptimizer()), frames(pipe::kSumFrame + 1) {
-    // The other stages name these weights too, and do not know of their padding.
-    if (StageOp update = index.stage(rank.getRank(), StageKind::Update))
+        offloads(program.getOffloadsOptimizer()), frames(pipe::kAccumulatorFrame + 1) {
+    // The other fragments name these weights too, and do not know of their padding.
+    if (FragmentOp update = index.fragment(rank.getRank(), FragmentKind::Update))
       for (auto shard : update.getOps<pipe::ShardOp>())
         shardedBytes[shard.getWhole().getDefiningOp()->getAttrDictionary()] =
             pipe::heldBytes(shard);
     for (Operation &op : *program.getBody()) {
-      if (auto stage = dyn_cast<StageOp>(op); stage && stage.getRank() == rank.getRank())
-        placeBuffersOf(stage);
+      if (auto fragment = dyn_cast<FragmentOp>(op);
+          fragment && fragment.getRank() == rank.getRank())
+        placeBuffersOf(fragment);
       if (auto transfer = dyn_cast<TransferOp>(op);
           transfer && transfer.getTarget() == rank.getRank())
         for (OpResult received : transfer->getResults())
@@ -80,7 +82,7 @@ public:
         Lifetime &life = lives[number];
         if (life.last < 0)
           continue;
-        // Without a recomputation, readers find the values where the forward stage wrote them.
+        // Without a recomputation, readers find the values where the forward fragment wrote them.
         if (frame.original && !spans.contains({recomputations.at(number), microBatch})) {
           life.first = lives[*frame.original].first;
           lives[*frame.original].last = -1;
@@ -92,18 +94,18 @@ public:
     }
 
     Packing packing = pack(lifetimes);
-    int64_t sumStart = frames[pipe::kResidentFrame].bytes;
-    int64_t packedStart = sumStart + frames[pipe::kSumFrame].bytes;
+    int64_t accumulatorStart = frames[pipe::kResidentFrame].bytes;
+    int64_t packedStart = accumulatorStart + frames[pipe::kAccumulatorFrame].bytes;
     SmallVector<int64_t> offsets(microBatches * frames.size());
     for (int microBatch = 0; microBatch < microBatches; ++microBatch)
-      offsets[microBatch * frames.size() + pipe::kSumFrame] = sumStart;
+      offsets[microBatch * frames.size() + pipe::kAccumulatorFrame] = accumulatorStart;
     for (auto [cell, block] : cells)
       offsets[cell] = packedStart + packing.offsets[block];
 
     auto table = RankedTensorType::get({microBatches, std::ssize(frames)},
                                        IntegerType::get(rank.getContext(), 64));
     rank.setFramesAttr(DenseIntElementsAttr::get(table, offsets));
-    rank.setSumBytes(frames[pipe::kSumFrame].bytes);
+    rank.setAccumulatorBytes(frames[pipe::kAccumulatorFrame].bytes);
     rank.setArenaBytes(packedStart + packing.bytes);
   }
 
@@ -120,7 +122,7 @@ private:
     };
     for (Operation &action : *rank.getBody())
       TypeSwitch<Operation *>(&action)
-          .Case([&](pipe::RunOp run) { note(index.stage(run), run.getMicroBatch()); })
+          .Case([&](pipe::RunOp run) { note(index.fragment(run), run.getMicroBatch()); })
           .Case<pipe::PostOp, pipe::WaitOp>(
               [&](auto op) { note(index.transfers[op.getTransfer()], op.getMicroBatch()); })
           .Case<pipe::StartOp, pipe::FinishOp>([&](auto op) {
@@ -139,27 +141,28 @@ private:
     return life;
   }
 
-  void placeBuffersOf(StageOp stage) {
+  void placeBuffersOf(FragmentOp fragment) {
     DenseMap<Operation *, int64_t> positions;
-    for (Operation &op : *stage.getBody())
-      // The launches of a bundle run at once.
+    for (Operation &op : *fragment.getBody())
+      // The kernels of a fused launch run at once.
       if (auto launch = dyn_cast<pipe::LaunchOp>(op); launch && launch.getJoins())
         positions.try_emplace(&op, positions.lookup(op.getPrevNode()));
       else
         positions.try_emplace(&op, positions.size());
     DenseMap<Value, Value> yielded;
-    for (auto [inner, outer] : llvm::zip(stage.getBody()->back().getOperands(), stage.getResults()))
+    for (auto [inner, outer] :
+         llvm::zip(fragment.getBody()->back().getOperands(), fragment.getResults()))
       yielded[pipe::definitionOf(inner)] = outer;
 
     // First, so that each bucket is one range.
-    for (auto collective : stage.getOps<pipe::CollectiveOp>())
+    for (auto collective : fragment.getOps<pipe::CollectiveOp>())
       if (collective.isBucket())
-        for (Value sum : collective.getBuffers())
-          placeSum(pipe::definitionOf(sum));
+        for (Value accumulator : collective.getBuffers())
+          placeAccumulator(pipe::definitionOf(accumulator));
 
     SmallVector<OpResult> scratch;
     std::vector<Lifetime> lifetimes;
-    for (Operation &op : *stage.getBody())
+    for (Operation &op : *fragment.getBody())
       for (OpResult buffer : op.getResults()) {
         if (isa<pipe::ShardOp>(op))
           continue;
@@ -173,10 +176,10 @@ private:
         } else if (isa<nn::WeightOp, nn::ConstantOp>(op)) {
           placeResident(buffer, pipe::kResidentFrame);
         } else if (pipe::isAccumulated(buffer)) {
-          placeSum(buffer);
+          placeAccumulator(buffer);
         } else if (Value outer = yielded.lookup(buffer)) {
           if (!isRestored(outer))
-            placeShared(buffer, outer, stage);
+            placeShared(buffer, outer, fragment);
         } else {
           Lifetime life{nn::bytesOf(buffer), positions[&op], positions[&op]};
           for (Operation *user : buffer.getUsers())
@@ -188,22 +191,23 @@ private:
 
     Packing packing = pack(lifetimes);
     for (auto [buffer, offset] : llvm::zip(scratch, packing.offsets))
-      pipe::setSlot(buffer, {std::ssize(frames), offset});
-    frames.push_back({{stage}, packing.bytes});
+      pipe::setAddress(buffer, {std::ssize(frames), offset});
+    frames.push_back({{fragment}, packing.bytes});
   }
 
-  void placeSum(OpResult sum) {
-    if (sums.insert(sum).second)
-      pipe::setSlot(sum, {pipe::kSumFrame, frames[pipe::kSumFrame].append(sum)});
+  void placeAccumulator(OpResult accumulator) {
+    if (accumulators.insert(accumulator).second)
+      pipe::setAddress(accumulator, {pipe::kAccumulatorFrame,
+                                     frames[pipe::kAccumulatorFrame].append(accumulator)});
   }
 
-  /// All of a rank's stages share one copy of each weight and constant.
+  /// All of a rank's fragments share one copy of each weight and constant.
   void placeResident(OpResult buffer, int64_t frame) {
     Attribute identity = buffer.getOwner()->getAttrDictionary();
     auto [entry, isNew] = residents.try_emplace(identity);
     if (isNew)
       entry->second = frames[frame].append(shardedBytes.lookup_or(identity, nn::bytesOf(buffer)));
-    pipe::setSlot(buffer, {frame, entry->second});
+    pipe::setAddress(buffer, {frame, entry->second});
   }
 
   /// No action touches this frame, so it gets no room in the arena.
@@ -223,19 +227,19 @@ private:
     auto [entry, isNew] = sharedFrames.try_emplace(subjects, std::ssize(frames));
     if (isNew)
       frames.push_back({subjects});
-    pipe::setSlot(buffer, {entry->second, frames[entry->second].append(buffer)});
+    pipe::setAddress(buffer, {entry->second, frames[entry->second].append(buffer)});
   }
 
   void placeOriginal(pipe::RestoreOp restore) {
-    pipe::Slot slot = pipe::slotOf(restore).value();
+    pipe::Address address = pipe::addressOf(restore).value();
     OpResult original = pipe::definitionOf(restore.getOriginal());
-    if (recomputations.try_emplace(slot.frame, restore->getParentOp()).second) {
-      frames[slot.frame].original = std::ssize(frames);
+    if (recomputations.try_emplace(address.frame, restore->getParentOp()).second) {
+      frames[address.frame].original = std::ssize(frames);
       frames.push_back({{original.getOwner()->getParentOp()}});
     }
-    int64_t twin = frames[slot.frame].original.value();
-    frames[twin].bytes = frames[slot.frame].bytes;
-    pipe::setSlot(original, {twin, slot.offset});
+    int64_t forwardFrame = frames[address.frame].original.value();
+    frames[forwardFrame].bytes = frames[address.frame].bytes;
+    pipe::setAddress(original, {forwardFrame, address.offset});
   }
 
   pipe::RankOp rank;
@@ -245,17 +249,17 @@ private:
   SmallVector<OpResult> offloaded;
   std::vector<Frame> frames;
   std::map<std::set<Subject>, int64_t> sharedFrames;
-  /// The stage that writes each frame of restored values.
+  /// The fragment that writes each frame of restored values.
   DenseMap<size_t, Subject> recomputations;
   DenseMap<Attribute, int64_t> residents, shardedBytes;
-  DenseSet<Value> sums;
+  DenseSet<Value> accumulators;
 };
 
 int64_t stagedInputBytes(pipe::ProgramOp program, int rank) {
   DenseMap<Attribute, int64_t> inputs;
-  for (auto stage : program.getOps<StageOp>())
-    if (stage.getRank() == rank)
-      for (auto input : stage.getOps<nn::InputOp>())
+  for (auto fragment : program.getOps<FragmentOp>())
+    if (fragment.getRank() == rank)
+      for (auto input : fragment.getOps<nn::InputOp>())
         inputs[input.getNameAttr()] = stagedBytes(input, program.getMicroBatches());
   int64_t total = 0;
   for (auto [name, bytes] : inputs)

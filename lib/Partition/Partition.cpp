@@ -1,7 +1,7 @@
-// Moves a planned program's launches into stages, and joins those by transfers.
+// Moves a planned program's launches into fragments, and joins those by transfers.
 
-#include "gpipe/Cost/Cluster.h"
-#include "gpipe/Passes.h"
+#include "Cost/Devices/Cluster.h"
+#include "Passes.h"
 
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/IRMapping.h"
@@ -18,13 +18,13 @@ namespace gpipe {
 
 namespace {
 
+using pipe::FragmentKind;
 using pipe::LaunchOp;
-using pipe::StageKind;
 
-/// A stage while its inputs and results are still being found. Those are values of the flat
+/// A fragment while its inputs and results are still being found. Those are values of the flat
 /// program.
 struct Draft {
-  StageKind kind;
+  FragmentKind kind;
   int rank, chunk;
   std::unique_ptr<Block> body = std::make_unique<Block>();
   IRMapping local;
@@ -38,12 +38,13 @@ public:
   Partitioner(pipe::ProgramOp program, int ranks)
       : program(program), placement(program.getRanksOfChunks()) {
     for (int chunk : llvm::seq<int>(placement.size()))
-      addDraft(StageKind::Forward, placement[chunk], chunk);
+      addDraft(FragmentKind::Forward, placement[chunk], chunk);
     for (int chunk : llvm::reverse(llvm::seq<int>(placement.size())))
-      for (StageKind kind : {StageKind::Recompute, StageKind::Backward, StageKind::WeightGradient})
+      for (FragmentKind kind :
+           {FragmentKind::Recompute, FragmentKind::Backward, FragmentKind::WeightGradient})
         addDraft(kind, placement[chunk], chunk);
     for (int rank = 0; rank < ranks; ++rank)
-      addDraft(StageKind::Update, rank, rank);
+      addDraft(FragmentKind::Update, rank, rank);
     if (ArrayAttr rows = program.getLinksAttr())
       for (auto row : rows.getAsRange<DenseF64ArrayAttr>())
         links[{static_cast<int>(row[0]), static_cast<int>(row[1])}] = {row[2], row[3]};
@@ -60,7 +61,7 @@ public:
     for (auto launch : program.getOps<LaunchOp>())
       if (launch.getResults().empty())
         for (int rank : holdersOfWeights(launch))
-          place(launch, draftOf(StageKind::Update, rank));
+          place(launch, draftOf(FragmentKind::Update, rank));
 
     auto builder = OpBuilder::atBlockEnd(program.getBody());
     for (Draft &draft : drafts)
@@ -73,23 +74,23 @@ public:
 
 private:
   /// Drafts are in the order in which a micro-batch passes through them.
-  void addDraft(StageKind kind, int rank, int chunk) {
+  void addDraft(FragmentKind kind, int rank, int chunk) {
     draftNumbers[{kind, chunk}] = drafts.size();
     drafts.push_back({kind, rank, chunk});
   }
 
   /// For an update, `chunk` is the rank.
-  Draft &draftOf(StageKind kind, int chunk) { return drafts[draftNumbers.at({kind, chunk})]; }
+  Draft &draftOf(FragmentKind kind, int chunk) { return drafts[draftNumbers.at({kind, chunk})]; }
 
-  Draft &draftOf(StageKind kind, const Draft &neighbour) {
-    return draftOf(kind, kind == StageKind::Update ? neighbour.rank : neighbour.chunk);
+  Draft &draftOf(FragmentKind kind, const Draft &neighbour) {
+    return draftOf(kind, kind == FragmentKind::Update ? neighbour.rank : neighbour.chunk);
   }
 
   /// Null for an op that is repeated wherever it is needed.
   Draft *homeOf(Operation *op) {
     if (auto output = dyn_cast<pipe::OutputOp>(op)) {
       Draft *producer = homeOf(output.getValue().getDefiningOp());
-      return &draftOf(pipe::stageKindOf(output.getPhase()),
+      return &draftOf(pipe::fragmentKindOf(output.getPhase()),
                       producer ? *producer : drafts[placement.size() - 1]);
     }
     if (auto restore = dyn_cast<pipe::RestoreOp>(op))
@@ -101,7 +102,7 @@ private:
     int chunk = launch.getChunk().value_or(*rank);
     if (chunk >= std::ssize(placement) || placement[chunk] != *rank)
       return nullptr;
-    return &draftOf(launch.getStageKind(), drafts[chunk]);
+    return &draftOf(launch.getFragmentKind(), drafts[chunk]);
   }
 
   LogicalResult checkOrder(Operation *op) {
@@ -110,8 +111,8 @@ private:
     if (launch && !home && launch.getRank())
       return op->emitOpError(
           "is on a rank that the program does not have, or in another rank's chunk");
-    if (launch && launch.getDrops())
-      return op->emitOpError("drops results; run --pipe-recompute first");
+    if (launch && launch.getRecomputes())
+      return op->emitOpError("recomputes results; run --pipe-recompute first");
     for (Value operand : op->getOperands()) {
       Draft *producer = homeOf(operand.getDefiningOp());
       if (producer && !home && !launch)
@@ -156,7 +157,7 @@ private:
       launch.removeRankAttr();
       launch.removeChunkAttr();
       if (launch.getPhase() != nn::Phase::Forward) // A recomputation stays marked as one.
-        launch.removeStageAttr();
+        launch.removeFragmentAttr();
       launch.removeOriginsAttr();
     }
   }
@@ -169,14 +170,14 @@ private:
                                       [&](Value input) { return onRank.at({input, draft.rank}); });
     IntegerAttr chunk =
         draft.chunk == draft.rank ? nullptr : builder.getI32IntegerAttr(draft.chunk);
-    auto stage = builder.create<pipe::StageOp>(program.getLoc(), ValueRange(yielded).getTypes(),
-                                               draft.kind, draft.rank, inputs, chunk);
-    stage.getBodyRegion().push_back(draft.body.release());
-    OpBuilder::atBlockEnd(stage.getBody()).create<pipe::YieldOp>(program.getLoc(), yielded);
+    auto fragment = builder.create<pipe::FragmentOp>(
+        program.getLoc(), ValueRange(yielded).getTypes(), draft.kind, draft.rank, inputs, chunk);
+    fragment.getBodyRegion().push_back(draft.body.release());
+    OpBuilder::atBlockEnd(fragment.getBody()).create<pipe::YieldOp>(program.getLoc(), yielded);
 
-    // One transfer to each rank for a micro-batch's values, and one for the step's sums.
+    // One transfer to each rank for a micro-batch's values, and one for the accumulators.
     std::map<std::pair<bool, int>, SmallVector<Value>> groups;
-    for (auto [entry, result] : llvm::zip(draft.results, stage.getResults())) {
+    for (auto [entry, result] : llvm::zip(draft.results, fragment.getResults())) {
       onRank[{entry.first, draft.rank}] = result;
       for (int reader : entry.second)
         if (reader != draft.rank)
@@ -199,7 +200,7 @@ private:
   std::vector<int> placement;
   int transfers = 0;
   std::vector<Draft> drafts;
-  DenseMap<std::pair<StageKind, int>, size_t> draftNumbers;
+  DenseMap<std::pair<FragmentKind, int>, size_t> draftNumbers;
   DenseMap<std::pair<int, int>, Link> links;
   DenseMap<std::pair<Value, int>, Value> onRank;
 };
@@ -208,7 +209,7 @@ struct PartitionPass : impl::PartitionPassBase<PartitionPass> {
   void runOnOperation() override {
     pipe::ProgramOp program = getOperation();
     int ranks = program.getRanks().value_or(0);
-    if (ranks == 0 || !program.getOps<pipe::StageOp>().empty()) {
+    if (ranks == 0 || !program.getOps<pipe::FragmentOp>().empty()) {
       program.emitOpError(ranks == 0 ? "has no ranks; run --pipe-plan first"
                                      : "is partitioned already");
       return signalPassFailure();

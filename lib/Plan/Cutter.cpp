@@ -24,14 +24,14 @@ int64_t shareOf(int64_t bytes, double share) {
   return std::llround(static_cast<double>(bytes) * share);
 }
 
-/// Gives slots whose `keyOf` is equal one kind of device, and returns each kind's key.
+/// Gives chunks whose `keyOf` is equal one kind of device, and returns each kind's key.
 template <typename KeyOf>
-auto renumberKinds(std::vector<Slot> &slots, KeyOf keyOf) {
-  std::vector<decltype(keyOf(slots.front()))> keys;
-  for (Slot &slot : slots) {
-    auto key = keyOf(slot);
-    slot.deviceKind = static_cast<int>(std::ranges::find(keys, key) - keys.begin());
-    if (slot.deviceKind == std::ssize(keys))
+auto renumberKinds(std::vector<Chunk> &chunks, KeyOf keyOf) {
+  std::vector<decltype(keyOf(chunks.front()))> keys;
+  for (Chunk &chunk : chunks) {
+    auto key = keyOf(chunk);
+    chunk.deviceKind = static_cast<int>(std::ranges::find(keys, key) - keys.begin());
+    if (chunk.deviceKind == std::ssize(keys))
       keys.push_back(key);
   }
   return keys;
@@ -67,7 +67,7 @@ Cutter::Cutter(const KernelGraph &graph, const Ranks &ranks, int microBatches,
 void Cutter::addValue(int number) {
   const KernelGraph::Buffer &buffer = graph.buffers[number];
   int producer = graph.unitOf(number);
-  if (buffer.role == Role::Sum) {
+  if (buffer.role == Role::Accumulator) {
     units.nodes[producer].bytes += buffer.bytes;
     return;
   }
@@ -127,15 +127,15 @@ void Cutter::addRepeatedWork() {
         holders.insert(users[input].begin(), users[input].end());
     CostGraph::Shared &item = items[holders];
     addTo(item.time, update.time, 1.0 / microBatches);
-    int64_t largestSum = 0;
+    int64_t largestAccumulator = 0;
     for (int input : update.inputs)
       if (graph.buffers[input].role == Role::Resident)
         users[input] = holders;
-      else if (graph.buffers[input].role == Role::Sum)
-        largestSum = std::max(largestSum, graph.buffers[input].sentBytes);
+      else if (graph.buffers[input].role == Role::Accumulator)
+        largestAccumulator = std::max(largestAccumulator, graph.buffers[input].sentBytes);
     // Its forward and backward readers are one unit unless the weight is shared.
     if (holders.size() > 1)
-      item.syncBytes += 2.0 * static_cast<double>(largestSum) / microBatches;
+      item.syncBytes += 2.0 * static_cast<double>(largestAccumulator) / microBatches;
   }
 
   for (size_t number = 0; number < graph.buffers.size(); ++number)
@@ -158,15 +158,15 @@ void Cutter::addRepeatedWork() {
 PartitionProblem Cutter::unconstrained(const std::vector<int> &placement) const {
   PartitionProblem problem{.graph = units,
                            .memory = std::vector(ranks.size(), kUnlimited),
-                           .fillsEverySlot = true,
+                           .fillsEveryChunk = true,
                            .effort = 0.05};
   for (size_t chunk = 0; chunk < placement.size(); ++chunk) {
     int rank = placement[chunk];
-    Slot &slot = problem.slots.emplace_back(Slot{rank, ranks.kinds[rank]});
+    Chunk &added = problem.chunks.emplace_back(Chunk{rank, ranks.kinds[rank]});
     if (chunk + 1 < placement.size() && placement[chunk + 1] != rank) {
       Link link = ranks.link(rank, placement[chunk + 1]);
-      slot.latency = link.latencyUs;
-      slot.timePerByte = 1 / link.bytesPerUs;
+      added.latency = link.latencyUs;
+      added.timePerByte = 1 / link.bytesPerUs;
     }
   }
   return problem;
@@ -184,12 +184,13 @@ PartitionProblem Cutter::forTimeWithin(const std::vector<int> &placement,
                                        const Demands &demands) const {
   PartitionProblem problem = forTime(placement);
   for (size_t chunk = 0; chunk < placement.size(); ++chunk)
-    problem.slots[chunk].inFlight = demands.inFlight[chunk];
+    problem.chunks[chunk].inFlight = demands.inFlight[chunk];
 
   // A rank that recomputes is a slower kind of device. Rounding keeps the kinds few.
   constexpr double kSteps = 32;
-  auto kinds = renumberKinds(problem.slots, [&](const Slot &slot) {
-    return std::pair(slot.deviceKind, std::round(demands.recomputed[slot.rank] * kSteps) / kSteps);
+  auto kinds = renumberKinds(problem.chunks, [&](const Chunk &chunk) {
+    return std::pair(chunk.deviceKind,
+                     std::round(demands.recomputed[chunk.rank] * kSteps) / kSteps);
   });
   for (size_t unit = 0; unit < units.nodes.size(); ++unit) {
     CostGraph::Node &node = problem.graph.nodes[unit];
@@ -211,10 +212,10 @@ PartitionProblem Cutter::forMemory(const std::vector<int> &placement, const Dema
   PartitionProblem problem = forTimeWithin(placement, demands);
   std::ranges::fill(problem.memory, kUnlimited);
   std::vector<double> mostInFlight(ranks.size());
-  for (const Slot &slot : problem.slots)
-    mostInFlight[slot.rank] = std::max(mostInFlight[slot.rank], slot.inFlight);
-  auto kinds = renumberKinds(problem.slots, [&](const Slot &slot) {
-    return std::pair(mostInFlight[slot.rank], room[slot.rank]);
+  for (const Chunk &chunk : problem.chunks)
+    mostInFlight[chunk.rank] = std::max(mostInFlight[chunk.rank], chunk.inFlight);
+  auto kinds = renumberKinds(problem.chunks, [&](const Chunk &chunk) {
+    return std::pair(mostInFlight[chunk.rank], room[chunk.rank]);
   });
   for (CostGraph::Node &node : problem.graph.nodes) {
     node.time.clear();
@@ -229,10 +230,10 @@ PartitionProblem Cutter::forMemory(const std::vector<int> &placement, const Dema
       item.time.push_back(static_cast<double>(item.bytes) / cap);
   }
   // Of a value and its gradient, only one end holds one for each micro-batch in flight.
-  for (Slot &slot : problem.slots) {
-    auto [inFlight, cap] = kinds[slot.deviceKind];
-    slot.latency = 0;
-    slot.timePerByte = inFlight / cap / 4;
+  for (Chunk &chunk : problem.chunks) {
+    auto [inFlight, cap] = kinds[chunk.deviceKind];
+    chunk.latency = 0;
+    chunk.timePerByte = inFlight / cap / 4;
   }
   return problem;
 }

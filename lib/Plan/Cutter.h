@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "gpipe/Partition/Solver.h"
-#include "gpipe/Plan/Planner.h"
+#include "Plan/Planner.h"
+#include "Solver/Solver.h"
 
 namespace gpipe {
 

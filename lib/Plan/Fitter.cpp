@@ -1,9 +1,9 @@
 #include "Plan/Fitter.h"
 
-#include "Plan/Drops.h"
-#include "gpipe/Cost/Step.h"
-#include "gpipe/Partition/Checker.h"
-#include "gpipe/Schedule/Simulator.h"
+#include "Cost/Cpu/Step.h"
+#include "Plan/ActivationCheckpointing.h"
+#include "Schedule/Simulator.h"
+#include "Solver/Checker.h"
 
 #include <algorithm>
 #include <numeric>
@@ -18,7 +18,7 @@ constexpr double kRoom = 0.9;
 
 } // namespace
 
-bool PlanSetting::isHopeless() const {
+bool PlanSetting::stateOverflows() const {
   double spare = std::accumulate(ranks.memory.begin(), ranks.memory.end(), 0.0);
   for (const KernelGraph::Buffer &buffer : graph.buffers)
     if (buffer.role != KernelGraph::Buffer::Role::Value)
@@ -43,20 +43,20 @@ Fitter::Fitter(const PlanSetting &setting, std::string name, ScheduleForm form, 
     : setting(&setting), name(std::move(name)), form(std::move(form)), mode(mode),
       unseen(setting.ranks.size()), best(evaluate(std::move(cuts))) {}
 
-Fitter Fitter::withDrops() const {
+Fitter Fitter::withAutoRecompute() const {
   Fitter copy = *this;
   copy.mode = copy.best.plan.assignment.recompute = Recompute::Auto;
   return copy;
 }
 
-/// Single values are dropped for a schedule, which therefore does not depend on them.
+/// Single values are recomputed for a schedule, which therefore does not depend on them.
 Fitter::Trial Fitter::evaluate(std::vector<int> cuts) const {
   const auto &[graph, ranks, microBatches, constraints, cutter] = *setting;
   Plan plan{name, {form, std::move(cuts), mode}};
   bool hasRuns = mode == Recompute::Always || mode == Recompute::ExceptLast;
   if (hasRuns)
-    plan.assignment.dropped = dropAll(graph, plan.assignment);
-  StageCosts costs = costStages(graph, ranks, plan.assignment);
+    plan.assignment.recomputed = recomputeAll(graph, plan.assignment);
+  Estimate costs = estimatePlan(graph, ranks, plan.assignment);
   for (int64_t cap : constraints.memory.empty() ? ranks.memory : constraints.memory)
     costs.pipeline.roomBytes.push_back(
         usesRoom ? static_cast<int64_t>(kRoom * static_cast<double>(cap)) : 0);
@@ -68,14 +68,14 @@ Fitter::Trial Fitter::evaluate(std::vector<int> cuts) const {
   return simulated(std::move(plan), std::move(costs));
 }
 
-Fitter::Trial Fitter::withDropped(const Trial &trial, std::vector<bool> dropped) const {
+Fitter::Trial Fitter::withRecomputed(const Trial &trial, std::vector<bool> recomputed) const {
   Plan plan = trial.plan;
-  plan.assignment.dropped = std::move(dropped);
-  StageCosts costs = costStages(setting->graph, setting->ranks, plan.assignment);
+  plan.assignment.recomputed = std::move(recomputed);
+  Estimate costs = estimatePlan(setting->graph, setting->ranks, plan.assignment);
   return simulated(std::move(plan), std::move(costs));
 }
 
-Fitter::Trial Fitter::simulated(Plan plan, StageCosts costs) const {
+Fitter::Trial Fitter::simulated(Plan plan, Estimate costs) const {
   plan.runOf = std::move(costs.runOf);
   plan.runsAgain = std::move(costs.runsAgain);
   plan.links = std::move(costs.links);
@@ -85,11 +85,11 @@ Fitter::Trial Fitter::simulated(Plan plan, StageCosts costs) const {
   plan.collectiveUs.clear();
   plan.estimates.clear();
   for (int rank = 0; rank < ranks.size(); ++rank) {
-    const StageCosts::Rank &own = costs.ranks[rank];
+    const Estimate::Rank &own = costs.ranks[rank];
     for (int replica = 0; replica < ranks.replicas.count; ++replica)
       loads[ranks.replicas.numberOf(rank, replica, ranks.size())] = {
           simulation.busyUs[rank], own.sharedUs * setting->microBatches,
-          static_cast<double>(own.sumBytes)};
+          static_cast<double>(own.accumulatorBytes)};
     plan.estimates.push_back(
         {simulation.peakBytes[rank], simulation.busyUs[rank] - own.collectiveUs, own.buckets});
     simulation.peakBytes[rank] += unseen[rank];
@@ -116,32 +116,32 @@ void Fitter::tighten(std::vector<int64_t> &budgets, const Plan &plan,
                                                 (plan.peakBytes[rank] - estimates[rank]));
 }
 
-Fitter::Trial Fitter::dropFor(Trial trial) const {
+Fitter::Trial Fitter::recomputeFor(Trial trial) const {
   if (mode != Recompute::Auto)
     return trial;
-  if (!setting->constraints.dropped.empty())
-    return withDropped(trial, setting->constraints.dropped);
+  if (!setting->constraints.recomputed.empty())
+    return withRecomputed(trial, setting->constraints.recomputed);
   Trial closest = trial;
   std::vector<double> flying = inFlight(trial.plan.schedule);
   std::vector<int64_t> budgets(unseen.size(), std::numeric_limits<int64_t>::max());
   for (int round = 0; round < kRounds && !closest.plan.fits(); ++round) {
     std::vector<int64_t> estimates = estimatePeaks(trial.costs.pipeline, form.placement, flying);
     if (!std::ranges::equal(estimates, budgets, std::less_equal{}))
-      break; // Some rank has dropped all that helps.
+      break; // Some rank has recomputed all that helps.
     tighten(budgets, trial.plan, estimates);
-    trial = withDropped(trial, dropUntilWithin(setting->graph, setting->ranks,
-                                               trial.plan.assignment, flying, budgets));
+    trial = withRecomputed(trial, recomputeUntilWithin(setting->graph, setting->ranks,
+                                                       trial.plan.assignment, flying, budgets));
     if (trial.plan.beats(closest.plan))
       closest = trial;
   }
   return closest;
 }
 
-void Fitter::drop() { best = dropFor(std::move(best)); }
+void Fitter::recomputeToFit() { best = recomputeFor(std::move(best)); }
 
 Cutter::Demands Fitter::demandsOf(const Trial &trial) const {
   Cutter::Demands demands{inFlight(trial.plan.schedule)};
-  for (const StageCosts::Rank &rank : trial.costs.ranks)
+  for (const Estimate::Rank &rank : trial.costs.ranks)
     demands.recomputed.push_back(rank.forwardUs > 0 ? rank.recomputeUs / rank.forwardUs : 0);
   if (mode == Recompute::ExceptLast)
     for (double &share : demands.recomputed)
@@ -160,21 +160,21 @@ void Fitter::recut() {
   std::vector<std::vector<int>> tried{best.plan.assignment.chunkOf};
   auto tryProblem = [&](const PartitionProblem &problem) {
     std::optional<Partition> partition = solvePartition(problem);
-    if (!partition || std::ranges::find(tried, partition->slotOf) != tried.end())
+    if (!partition || std::ranges::find(tried, partition->chunkOf) != tried.end())
       return false;
-    trial = dropFor(evaluate(tried.emplace_back(std::move(partition->slotOf))));
+    trial = recomputeFor(evaluate(tried.emplace_back(std::move(partition->chunkOf))));
     if (trial.plan.beats(best.plan))
       best = trial;
     return true;
   };
 
   std::vector<int64_t> budgets(unseen.size(), std::numeric_limits<int64_t>::max());
-  for (int round = 0; round < kRounds && !setting->isHopeless(); ++round) {
+  for (int round = 0; round < kRounds && !setting->stateOverflows(); ++round) {
     PartitionProblem problem = setting->cutter.forTimeWithin(form.placement, demandsOf(trial));
     std::vector<int64_t> estimates;
     for (const auto &rank : checkPartition(problem, trial.plan.assignment.chunkOf).ranks)
       estimates.push_back(static_cast<int64_t>(rank.bytes));
-    // A rank that fits by dropping values says nothing of how much more it could drop.
+    // A rank that fits by recomputing values says nothing of how much more it could recompute.
     for (size_t rank = 0; rank < estimates.size() && mode == Recompute::Auto; ++rank)
       if (trial.plan.peakBytes[rank] <= setting->ranks.memory[rank])
         estimates[rank] = std::max(estimates[rank], trial.plan.peakBytes[rank]);
@@ -192,11 +192,12 @@ void Fitter::recut() {
 
 Fitter::Trial Fitter::withLeastMemory(std::vector<int> cuts) const {
   Trial trial = evaluate(std::move(cuts));
-  if (mode != Recompute::Auto || !setting->constraints.dropped.empty())
-    return dropFor(std::move(trial));
-  return withDropped(trial, dropUntilWithin(setting->graph, setting->ranks, trial.plan.assignment,
-                                            inFlight(trial.plan.schedule),
-                                            std::vector<int64_t>(unseen.size())));
+  if (mode != Recompute::Auto || !setting->constraints.recomputed.empty())
+    return recomputeFor(std::move(trial));
+  return withRecomputed(trial,
+                        recomputeUntilWithin(setting->graph, setting->ranks, trial.plan.assignment,
+                                             inFlight(trial.plan.schedule),
+                                             std::vector<int64_t>(unseen.size())));
 }
 
 void Fitter::minimizeMemory() {
@@ -228,9 +229,9 @@ void Fitter::minimizeMemory() {
     }
     std::optional<Partition> partition =
         solvePartition(setting->cutter.forMemory(form.placement, demands, room));
-    if (!partition || std::ranges::find(tried, partition->slotOf) != tried.end())
+    if (!partition || std::ranges::find(tried, partition->chunkOf) != tried.end())
       return;
-    trial = withLeastMemory(tried.emplace_back(std::move(partition->slotOf)));
+    trial = withLeastMemory(tried.emplace_back(std::move(partition->chunkOf)));
     if (setting->capFor(trial.plan) < setting->capFor(best.plan))
       best = trial;
   }

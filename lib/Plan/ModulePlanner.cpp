@@ -1,14 +1,14 @@
-#include "gpipe/Plan/ModulePlanner.h"
+#include "Plan/ModulePlanner.h"
 
+#include "Cost/Cpu/Step.h"
+#include "Cost/Devices/Gpus.h"
+#include "Passes.h"
 #include "Plan/Pins.h"
 #include "Plan/Reasons.h"
 #include "Plan/Record.h"
-#include "Report/Words.h"
+#include "Support/Findings.h"
+#include "Support/Format.h"
 #include "formats/Error.h"
-#include "gpipe/Cost/Gpus.h"
-#include "gpipe/Cost/Step.h"
-#include "gpipe/Import/Findings.h"
-#include "gpipe/Passes.h"
 
 #include "mlir/Pass/PassManager.h"
 
@@ -18,7 +18,7 @@ namespace gpipe {
 namespace {
 
 pipe::ProgramOp findMain(ModuleOp module) {
-  if (auto train = module.lookupSymbol<pipe::ProgramOp>(nn::kTrainModel))
+  if (auto train = module.lookupSymbol<pipe::ProgramOp>(names::kTrain))
     return train;
   auto programs = module.getOps<pipe::ProgramOp>();
   if (programs.empty())
@@ -46,11 +46,11 @@ Schedule withMicroBatches(Schedule schedule, int count) {
   if (microBatchesOf(schedule) < count)
     throw Error("the schedule has ", microBatchesOf(schedule),
                 " micro-batches, and the batch makes ", count);
-  for (std::vector<StageRun> &order : schedule.orders) {
-    for (StageRun &run : order)
+  for (std::vector<FragmentRun> &order : schedule.orders) {
+    for (FragmentRun &run : order)
       if (run.kind == RunKind::Update)
         run.microBatch = count - 1;
-    std::erase_if(order, [&](StageRun run) { return run.microBatch >= count; });
+    std::erase_if(order, [&](FragmentRun run) { return run.microBatch >= count; });
   }
   return schedule;
 }

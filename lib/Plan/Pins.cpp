@@ -1,7 +1,7 @@
 #include "Plan/Pins.h"
 
+#include "Support/Globs.h"
 #include "formats/Error.h"
-#include "gpipe/Import/Globs.h"
 
 #include "llvm/ADT/StringSet.h"
 
@@ -243,15 +243,15 @@ std::vector<std::string> followSavedPlan(const ProgramGraph &program, const Save
       constraints.memory.push_back(stage.memoryBytes);
 
   const KernelGraph &graph = program.graph;
-  auto canDrop = [&](int64_t buffer) {
+  auto canRecompute = [&](int64_t buffer) {
     return buffer >= 0 && buffer < std::ssize(graph.buffers) &&
            graph.isRecomputable(static_cast<int>(buffer));
   };
   if (isUnedited && constraints.recompute == Recompute::Auto && !saved.recomputed.empty() &&
-      llvm::all_of(saved.recomputed, canDrop)) {
-    constraints.dropped.resize(graph.buffers.size());
+      llvm::all_of(saved.recomputed, canRecompute)) {
+    constraints.recomputed.resize(graph.buffers.size());
     for (int64_t buffer : saved.recomputed)
-      constraints.dropped[buffer] = true;
+      constraints.recomputed[buffer] = true;
   }
   return notes;
 }

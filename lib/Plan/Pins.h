@@ -2,8 +2,8 @@
 
 #pragma once
 
+#include "Plan/ModulePlanner.h"
 #include "Plan/ProgramGraph.h"
-#include "gpipe/Plan/ModulePlanner.h"
 
 namespace gpipe {
 

@@ -1,8 +1,8 @@
 // Runs the planner on text IR.
 
+#include "Passes.h"
+#include "Plan/ModulePlanner.h"
 #include "formats/Error.h"
-#include "gpipe/Passes.h"
-#include "gpipe/Plan/ModulePlanner.h"
 
 using namespace mlir;
 

@@ -1,12 +1,13 @@
-// Best-first search. A candidate is a schedule with a way to recompute, and its hope is a lower
-// bound on its step, at first that with unlimited memory. The one with the lowest is refined, until
-// one leads that has been measured and fits. If none does, the plan with the least memory may.
+// Best-first search on a lower bound. A candidate is a schedule with a way to recompute, and it has
+// a lower bound on its step, at first that with unlimited memory. The one with the lowest is
+// refined, until one leads that has been measured and fits. If none does, the plan with the least
+// memory may.
 
-#include "gpipe/Plan/Planner.h"
+#include "Plan/Planner.h"
 
 #include "Plan/Fitter.h"
+#include "Solver/Checker.h"
 #include "formats/Error.h"
-#include "gpipe/Partition/Checker.h"
 
 #include <algorithm>
 #include <cmath>
@@ -16,9 +17,9 @@
 namespace gpipe {
 namespace {
 
-constexpr double kNoHope = std::numeric_limits<double>::infinity();
+constexpr double kInfeasible = std::numeric_limits<double>::infinity();
 /// Memory only slows a plan down, but the cuts that it forces may suit a schedule a little better.
-constexpr double kLuck = 1.02;
+constexpr double kRecutSlack = 1.02;
 /// The most that other cuts gain. They even out memory and time, but change the totals little.
 constexpr double kMemoryGain = 1.4, kTimeGain = 1.2;
 constexpr int kMostMeasurements = 5;
@@ -31,7 +32,7 @@ struct Candidate {
   /// The schedule at the cuts for time, with nothing recomputed.
   const Fitter *ideal;
   Recompute mode;
-  double hope;
+  double bound;
   Next next = Next::Start;
   std::optional<Fitter> fitter;
   int measurements = 0;
@@ -57,27 +58,27 @@ public:
 
   PlanSearch search(double stepToBeat) {
     std::vector<Fitter> ideals;
-    for (auto &[name, form] : listForms(setting.isHopeless()))
+    for (auto &[name, form] : listForms(setting.stateOverflows()))
       ideals.emplace_back(setting, name, form, Recompute::Never, cutsForTime(form.placement));
     std::vector<Candidate> candidates;
     for (Recompute mode : listModes())
       for (const Fitter &ideal : ideals)
         candidates.push_back(
-            {&ideal, mode, ideal.plan().stepUs / (ideal.plan().fits() ? 1 : kLuck)});
+            {&ideal, mode, ideal.plan().stepUs / (ideal.plan().fits() ? 1 : kRecutSlack)});
 
     while (true) {
       // Ties go to the earlier, which is the simpler.
       Candidate *leader = &candidates.front();
       for (Candidate &other : candidates)
-        if (other.hope < leader->hope * (1 - 1e-9))
+        if (other.bound < leader->bound * (1 - 1e-9))
           leader = &other;
-      if (leader->next == Candidate::Next::Win || leader->hope >= stepToBeat)
+      if (leader->next == Candidate::Next::Win || leader->bound >= stepToBeat)
         return conclude(candidates, *leader);
       blamingGpipe([&] { advance(*leader); });
       // Once the likeliest candidate has failed, the rest are tried only if some plan might fit.
-      if (leader->hope == kNoHope && leader->mode == leanestMode() && !mayFit())
+      if (leader->bound == kInfeasible && leader->mode == leanestMode() && !mayFit())
         for (Candidate &other : candidates)
-          other.hope = other.next == Candidate::Next::Win ? other.hope : kNoHope;
+          other.bound = other.next == Candidate::Next::Win ? other.bound : kInfeasible;
     }
   }
 
@@ -134,7 +135,7 @@ private:
   }
 
   bool mayFit() {
-    return !setting.isHopeless() &&
+    return !setting.stateOverflows() &&
            setting.capFor(leanFitters().front().plan()) <=
                kEstimateSlack * static_cast<double>(std::ranges::max(ranks.memory));
   }
@@ -144,14 +145,14 @@ private:
     const Plan &ideal = candidate.ideal->plan();
     if (!fitter) {
       if (candidate.mode == Recompute::Never || candidate.mode == Recompute::Auto)
-        fitter =
-            candidate.mode == Recompute::Auto ? candidate.ideal->withDrops() : *candidate.ideal;
+        fitter = candidate.mode == Recompute::Auto ? candidate.ideal->withAutoRecompute()
+                                                   : *candidate.ideal;
       else
         fitter.emplace(setting, ideal.name, ideal.assignment.form, candidate.mode,
                        ideal.assignment.chunkOf);
-      fitter->drop();
+      fitter->recomputeToFit();
       if (isWorthRecutting(fitter->plan())) {
-        candidate.hope = std::max(candidate.hope, fitter->plan().stepUs / kTimeGain);
+        candidate.bound = std::max(candidate.bound, fitter->plan().stepUs / kTimeGain);
         candidate.next = Candidate::Next::Recut;
         return;
       }
@@ -165,13 +166,13 @@ private:
         return;
       }
       if (++candidate.measurements < kMostMeasurements) {
-        fitter->drop();
+        fitter->recomputeToFit();
         if (!fitter->plan().fits())
           fitter->recut();
       }
     }
     candidate.next = Candidate::Next::Measure;
-    candidate.hope = fitter->plan().fits() ? fitter->plan().stepUs : kNoHope;
+    candidate.bound = fitter->plan().fits() ? fitter->plan().stepUs : kInfeasible;
   }
 
   bool isWorthRecutting(const Plan &plan) const {
@@ -185,15 +186,15 @@ private:
     for (const Candidate &candidate : candidates) {
       const Plan &plan = candidate.fitter ? candidate.fitter->plan() : candidate.ideal->plan();
       PlanSearch::Candidate &entry = result.candidates.emplace_back(plan.name, candidate.mode);
-      if (candidate.hope < kNoHope)
-        entry.stepUs = candidate.hope;
-      entry.isBound = entry.stepUs && (!plan.fits() || plan.stepUs != candidate.hope ||
+      if (candidate.bound < kInfeasible)
+        entry.stepUs = candidate.bound;
+      entry.isBound = entry.stepUs && (!plan.fits() || plan.stepUs != candidate.bound ||
                                        plan.assignment.recompute != candidate.mode);
     }
     if (leader.fitter && leader.next == Candidate::Next::Win) {
       result.best = leader.fitter->plan();
       addBounds(result.best);
-    } else if (leader.hope == kNoHope && mayFit()) {
+    } else if (leader.bound == kInfeasible && mayFit()) {
       result.best = findLeanest(/*onlyIfItFits=*/true);
       for (PlanSearch::Candidate &entry : result.candidates)
         if (result.best.fits() && entry.schedule == result.best.name &&
@@ -247,9 +248,9 @@ private:
   std::vector<Recompute> listModes() const {
     if (!graph.trains)
       return {Recompute::Never};
-    if (constraints.recompute != Recompute::Auto || !constraints.dropped.empty())
+    if (constraints.recompute != Recompute::Auto || !constraints.recomputed.empty())
       return {constraints.recompute};
-    if (setting.isHopeless())
+    if (setting.stateOverflows())
       return {Recompute::Auto};
     return {Recompute::Never, Recompute::Auto, Recompute::Always, Recompute::ExceptLast};
   }
@@ -265,9 +266,9 @@ private:
     if (!constraints.chunkOf.empty())
       return constraints.chunkOf;
     if (constraints.pinnedRanks.empty() && constraints.cuts.empty())
-      return solveUnconstrained(placement).slotOf;
+      return solveUnconstrained(placement).chunkOf;
     if (std::optional<Partition> partition = solvePartition(setting.cutter.forTime(placement)))
-      return partition->slotOf;
+      return partition->chunkOf;
     throw Error("no partition into ", placement.size(),
                 " pieces obeys --pin and --cut: a node "
                 "cannot come before one that it reads, and every piece needs a kernel");
@@ -288,7 +289,7 @@ private:
 
   void addBounds(Plan &plan) {
     const std::vector<int> &placement = plan.assignment.form.placement;
-    StageCosts costs = costStages(graph, ranks, plan.assignment);
+    Estimate costs = estimatePlan(graph, ranks, plan.assignment);
     PartitionCheck check =
         checkPartition(setting.cutter.unconstrained(placement), plan.assignment.chunkOf);
     for (int rank = 0; rank < ranks.size(); ++rank)
@@ -329,7 +330,7 @@ double estimateStepUs(const KernelGraph &graph, const Ranks &ranks, int microBat
   PlanSetting setting{graph, ranks, microBatches, none};
   ScheduleForm form = formOf("1f1b", ranks.size());
   Partition cuts = solveFreely(setting.cutter, form.placement);
-  return Fitter(setting, "1f1b", form, Recompute::Never, cuts.slotOf).plan().stepUs;
+  return Fitter(setting, "1f1b", form, Recompute::Never, cuts.chunkOf).plan().stepUs;
 }
 
 } // namespace gpipe

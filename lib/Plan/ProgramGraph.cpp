@@ -1,10 +1,10 @@
 #include "Plan/ProgramGraph.h"
 
-#include "Partition/UpdateKernels.h"
-#include "gpipe/Cost/CpuCost.h"
-#include "gpipe/Memory/Inputs.h"
-#include "gpipe/Memory/Packing.h"
-#include "gpipe/Memory/Workspace.h"
+#include "Cost/Cpu/CpuCost.h"
+#include "Memory/Inputs.h"
+#include "Routines/Workspace.h"
+#include "Sharding/UpdateKernels.h"
+#include "Support/Packing.h"
 
 #include <map>
 
@@ -29,7 +29,7 @@ public:
       if (launch.getPhase() == nn::Phase::Forward && varies(launch))
         addForward(launch);
     for (auto launch : program.getOps<LaunchOp>())
-      if (pipe::stageKindOf(launch.getPhase()) == pipe::StageKind::Backward && varies(launch))
+      if (pipe::fragmentKindOf(launch.getPhase()) == pipe::FragmentKind::Backward && varies(launch))
         addBackward(launch);
   }
 
@@ -75,7 +75,7 @@ private:
 
 bool isUpdate(Operation *op) {
   auto launch = dyn_cast<LaunchOp>(op);
-  return launch && pipe::stageKindOf(launch.getPhase()) == pipe::StageKind::Update;
+  return launch && pipe::fragmentKindOf(launch.getPhase()) == pipe::FragmentKind::Update;
 }
 
 Buffer describeBuffer(OpResult value, const ProgramGraph::Setting &setting) {
@@ -84,7 +84,7 @@ Buffer describeBuffer(OpResult value, const ProgramGraph::Setting &setting) {
   if (isa<nn::WeightOp, nn::ConstantOp>(op))
     buffer.role = Buffer::Role::Resident;
   else if (pipe::isAccumulated(value))
-    buffer.role = Buffer::Role::Sum;
+    buffer.role = Buffer::Role::Accumulator;
   if (auto weight = dyn_cast<nn::WeightOp>(op);
       weight && setting.offloadsOptimizer && weight.getRole() == nn::WeightRole::OptimizerState)
     buffer.bytes = 0;
@@ -98,7 +98,7 @@ Buffer describeBuffer(OpResult value, const ProgramGraph::Setting &setting) {
 
 KernelGraph::Kernel describeKernel(LaunchOp launch, pipe::Routine routine, LaunchTimes &times,
                                    const ProgramGraph::Setting &setting) {
-  KernelGraph::Kernel kernel{.kind = static_cast<RunKind>(pipe::stageKindOf(launch.getPhase())),
+  KernelGraph::Kernel kernel{.kind = static_cast<RunKind>(pipe::fragmentKindOf(launch.getPhase())),
                              .isWeightGradient = launch.getPhase() == nn::Phase::WeightGradient,
                              .isLibraryCall = isa<pipe::LibraryOp>(*routine),
                              .accumulates = launch.getAccumulates(),

@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "gpipe/Cost/Profile.h"
-#include "gpipe/Plan/KernelGraph.h"
+#include "Plan/KernelGraph.h"
+#include "Routines/LaunchTimes.h"
 
 namespace gpipe {
 

@@ -1,6 +1,6 @@
-#include "gpipe/Plan/Ranks.h"
+#include "Plan/Ranks.h"
 
-#include "comm/NcclBuffers.h"
+#include "gpipe/contract.h"
 
 #include <algorithm>
 #include <bit>
@@ -94,14 +94,6 @@ bool seatingMatters(const Ranks &ranks) {
   return ranks.size() > 1 && ranks.replicas.count > 1 &&
          hosts.front().groups.front().count <
              std::min(ranks.cluster.size(), ranks.size() * ranks.replicas.count);
-}
-
-int64_t fullBucketBytes(int64_t totalBytes) {
-  // The last bucket has no launch left to hide behind, so it should be a small part of its stage's.
-  // Below the least size a collective is all latency, and at the most it has the link's full rate.
-  constexpr int64_t kLeastBuckets = 4, kLeastBytes = int64_t{64} << 10U,
-                    kMostBytes = int64_t{25} << 20U;
-  return std::clamp(totalBytes / kLeastBuckets, kLeastBytes, kMostBytes);
 }
 
 double exposedCollectiveUs(const Ranks &ranks, int rank, int64_t gradientBytes, int buckets,

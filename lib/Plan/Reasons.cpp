@@ -68,18 +68,18 @@ std::vector<std::string> explainChoice(const PlanSearch &search, int64_t microBa
       note(modes, candidate.recompute, candidate);
   }
 
-  Steps<std::string> layouts;
+  Steps<std::string> meshes;
   std::string chosen;
-  for (const PlanSearch::Layout &layout : search.layouts) {
-    std::string name = concat(layout.stages, " by ", layout.replicas);
-    layouts[name] = {layout.stepUs.value_or(kNoFit), layout.isBound};
-    chosen = layout.replicas == replicas ? name : chosen;
+  for (const PlanSearch::Mesh &mesh : search.meshes) {
+    std::string name = concat(mesh.stages, " by ", mesh.replicas);
+    meshes[name] = {mesh.stepUs.value_or(kNoFit), mesh.isBound};
+    chosen = mesh.replicas == replicas ? name : chosen;
   }
 
   std::vector<std::string> reasons;
-  if (layouts.size() > 1)
+  if (meshes.size() > 1)
     reasons.push_back(
-        concat("Stages by replicas, ", chosen, ": ", compare(layouts, chosen, plan.stepUs)));
+        concat("Stages by replicas, ", chosen, ": ", compare(meshes, chosen, plan.stepUs)));
   if (schedules.size() > 1)
     reasons.push_back(
         concat("Schedule ", plan.name, ": ", compare(schedules, plan.name, plan.stepUs)));

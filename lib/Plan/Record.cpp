@@ -1,7 +1,7 @@
 #include "Plan/Record.h"
 
+#include "Passes.h"
 #include "Plan/Reasons.h"
-#include "gpipe/Passes.h"
 
 #include "mlir/IR/Builders.h"
 
@@ -42,15 +42,15 @@ SmallVector<int64_t> markLaunches(pipe::ProgramOp program, const KernelGraph &gr
         launch.setChunk(chunk);
     }
     if (plan.runOf[number] == RunKind::WeightGradient)
-      launch.setStage(pipe::StageKind::WeightGradient);
+      launch.setFragment(pipe::FragmentKind::WeightGradient);
     if (plan.runsAgain[number]) {
-      SmallVector<int> drops;
+      SmallVector<int> recomputes;
       for (auto [result, buffer] : llvm::enumerate(kernel.results))
-        if (assignment.dropped[buffer]) {
-          drops.push_back(static_cast<int>(result));
+        if (assignment.recomputed[buffer]) {
+          recomputes.push_back(static_cast<int>(result));
           recomputed.push_back(buffer);
         }
-      launch.setDrops(drops);
+      launch.setRecomputes(recomputes);
     }
     ++number;
   }

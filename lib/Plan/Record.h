@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "gpipe/Plan/Planner.h"
+#include "Plan/Planner.h"
 #include "pipe/Pipe.h"
 
 namespace gpipe {

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "gpipe/Import/Modules.h"
+#include "Support/NodeModules.h"
 
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"

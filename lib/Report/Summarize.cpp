@@ -1,10 +1,10 @@
 // Reads a plan out of the IR.
 
 #include "Report/ModuleNames.h"
-#include "gpipe/Import/Findings.h"
-#include "gpipe/Memory/Packing.h"
-#include "gpipe/Report/Plan.h"
-#include "gpipe/Schedule/Timeline.h"
+#include "Report/PlanSummary.h"
+#include "Schedule/Timeline.h"
+#include "Support/Findings.h"
+#include "Support/Packing.h"
 
 #include "llvm/ADT/StringSet.h"
 
@@ -15,7 +15,7 @@ using namespace mlir;
 namespace gpipe {
 namespace {
 
-using pipe::StageKind;
+using pipe::FragmentKind;
 
 std::vector<std::string> stringsOf(ArrayAttr list) {
   std::vector<std::string> items;
@@ -45,8 +45,9 @@ struct ChunkNodes {
     for (auto [chunk, rank] : llvm::enumerate(program.getRanksOfChunks())) {
       all.emplace_back();
       onData.emplace_back();
-      if (pipe::StageOp forward = index.stage(rank, StageKind::Forward, static_cast<int>(chunk)))
-        addStage(forward);
+      if (pipe::FragmentOp forward =
+              index.fragment(rank, FragmentKind::Forward, static_cast<int>(chunk)))
+        addFragment(forward);
     }
   }
 
@@ -55,7 +56,7 @@ struct ChunkNodes {
   std::vector<std::vector<std::string>> onData;
 
 private:
-  void addStage(pipe::StageOp forward) {
+  void addFragment(pipe::FragmentOp forward) {
     DenseSet<Operation *> seesData;
     for (Operation &op : *forward.getBody()) {
       if (isa<nn::InputOp>(op) || llvm::any_of(op.getOperands(), [&](Value operand) {
@@ -88,10 +89,10 @@ public:
     for (pipe::RankOp rank : index.ranks)
       addRank(rank);
     addChunks();
-    for (auto stage : program.getOps<pipe::StageOp>()) {
-      addTime(stage);
-      addLaunches(stage);
-      addResidents(stage);
+    for (auto fragment : program.getOps<pipe::FragmentOp>()) {
+      addTime(fragment);
+      addLaunches(fragment);
+      addResidents(fragment);
     }
     for (pipe::TransferOp transfer : index.transfers)
       plan.stages[transfer.getSource()].sentBytes +=
@@ -106,7 +107,7 @@ public:
 
 private:
   void addDecisions() {
-    plan.trains = program.getSymName() == nn::kTrainModel;
+    plan.trains = program.getSymName() == StringRef(names::kTrain);
     plan.schedule = program.getScheduleAttr().str();
     plan.recompute = stringOf(program.getRecomputeAttr());
     if (StringRef(plan.schedule).ends_with_insensitive(".csv"))
@@ -145,12 +146,12 @@ private:
     if (std::optional<ArrayRef<double>> times = program.getCollectiveUs())
       stage.collectiveUs = (*times)[rank.getRank()];
     stage.hostBytes = static_cast<int64_t>(rank.getHostBytes().value_or(0));
-    stage.memory.gradients = static_cast<int64_t>(rank.getSumBytes().value_or(0));
+    stage.memory.gradients = static_cast<int64_t>(rank.getAccumulatorBytes().value_or(0));
     stage.memory.workspace = static_cast<int64_t>(rank.getWorkspaceBytes().value_or(0));
     // `addResidents` takes its share of this.
     stage.memory.activations = rank.getPeakBytes() - stage.memory.total();
     for (auto run : rank.getOps<pipe::RunOp>())
-      ++runCounts[index.stage(run)];
+      ++runCounts[index.fragment(run)];
   }
 
   void addChunks() {
@@ -165,65 +166,66 @@ private:
   }
 
   /// A schedule may leave out a recomputation, so a micro-batch's time is the mean.
-  void addTime(pipe::StageOp stage) {
-    PlanSummary::Stage &summary = plan.stages[stage.getRank()];
-    StageKind kind = stage.getKind();
-    if (kind == StageKind::Update) {
-      summary.updateUs += stage.getCostUs();
+  void addTime(pipe::FragmentOp fragment) {
+    PlanSummary::Stage &summary = plan.stages[fragment.getRank()];
+    FragmentKind kind = fragment.getKind();
+    if (kind == FragmentKind::Update) {
+      summary.updateUs += fragment.getCostUs();
       return;
     }
-    double us = stage.getCostUs() * (static_cast<double>(runCounts.lookup(stage)) /
-                                     static_cast<double>(plan.microBatches));
-    (kind == StageKind::Forward ? summary.forwardUs : summary.backwardUs) += us;
-    if (kind == StageKind::WeightGradient)
+    double us = fragment.getCostUs() * (static_cast<double>(runCounts.lookup(fragment)) /
+                                        static_cast<double>(plan.microBatches));
+    (kind == FragmentKind::Forward ? summary.forwardUs : summary.backwardUs) += us;
+    if (kind == FragmentKind::WeightGradient)
       summary.weightGradientUs += us;
-    if (kind == StageKind::Recompute)
+    if (kind == FragmentKind::Recompute)
       summary.recomputeUs += us;
-    for (auto launch : stage.getOps<pipe::LaunchOp>())
-      if (FloatAttr cost = launch.getCostUsAttr(); cost && launch.getStage() == StageKind::Backward)
+    for (auto launch : fragment.getOps<pipe::LaunchOp>())
+      if (FloatAttr cost = launch.getCostUsAttr();
+          cost && launch.getFragment() == FragmentKind::Backward)
         summary.recomputeUs += cost.getValueAsDouble();
   }
 
-  void addLaunches(pipe::StageOp stage) {
-    PlanSummary::Stage &summary = plan.stages[stage.getRank()];
-    int64_t runs = runCounts.lookup(stage);
-    for (auto launch : stage.getOps<pipe::LaunchOp>()) {
+  void addLaunches(pipe::FragmentOp fragment) {
+    PlanSummary::Stage &summary = plan.stages[fragment.getRank()];
+    int64_t runs = runCounts.lookup(fragment);
+    for (auto launch : fragment.getOps<pipe::LaunchOp>()) {
       auto routine = routines.lookup<pipe::Routine>(launch.getRoutineAttr().getAttr());
       summary.launches += launch.getJoins() ? 0 : runs;
       summary.movedBytes += runs * static_cast<int64_t>(routine.getWork().bytes);
 
       FloatAttr cost = launch.getCostUsAttr();
       double us = cost ? static_cast<double>(runs) * cost.getValueAsDouble() : 0;
-      PlanSummary::OpGroup &group = groupOf(launch, stage.getKind(), kindOf(routine));
+      PlanSummary::OpGroup &group = groupOf(launch, fragment.getKind(), kindOf(routine));
       group.launches += runs;
-      if (stage.getKind() == StageKind::Update)
+      if (fragment.getKind() == FragmentKind::Update)
         group.updateUs += us;
       else
-        (stage.getKind() == StageKind::Forward ? group.forwardUs : group.backwardUs) += us;
+        (fragment.getKind() == FragmentKind::Forward ? group.forwardUs : group.backwardUs) += us;
     }
   }
 
   /// A launch goes by its last node, since views of its operands come first.
-  PlanSummary::OpGroup &groupOf(pipe::LaunchOp launch, StageKind stage, StringRef kind) {
+  PlanSummary::OpGroup &groupOf(pipe::LaunchOp launch, FragmentKind fragment, StringRef kind) {
     SmallVector<StringRef> launchNodes = nn::nodeNames(launch.getLoc());
     std::string module = "(the optimizer)";
-    if (stage != StageKind::Update)
+    if (fragment != FragmentKind::Update)
       module = launchNodes.empty() ? "(the loss, and others outside the graph)"
                                    : names.patternOf(launchNodes.back());
     return groups.try_emplace({module, kind}, PlanSummary::OpGroup{module, kind.str()})
         .first->second;
   }
 
-  /// All of a rank's stages share one copy of each weight and constant.
-  void addResidents(pipe::StageOp stage) {
-    PlanSummary::Memory &memory = plan.stages[stage.getRank()].memory;
-    for (Operation &op : *stage.getBody()) {
+  /// All of a rank's fragments share one copy of each weight and constant.
+  void addResidents(pipe::FragmentOp fragment) {
+    PlanSummary::Memory &memory = plan.stages[fragment.getRank()].memory;
+    for (Operation &op : *fragment.getBody()) {
       if (!isa<nn::WeightOp, nn::ConstantOp>(op))
         continue;
-      std::optional<pipe::Slot> slot = pipe::slotOf(op.getResult(0));
+      std::optional<pipe::Address> address = pipe::addressOf(op.getResult(0));
       int64_t bytes = alignBuffer(pipe::heldBytes(op.getResult(0)));
-      if (!slot || slot->frame != pipe::kResidentFrame || bytes == 0 ||
-          !residents.insert({stage.getRank(), slot->offset}).second)
+      if (!address || address->frame != pipe::kResidentFrame || bytes == 0 ||
+          !residents.insert({fragment.getRank(), address->offset}).second)
         continue;
       auto weight = dyn_cast<nn::WeightOp>(op);
       bool isState = weight && weight.getRole() == nn::WeightRole::OptimizerState;
@@ -249,9 +251,9 @@ private:
     statistics.insert_range(finding(kRunningStatistics));
     // A weight that the loss has no gradient for is never updated.
     llvm::StringSet<> updated, seen;
-    for (auto stage : program.getOps<pipe::StageOp>())
-      if (stage.getKind() == StageKind::Update)
-        for (auto weight : stage.getOps<nn::WeightOp>())
+    for (auto fragment : program.getOps<pipe::FragmentOp>())
+      if (fragment.getKind() == FragmentKind::Update)
+        for (auto weight : fragment.getOps<nn::WeightOp>())
           updated.insert(weight.getName());
     program.walk([&](nn::WeightOp weight) {
       StringRef name = weight.getName();
@@ -275,7 +277,7 @@ private:
   ChunkNodes nodes;
   ModuleNames names;
   PlanSummary plan;
-  /// How often a step runs each stage.
+  /// How often a step runs each fragment.
   DenseMap<Operation *, int64_t> runCounts;
   DenseSet<std::pair<int, int64_t>> residents;
   std::map<std::pair<std::string, StringRef>, PlanSummary::OpGroup> groups;
@@ -284,9 +286,9 @@ private:
 } // namespace
 
 PlanSummary summarizePlan(ModuleOp module, const NodeModules &modules) {
-  auto program = module.lookupSymbol<pipe::ProgramOp>(nn::kTrainModel);
+  auto program = module.lookupSymbol<pipe::ProgramOp>(names::kTrain);
   if (!program)
-    program = module.lookupSymbol<pipe::ProgramOp>(nn::kInferModel);
+    program = module.lookupSymbol<pipe::ProgramOp>(names::kInfer);
   return Summarizer(program, modules).summarize();
 }
 

@@ -2,25 +2,13 @@
 
 #pragma once
 
-#include "gpipe/Report/Plan.h"
+#include "Report/PlanSummary.h"
+#include "Support/Format.h"
 
 #include "llvm/ADT/StringRef.h"
 
 namespace gpipe {
 
-/// Spells out, as in `\x1b`, the bytes of whatever is not a visible character in UTF-8.
-std::string printable(llvm::StringRef text);
-std::string quoteName(llvm::StringRef name);
-
-/// A round time goes without trailing zeros.
-std::string formatDuration(double microseconds, bool isRound = false);
-std::string formatSize(int64_t bytes);
-/// Rounded up, by at most a hundredth.
-std::string formatSizeAtLeast(int64_t bytes);
-std::string formatPercent(double share);
-/// With at least three significant digits.
-std::string formatNumber(double value);
-std::string formatCount(int64_t number, llvm::StringRef one, llvm::StringRef many);
 /// As in "61.2/79.2 GiB".
 std::string formatMemory(const PlanSummary::Stage &stage);
 

@@ -1,6 +1,6 @@
 // Schedules as the CSV of torch.distributed.pipelining.
 
-#include "gpipe/Schedule/Simulator.h"
+#include "Schedule/Simulator.h"
 
 #include "formats/Error.h"
 
@@ -180,7 +180,7 @@ void addRuns(Schedule &schedule, const std::vector<std::vector<Cell>> &rows) {
   schedule.splitsBackward =
       std::ranges::any_of(rows | std::views::join, [](Cell cell) { return cell.letter == 'I'; });
   for (const std::vector<Cell> &row : rows) {
-    std::vector<StageRun> &order = schedule.orders.emplace_back();
+    std::vector<FragmentRun> &order = schedule.orders.emplace_back();
     for (auto [chunk, letter, microBatch] : row) {
       if (letter != 'W')
         order.push_back({letter == 'F'   ? RunKind::Forward
@@ -204,20 +204,20 @@ void checkFinishes(const Schedule &schedule) {
   simulate(schedule, chain);
 }
 
-/// If n runs of a stage are done, then so are n of each stage that it needs. So a valid schedule
-/// stays valid when each stage takes the micro-batches first in, first out.
+/// If n runs of a fragment are done, then so are n of each fragment that it needs. So a valid
+/// schedule stays valid when each fragment takes the micro-batches first in, first out.
 void renumber(Schedule &schedule) {
   std::vector<std::array<int, 5>> counts(schedule.placement.size());
   bool changed = false;
-  for (StageRun &run : schedule.orders | std::views::join) {
+  for (FragmentRun &run : schedule.orders | std::views::join) {
     int next = counts[run.chunk][static_cast<size_t>(run.kind)]++;
     if (run.kind != RunKind::Recompute)
       changed |= std::exchange(run.microBatch, next) != next;
   }
   if (!changed)
     return;
-  for (std::vector<StageRun> &order : schedule.orders)
-    std::erase_if(order, [](StageRun run) { return run.kind == RunKind::Recompute; });
+  for (std::vector<FragmentRun> &order : schedule.orders)
+    std::erase_if(order, [](FragmentRun run) { return run.kind == RunKind::Recompute; });
   schedule.notes.emplace_back("The schedule's micro-batches were renumbered so that each chunk "
                               "takes them in order, which keeps the bits of every sum.");
 }
@@ -245,7 +245,7 @@ Schedule readScheduleCsv(const std::string &text, const std::string &fileName) {
   return schedule;
 }
 
-std::string formatRun(StageRun run, bool splitsBackward) {
+std::string formatRun(FragmentRun run, bool splitsBackward) {
   if (run.kind == RunKind::Update)
     return "the update";
   std::string_view letters = splitsBackward ? "FIUWR" : "FBUWR";
@@ -255,9 +255,9 @@ std::string formatRun(StageRun run, bool splitsBackward) {
 
 std::string formatScheduleCsv(const Schedule &schedule) {
   std::string text;
-  for (const std::vector<StageRun> &order : schedule.orders) {
+  for (const std::vector<FragmentRun> &order : schedule.orders) {
     std::string_view separator;
-    for (StageRun run : order)
+    for (FragmentRun run : order)
       if (run.kind != RunKind::Update)
         text.append(std::exchange(separator, ",")) += formatRun(run, schedule.splitsBackward);
     text += '\n';

@@ -14,7 +14,7 @@ bool precedesLaunch(CollectiveOp collective) {
                      llvm::IsaPred<pipe::LaunchOp>);
 }
 
-bool isAwaitedByItsStage(CollectiveOp collective) {
+bool isAwaitedByItsFragment(CollectiveOp collective) {
   return llvm::any_of(collective.getBuffers(), [&](Value buffer) {
     return llvm::any_of(buffer.getUsers(), [&](Operation *user) {
       return isa<pipe::LaunchOp>(user) && collective->isBeforeInBlock(user);
@@ -36,7 +36,7 @@ public:
       auto run = dyn_cast<pipe::RunOp>(action);
       if (isa<pipe::PostOp>(action))
         lastPost = &action;
-      else if (run && run.getKind() == pipe::StageKind::Update)
+      else if (run && run.getKind() == pipe::FragmentKind::Update)
         update = run;
       else if (run && run.getMicroBatch() == lastMicroBatch)
         lastRuns.push_back(run);
@@ -51,7 +51,7 @@ public:
     builder.setInsertionPoint(rank.getBody(),
                               update ? update->getIterator() : rank.getBody()->end());
     finishStarted();
-    transferSums();
+    transferAccumulators();
     if (update) {
       start(update, /*isHeldBack=*/false);
       finishStarted();
@@ -62,9 +62,9 @@ private:
   void start(pipe::RunOp run, bool isHeldBack) {
     if (!isHeldBack)
       builder.setInsertionPointAfter(run);
-    for (auto collective : index.stage(run).getOps<CollectiveOp>()) {
+    for (auto collective : index.fragment(run).getOps<CollectiveOp>()) {
       builder.create<pipe::StartOp>(collective.getId(), !isHeldBack && precedesLaunch(collective));
-      if (isAwaitedByItsStage(collective))
+      if (isAwaitedByItsFragment(collective))
         builder.create<pipe::FinishOp>(collective.getId(), /*within=*/true);
       else
         started.push_back(collective.getId());
@@ -76,7 +76,7 @@ private:
       builder.create<pipe::FinishOp>(id, /*within=*/false);
   }
 
-  void transferSums() {
+  void transferAccumulators() {
     auto own = llvm::filter_to_vector(index.transfers, [&](pipe::TransferOp transfer) {
       return transfer.isPerStep() &&
              (transfer.getSource() == rank.getRank() || transfer.getTarget() == rank.getRank());

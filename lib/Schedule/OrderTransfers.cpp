@@ -1,9 +1,9 @@
 // Adds posts and waits to the ranks' lists of runs.
 
+#include "Passes.h"
 #include "Schedule/OrderCollectives.h"
-#include "gpipe/Passes.h"
-#include "gpipe/Schedule/Timeline.h"
-#include "gpipe/Schedule/Transfers.h"
+#include "Schedule/Timeline.h"
+#include "Schedule/Transfers.h"
 
 #include "formats/Error.h"
 
@@ -17,26 +17,26 @@ namespace gpipe {
 
 namespace {
 
-Route::Stage nameOf(pipe::StageOp stage) {
-  return {runKindOf(stage.getKind()), stage.getChunkNumber()};
+Route::Fragment nameOf(pipe::FragmentOp fragment) {
+  return {runKindOf(fragment.getKind()), fragment.getChunkNumber()};
 }
 
 template <typename Users>
-std::vector<Route::Stage> stagesAmong(Users users) {
-  std::vector<Route::Stage> stages;
+std::vector<Route::Fragment> fragmentsAmong(Users users) {
+  std::vector<Route::Fragment> fragments;
   SmallPtrSet<Operation *, 4> seen;
   for (Operation *user : users)
-    if (auto stage = dyn_cast<pipe::StageOp>(user); stage && seen.insert(user).second)
-      stages.push_back(nameOf(stage));
-  return stages;
+    if (auto fragment = dyn_cast<pipe::FragmentOp>(user); fragment && seen.insert(user).second)
+      fragments.push_back(nameOf(fragment));
+  return fragments;
 }
 
 Route routeOf(pipe::TransferOp transfer) {
   FloatAttr latency = transfer.getCostUsAttr();
   Route route{nameOf(transfer.getProducer()), transfer.getTarget(), transfer.isPerStep(),
-              latency ? latency.getValueAsDouble() : 0, stagesAmong(transfer->getUsers())};
+              latency ? latency.getValueAsDouble() : 0, fragmentsAmong(transfer->getUsers())};
   for (Value sent : transfer.getInputs())
-    route.keepers.push_back(stagesAmong(sent.getUsers()));
+    route.keepers.push_back(fragmentsAmong(sent.getUsers()));
   return route;
 }
 
@@ -72,7 +72,7 @@ void addPostsAndWaits(pipe::ProgramOp program) {
   for (pipe::RankOp rank : index.ranks) {
     std::vector<TransferAction> &own = actions[rank.getRank()];
     bool isReplicated = program.getReplicaCount() > 1;
-    if (isReplicated) // Sums travel once they are reduced.
+    if (isReplicated) // Accumulators travel once they are reduced.
       std::erase_if(own, [&](TransferAction action) { return routes[action.route].isPerStep; });
     insertActions(rank, own);
     if (isReplicated)

@@ -1,7 +1,7 @@
 // The patterns follow Qi et al., "Zero Bubble Pipeline Parallelism" and "Pipeline Parallelism with
 // Controllable Memory": what a rank holds is how long a micro-batch stays, over the period.
 
-#include "Patterns.h"
+#include "Schedule/Patterns.h"
 
 #include <algorithm>
 #include <optional>
@@ -34,7 +34,7 @@ Pattern zeroBubblePattern(int ranks, int microBatches, const PipelineCosts &cost
     int64_t room = costs.roomBytes.empty() ? fullest : std::min(fullest, costs.roomBytes[rank]);
     int lag = each == 0 ? rank : std::clamp<int64_t>((room - undeferred[rank]) / each, 0, rank);
     int backward = 3 * ranks - 2 - 2 * rank;
-    pattern.slots.push_back({rank, backward, backward + 3 * lag + 1});
+    pattern.ticks.push_back({rank, backward, backward + 3 * lag + 1});
     pattern.limits.push_back({ranks - rank + lag, lag + 1});
   }
   return pattern;
@@ -44,7 +44,7 @@ namespace {
 
 constexpr int kVPeriod = 6;
 
-/// The slots from one run of a micro-batch to its next.
+/// The ticks from one run of a micro-batch to its next.
 struct VShape {
   /// To the next rank, and to the one before.
   int down, up;
@@ -53,12 +53,12 @@ struct VShape {
 };
 
 /// The most micro-batches that two chunks hold together, in the steady state.
-int mostHeld(Pattern::Slots first, Pattern::Slots second) {
+int mostHeld(Pattern::Ticks first, Pattern::Ticks second) {
   int most = 0;
   for (int start : {first.forward, second.forward}) {
     int now = start + kVPeriod * first.weightGradient, held = 0;
-    for (Pattern::Slots slots : {first, second})
-      held += (now - slots.forward) / kVPeriod - (now - slots.weightGradient) / kVPeriod;
+    for (Pattern::Ticks ticks : {first, second})
+      held += (now - ticks.forward) / kVPeriod - (now - ticks.weightGradient) / kVPeriod;
     most = std::max(most, held);
   }
   return most;
@@ -68,9 +68,9 @@ int mostHeld(Pattern::Slots first, Pattern::Slots second) {
 std::optional<Pattern> layOut(VShape shape, int ranks, int held) {
   int crossing = (shape.down + shape.up) * (ranks - 1);
   int backwardStart = crossing + shape.turns[0] + shape.turns[1];
-  Pattern pattern{kVPeriod, std::vector<Pattern::Slots>(2 * ranks), {}};
+  Pattern pattern{kVPeriod, std::vector<Pattern::Ticks>(2 * ranks), {}};
   for (int rank = 0; rank < ranks; ++rank) {
-    Pattern::Slots &first = pattern.slots[rank], &second = pattern.slots[2 * ranks - 1 - rank];
+    Pattern::Ticks &first = pattern.ticks[rank], &second = pattern.ticks[2 * ranks - 1 - rank];
     int descent = shape.down * rank, ascent = crossing - shape.up * rank;
     first.forward = descent;
     second.forward = ascent + shape.turns[0];
@@ -78,16 +78,16 @@ std::optional<Pattern> layOut(VShape shape, int ranks, int held) {
     first.backward = backwardStart + ascent + shape.turns[2];
 
     std::array<bool, kVPeriod> isTaken{};
-    for (int slot : {first.forward, second.forward, second.backward, first.backward}) {
-      if (isTaken[slot % kVPeriod])
+    for (int tick : {first.forward, second.forward, second.backward, first.backward}) {
+      if (isTaken[tick % kVPeriod])
         return std::nullopt;
-      isTaken[slot % kVPeriod] = true;
+      isTaken[tick % kVPeriod] = true;
     }
-    for (Pattern::Slots *slots : {&second, &first}) {
-      slots->weightGradient = slots->backward;
-      while (isTaken[slots->weightGradient % kVPeriod])
-        ++slots->weightGradient;
-      isTaken[slots->weightGradient % kVPeriod] = true;
+    for (Pattern::Ticks *ticks : {&second, &first}) {
+      ticks->weightGradient = ticks->backward;
+      while (isTaken[ticks->weightGradient % kVPeriod])
+        ++ticks->weightGradient;
+      isTaken[ticks->weightGradient % kVPeriod] = true;
     }
     if (mostHeld(first, second) > held)
       return std::nullopt;

@@ -2,15 +2,15 @@
 
 #pragma once
 
-#include "gpipe/Schedule/Schedule.h"
+#include "Schedule/Schedule.h"
 
 namespace gpipe {
 
-/// One micro-batch's runs, in slots of equal length. The next micro-batch's are `period` slots
-/// later, and no two runs of a rank ever share a slot. Taken slot by slot, the runs respect the
+/// One micro-batch's runs, in ticks of equal length. The next micro-batch's are `period` ticks
+/// later, and no two runs of a rank ever share a tick. Taken tick by tick, the runs respect the
 /// chain of chunks and the limits.
 struct Pattern {
-  struct Slots {
+  struct Ticks {
     int forward, backward, weightGradient;
   };
   /// Counts of micro-batches, summed over a rank's chunks.
@@ -23,7 +23,7 @@ struct Pattern {
 
   int period;
   /// By chunk.
-  std::vector<Slots> slots;
+  std::vector<Ticks> ticks;
   /// By rank.
   std::vector<Limits> limits;
 };

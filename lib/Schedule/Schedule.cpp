@@ -1,7 +1,7 @@
-#include "gpipe/Schedule/Schedule.h"
+#include "Schedule/Schedule.h"
 
-#include "Patterns.h"
-#include "gpipe/Schedule/Simulator.h"
+#include "Schedule/Patterns.h"
+#include "Schedule/Simulator.h"
 
 #include "formats/Error.h"
 
@@ -27,8 +27,8 @@ RankOrders orderForward(const std::vector<int> &placement, int ranks, int microB
     for (int microBatch = 0; microBatch < microBatches; ++microBatch)
       orders[placement[chunk]].push_back({RunKind::Forward, microBatch, chunk});
   int period = (std::ssize(placement) + ranks - 1) / ranks;
-  for (std::vector<StageRun> &order : orders)
-    std::ranges::sort(order, {}, [&](StageRun run) {
+  for (std::vector<FragmentRun> &order : orders)
+    std::ranges::sort(order, {}, [&](FragmentRun run) {
       return std::pair(run.microBatch * period + run.chunk, run.microBatch);
     });
   return orders;
@@ -145,9 +145,9 @@ Schedule buildSchedule(std::string_view name, const ScheduleForm &form, int micr
 
 void addRecomputation(Schedule &schedule, bool exceptLast) {
   int kept = exceptLast ? microBatchesOf(schedule) - 1 : -1;
-  for (std::vector<StageRun> &order : schedule.orders) {
-    std::vector<StageRun> longer;
-    for (StageRun run : order) {
+  for (std::vector<FragmentRun> &order : schedule.orders) {
+    std::vector<FragmentRun> longer;
+    for (FragmentRun run : order) {
       if (run.kind == RunKind::Backward && run.microBatch != kept)
         longer.push_back({RunKind::Recompute, run.microBatch, run.chunk});
       if (run.kind != RunKind::Recompute)
@@ -159,14 +159,14 @@ void addRecomputation(Schedule &schedule, bool exceptLast) {
 
 int microBatchesOf(const Schedule &schedule) {
   int count = 0;
-  for (StageRun run : schedule.orders | std::views::join)
+  for (FragmentRun run : schedule.orders | std::views::join)
     count = std::max(count, run.microBatch + 1);
   return count;
 }
 
 bool hasBackward(const Schedule &schedule) {
   return std::ranges::any_of(schedule.orders | std::views::join,
-                             [](StageRun run) { return run.kind == RunKind::Backward; });
+                             [](FragmentRun run) { return run.kind == RunKind::Backward; });
 }
 
 std::vector<double> inFlight(const Schedule &schedule) {
@@ -174,8 +174,10 @@ std::vector<double> inFlight(const Schedule &schedule) {
   RunKind last = schedule.splitsBackward ? RunKind::WeightGradient
                  : hasBackward(schedule) ? RunKind::Backward
                                          : RunKind::Forward;
-  auto change = [&](StageRun run) { return (run.kind == RunKind::Forward) - (run.kind == last); };
-  for (const std::vector<StageRun> &order : schedule.orders) {
+  auto change = [&](FragmentRun run) {
+    return (run.kind == RunKind::Forward) - (run.kind == last);
+  };
+  for (const std::vector<FragmentRun> &order : schedule.orders) {
     size_t fullestAfter = 0;
     int held = 0, most = 0;
     for (size_t position = 0; position < order.size(); ++position)
@@ -183,7 +185,7 @@ std::vector<double> inFlight(const Schedule &schedule) {
         most = held;
         fullestAfter = position + 1;
       }
-    for (StageRun run : order | std::views::take(fullestAfter))
+    for (FragmentRun run : order | std::views::take(fullestAfter))
       counts[run.chunk] += change(run);
   }
   for (double &count : counts)

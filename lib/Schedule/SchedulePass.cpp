@@ -1,7 +1,7 @@
 // Writes a schedule into a program, as one list of runs a rank.
 
-#include "gpipe/Passes.h"
-#include "gpipe/Schedule/Timeline.h"
+#include "Passes.h"
+#include "Schedule/Timeline.h"
 
 #include "formats/Error.h"
 
@@ -15,20 +15,20 @@ namespace gpipe {
 
 namespace {
 
-using pipe::StageKind;
+using pipe::FragmentKind;
 
-bool hasStage(pipe::ProgramOp program, StageKind kind) {
-  return llvm::any_of(program.getOps<pipe::StageOp>(),
-                      [&](pipe::StageOp stage) { return stage.getKind() == kind; });
+bool hasFragment(pipe::ProgramOp program, FragmentKind kind) {
+  return llvm::any_of(program.getOps<pipe::FragmentOp>(),
+                      [&](pipe::FragmentOp fragment) { return fragment.getKind() == kind; });
 }
 
 Schedule buildNamed(pipe::ProgramOp program, StringRef name) {
   ScheduleForm form{program.getRanksOfChunks(), formOf(name, 1).splitsBackward};
-  bool trains =
-      hasStage(program, StageKind::Backward) || hasStage(program, StageKind::WeightGradient);
+  bool trains = hasFragment(program, FragmentKind::Backward) ||
+                hasFragment(program, FragmentKind::WeightGradient);
   Schedule schedule =
       buildSchedule(trains ? name : "forward", form, program.getMicroBatches(), costsOf(program));
-  if (hasStage(program, StageKind::Recompute))
+  if (hasFragment(program, FragmentKind::Recompute))
     addRecomputation(schedule, program.getRecompute() == "except-last");
   return schedule;
 }
@@ -40,13 +40,13 @@ void checkFits(const Schedule &schedule, pipe::ProgramOp program) {
   if (microBatchesOf(schedule) != program.getMicroBatches())
     throw Error("the schedule has ", microBatchesOf(schedule), " micro-batches, and the batch has ",
                 program.getMicroBatches());
-  if (hasStage(program, StageKind::WeightGradient) && !schedule.splitsBackward)
+  if (hasFragment(program, FragmentKind::WeightGradient) && !schedule.splitsBackward)
     throw Error("the program splits the backward pass, and the schedule does not");
-  if (hasStage(program, StageKind::Backward) && !hasBackward(schedule))
+  if (hasFragment(program, FragmentKind::Backward) && !hasBackward(schedule))
     throw Error("the schedule has no backward runs, which training needs");
 }
 
-/// Leaves out the runs of stages that have no work.
+/// Leaves out the runs of fragments that have no work.
 void addRanks(const Schedule &schedule, pipe::ProgramOp program) {
   pipe::ProgramIndex index(program);
   ImplicitLocOpBuilder builder(program.getLoc(), program.getContext());
@@ -54,8 +54,8 @@ void addRanks(const Schedule &schedule, pipe::ProgramOp program) {
     builder.setInsertionPointToEnd(program.getBody());
     builder.createBlock(&builder.create<pipe::RankOp>(rank).getBodyRegion());
     for (auto [kind, microBatch, chunk] : schedule.orders[rank])
-      if (index.stage(rank, stageKindOf(kind), chunk))
-        builder.create<pipe::RunOp>(stageKindOf(kind), microBatch,
+      if (index.fragment(rank, fragmentKindOf(kind), chunk))
+        builder.create<pipe::RunOp>(fragmentKindOf(kind), microBatch,
                                     chunk == rank ? nullptr : builder.getI32IntegerAttr(chunk));
   }
 }
@@ -64,8 +64,8 @@ struct SchedulePass : impl::SchedulePassBase<SchedulePass> {
   using Base::Base;
 
   void scheduleProgram(pipe::ProgramOp program) {
-    if (program.getOps<pipe::StageOp>().empty())
-      throw Error("the program has no stages; run --pipe-partition first");
+    if (program.getOps<pipe::FragmentOp>().empty())
+      throw Error("the program has no fragments; run --pipe-partition first");
     if (!program.getOps<pipe::RankOp>().empty())
       throw Error("the program is scheduled already");
     if (batch > 0 || !program.getBatch())

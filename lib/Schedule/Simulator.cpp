@@ -1,4 +1,4 @@
-#include "gpipe/Schedule/Simulator.h"
+#include "Schedule/Simulator.h"
 
 #include "formats/Error.h"
 
@@ -37,12 +37,12 @@ public:
         chunks(std::ssize(schedule.placement)), microBatches(microBatchesOf(schedule)),
         phases(static_cast<size_t>(chunks) * microBatches), needs(chunks * kPhases + ranks),
         ends(needs.size() * microBatches, kPending), awaited(ranks), waiters(needs.size()) {
-    for (const std::vector<StageRun> &order : schedule.orders)
-      for (StageRun run : order)
+    for (const std::vector<FragmentRun> &order : schedule.orders)
+      for (FragmentRun run : order)
         if (run.kind != RunKind::Update)
           phasesOf(run.chunk, run.microBatch).bits |= 1 << phaseOf(run.kind);
     for (const PipelineCosts::Dependency &dependency : costs.dependencies)
-      needs[stageOf(dependency.to, dependency.toKind)].push_back(dependency);
+      needs[fragmentOf(dependency.to, dependency.toKind)].push_back(dependency);
   }
 
   Simulation run() && {
@@ -79,22 +79,22 @@ private:
   Phases &phasesOf(int chunk, int microBatch) {
     return phases[static_cast<size_t>(chunk) * microBatches + microBatch];
   }
-  size_t stageOf(int chunk, RunKind kind) const {
+  size_t fragmentOf(int chunk, RunKind kind) const {
     return kind == RunKind::Update ? chunks * kPhases + chunk : chunk * kPhases + phaseOf(kind);
   }
-  double &endOf(StageRun run) {
-    return ends[stageOf(run.chunk, run.kind) * microBatches + run.microBatch];
+  double &endOf(FragmentRun run) {
+    return ends[fragmentOf(run.chunk, run.kind) * microBatches + run.microBatch];
   }
-  int rankOf(StageRun run) const {
+  int rankOf(FragmentRun run) const {
     return run.kind == RunKind::Update ? run.chunk : schedule.placement[run.chunk];
   }
   bool isFinished(int rank) const {
     return result.spans[rank].size() == schedule.orders[rank].size();
   }
-  StageRun nextOf(int rank) const { return schedule.orders[rank][result.spans[rank].size()]; }
+  FragmentRun nextOf(int rank) const { return schedule.orders[rank][result.spans[rank].size()]; }
 
   /// Delays `start` until `latency` after the run, or returns false if that has yet to happen.
-  bool await(int rank, StageRun run, double latency, double &start) {
+  bool await(int rank, FragmentRun run, double latency, double &start) {
     if (run.kind != RunKind::Update) {
       int phase = phasesOf(run.chunk, run.microBatch).upTo(phaseOf(run.kind));
       if (phase < 0)
@@ -103,16 +103,16 @@ private:
     }
     if (endOf(run) == kPending) {
       awaited[rank] = run;
-      waiters[stageOf(run.chunk, run.kind)].push_back(rank);
+      waiters[fragmentOf(run.chunk, run.kind)].push_back(rank);
       return false;
     }
     start = std::max(start, endOf(run) + latency);
     return true;
   }
 
-  bool awaitInputs(int rank, StageRun run, double &start) {
+  bool awaitInputs(int rank, FragmentRun run, double &start) {
     auto awaitNeeds = [&](RunKind kind) {
-      return std::ranges::all_of(needs[stageOf(run.chunk, kind)], [&](const auto &need) {
+      return std::ranges::all_of(needs[fragmentOf(run.chunk, kind)], [&](const auto &need) {
         return await(rank, {need.fromKind, run.microBatch, need.fromChunk}, need.latency, start);
       });
     };
@@ -128,7 +128,7 @@ private:
   }
 
   bool advance(int rank) {
-    StageRun run = nextOf(rank);
+    FragmentRun run = nextOf(rank);
     double start = result.spans[rank].empty() ? 0 : result.spans[rank].back().second;
     if (!awaitInputs(rank, run, start))
       return false;
@@ -139,7 +139,7 @@ private:
     result.spans[rank].emplace_back(start, start + duration);
     result.busyUs[rank] += duration;
     result.stepUs = std::max(result.stepUs, start + duration);
-    std::erase_if(waiters[stageOf(run.chunk, run.kind)], [&](int waiter) {
+    std::erase_if(waiters[fragmentOf(run.chunk, run.kind)], [&](int waiter) {
       if (awaited[waiter] != run)
         return false;
       runnable.push_back(waiter);
@@ -190,7 +190,7 @@ private:
     std::vector<std::array<std::optional<Turnover>, 1 << kPhases>> turnovers(chunks);
     for (int rank = 0; rank < ranks; ++rank) {
       int64_t held = costs.residentBytes.empty() ? 0 : costs.residentBytes[rank], peak = held;
-      for (StageRun run : schedule.orders[rank]) {
+      for (FragmentRun run : schedule.orders[rank]) {
         if (run.kind == RunKind::Update) {
           peak = std::max(peak, held + updateBytes[rank]);
           continue;
@@ -211,12 +211,12 @@ private:
   const PipelineCosts &costs;
   int ranks, chunks, microBatches;
   std::vector<Phases> phases;
-  /// By stage, which is a phase of a chunk or a rank's update.
+  /// By fragment, which is a phase of a chunk or a rank's update.
   std::vector<std::vector<PipelineCosts::Dependency>> needs;
-  /// By stage and micro-batch.
+  /// By fragment and micro-batch.
   std::vector<double> ends;
-  /// The run that each stopped rank waits for, and by stage the ranks that wait for it.
-  std::vector<StageRun> awaited;
+  /// The run that each stopped rank waits for, and by fragment the ranks that wait for it.
+  std::vector<FragmentRun> awaited;
   std::vector<std::vector<int>> waiters;
   std::vector<int> runnable;
   Simulation result;

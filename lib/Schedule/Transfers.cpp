@@ -1,6 +1,6 @@
-#include "gpipe/Schedule/Transfers.h"
+#include "Schedule/Transfers.h"
 
-#include "gpipe/Schedule/Simulator.h"
+#include "Schedule/Simulator.h"
 
 #include <algorithm>
 #include <cmath>
@@ -59,18 +59,18 @@ public:
   }
 
 private:
-  int rankOf(Route::Stage stage) const {
-    return stage.kind == RunKind::Update ? stage.chunk : schedule.placement[stage.chunk];
+  int rankOf(Route::Fragment fragment) const {
+    return fragment.kind == RunKind::Update ? fragment.chunk : schedule.placement[fragment.chunk];
   }
 
   void listMessages(const std::vector<Route> &routes) {
     int microBatches = microBatchesOf(schedule);
     std::map<std::pair<RunKind, int>, std::vector<std::optional<size_t>>> positions;
-    auto positionOf = [&](Route::Stage stage, int microBatch) -> std::optional<size_t> & {
-      return positions.try_emplace({stage.kind, stage.chunk}, microBatches)
+    auto positionOf = [&](Route::Fragment fragment, int microBatch) -> std::optional<size_t> & {
+      return positions.try_emplace({fragment.kind, fragment.chunk}, microBatches)
           .first->second[microBatch];
     };
-    for (const std::vector<StageRun> &order : schedule.orders)
+    for (const std::vector<FragmentRun> &order : schedule.orders)
       for (size_t position = 0; position < order.size(); ++position)
         positionOf({order[position].kind, order[position].chunk}, order[position].microBatch) =
             position;
@@ -84,11 +84,11 @@ private:
         if (!producer)
           continue;
         size_t firstReader = spans[route.target].size(), keeper = spans[source].size() - 1;
-        for (Route::Stage reader : route.readers)
+        for (Route::Fragment reader : route.readers)
           firstReader = std::min(firstReader, positionOf(reader, microBatch).value_or(firstReader));
-        for (const std::vector<Route::Stage> &readers : route.keepers) {
+        for (const std::vector<Route::Fragment> &readers : route.keepers) {
           size_t last = *producer;
-          for (Route::Stage reader : readers)
+          for (Route::Fragment reader : readers)
             last = std::max(last, positionOf(reader, microBatch).value_or(last));
           keeper = route.isPerStep ? keeper : std::min(keeper, last);
         }

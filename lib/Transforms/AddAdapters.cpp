@@ -1,9 +1,9 @@
 // Low-rank adaptation, after Hu et al., "LoRA" (2021).
 
+#include "Passes.h"
+#include "Support/Findings.h"
+#include "Transforms/Adapters.h"
 #include "formats/Adapters.h"
-#include "gpipe/Adapters.h"
-#include "gpipe/Import/Findings.h"
-#include "gpipe/Passes.h"
 #include "nn/Builder.h"
 
 #include "llvm/ADT/StringSet.h"
@@ -44,7 +44,7 @@ std::optional<Change> follow(Operation *view, Change change) {
   return std::nullopt;
 }
 
-/// What the change adds to the result of a product or a lookup, or null for any other use.
+/// What the change adds to the result of a GEMM or a lookup, or null for any other use.
 Value changeOfResult(nn::Builder &b, OpOperand &use, Change change) {
   if (shapeOf(use.get()) != ArrayRef(change.shape()))
     return {};
@@ -130,7 +130,7 @@ struct AddAdapters : impl::AddAdaptersPassBase<AddAdapters> {
     for (const std::string &name : weights) {
       WeightOp weight = byName.lookup(name);
       if (!weight || layersReading(weight).empty() || weight.getPermutation())
-        return refuse() << "'" << name << "' is no weight of a product, a convolution or a lookup";
+        return refuse() << "'" << name << "' is no weight of a GEMM, a convolution or a lookup";
       for (const std::string &own :
            {name + kAdapterA, name + kAdapterB, std::string(kAdapterScale)})
         if (byName.contains(own))

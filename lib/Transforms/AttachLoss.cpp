@@ -1,10 +1,10 @@
 // Replaces a model's outputs by the two sums whose quotient is its loss. For evaluation, a third
 // counts the right predictions.
 
-#include "Losses.h"
-#include "Probabilities.h"
-#include "gpipe/Import/LossMarks.h"
-#include "gpipe/Passes.h"
+#include "Passes.h"
+#include "Support/LossMarks.h"
+#include "Transforms/Losses.h"
+#include "Transforms/Probabilities.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -79,7 +79,7 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
     if (!hasClasses() && loss != "mse" && loss != "bce")
       return emitError(model.getLoc()) << "unknown loss '" << loss << "'";
     for (auto input : model.getOps<InputOp>())
-      if (input.getName() == kLabels)
+      if (input.getName() == StringRef(names::kLabels))
         return emitError(model.getLoc(),
                          "the model has an input named 'labels', which is the loss's own; name the "
                          "model's loss with --loss output:NAME, or export it without one");
@@ -95,7 +95,7 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
       return refuse() << "holds no floats";
     // Training may go on past the squashing, as through a dropout.
     Squashing squashing =
-        model.getSymName() == kTrainModel ? squashingOf(output.getValue()) : Squashing::None;
+        model.getSymName() == StringRef(names::kTrain) ? squashingOf(output.getValue()) : Squashing::None;
     if (loss == "bce" && squashing == Squashing::Softmax)
       return refuse() << "holds probabilities from a softmax, and not from a sigmoid; use "
                          "cross-entropy, or a loss of your own";
@@ -140,26 +140,26 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
       output.erase();
     // A gradient that is not linear needs its true scale. The importer keeps such a batch whole.
     if (!llvm::all_of(model.getOps<CustomGradientOp>(), [](auto op) { return op.isLinear(); }) &&
-        model.getSymName() == kTrainModel) {
+        model.getSymName() == StringRef(names::kTrain)) {
       Value one = b.fullLike(terms.count, 1), isEmpty = b.compare(Predicate::Eq, terms.count, 0);
       terms = {b.div(terms.sum, b.select(isEmpty, one, terms.count)), one};
     }
     Value sum = b.make<AccumulateOp>(terms.sum), count = b.make<AccumulateOp>(terms.count);
-    bool hasAccuracy = terms.correct && model.getSymName() == kEvalModel;
+    bool hasAccuracy = terms.correct && model.getSymName() == StringRef(names::kEval);
     Value correct = hasAccuracy ? b.make<AccumulateOp>(terms.correct) : Value();
     b.phase = Phase::Update;
-    b.create<OutputOp>(kLossSum, sum, IntegerAttr());
-    b.create<OutputOp>(kLossCount, count, IntegerAttr());
+    b.create<OutputOp>(names::kLossSum, sum, IntegerAttr());
+    b.create<OutputOp>(names::kLossCount, count, IntegerAttr());
     if (hasAccuracy)
-      b.create<OutputOp>("correct_sum", correct, IntegerAttr());
-    if (model.getSymName() != kTrainModel)
+      b.create<OutputOp>(names::kCorrectSum, correct, IntegerAttr());
+    if (model.getSymName() != StringRef(names::kTrain))
       eraseGradientRules(*model.getBody());
     eraseDeadOps(*model.getBody());
   }
 
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    auto infer = module.lookupSymbol<ModelOp>(kInferModel);
+    auto infer = module.lookupSymbol<ModelOp>(names::kInfer);
     auto graph = module.lookupSymbol<ModelOp>(kLossModel);
     if (!infer) {
       module.emitError("has no model @infer");
@@ -168,7 +168,7 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
     auto axis = module->getAttrOfType<IntegerAttr>(kClassAxis);
     classAxis = axis ? axis.getInt() : -1;
     // The importer supplies those that compute something else than `@infer`.
-    for (StringRef name : {kEvalModel, kTrainModel}) {
+    for (StringRef name : {names::kEval, names::kTrain}) {
       auto model = module.lookupSymbol<ModelOp>(name);
       if (model) {
         model->remove();

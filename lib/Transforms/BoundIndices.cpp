@@ -1,5 +1,5 @@
-#include "gpipe/Import/Ports.h"
-#include "gpipe/Passes.h"
+#include "Passes.h"
+#include "Support/Ports.h"
 
 #include "mlir/IR/Builders.h"
 
@@ -40,7 +40,7 @@ struct BoundIndices : impl::BoundIndicesPassBase<BoundIndices> {
           tighten(lookups[operand], reached);
     }
 
-    Builder b(&getContext());
+    mlir::Builder b(&getContext());
     for (auto input : getOperation().getOps<nn::InputOp>())
       if (nn::GatherOp gather = byName.lookup(input.getNameAttr())) {
         SmallVector<StringRef> nodes = nn::nodeNames(gather.getLoc());

@@ -1,5 +1,5 @@
-#include "Fusion/Layout.h"
-#include "gpipe/Passes.h"
+#include "Passes.h"
+#include "Views/Layout.h"
 #include "nn/Builder.h"
 
 using namespace mlir;
@@ -49,9 +49,9 @@ SmallVector<Link> followLinks(Value value) {
   return links;
 }
 
-/// `product` multiplies its first operand by weights, of which `axis` has the result's channels.
-void fold(Operation *product, int64_t axis) {
-  Value result = product->getResult(0), weights = product->getOperand(1);
+/// `GEMM` multiplies its first operand by weights, of which `axis` has the result's channels.
+void fold(Operation *gemm, int64_t axis) {
+  Value result = gemm->getResult(0), weights = gemm->getOperand(1);
   if (!isTrained(weights) || sizeOf(result) == 0 ||
       sizeOf(result) < kLeastResultsPerWeight * sizeOf(weights))
     return;
@@ -61,7 +61,7 @@ void fold(Operation *product, int64_t axis) {
 
   BinaryOp last = links.back().op;
   nn::Builder b(last);
-  b.location = product->getLoc();
+  b.location = gemm->getLoc();
   int64_t channels = shapeOf(result).back();
   Value scale, shift;
   for (Link link : links) {
@@ -79,18 +79,18 @@ void fold(Operation *product, int64_t axis) {
   Shape alongAxis(rankOf(weights), 1);
   alongAxis[axis] = channels;
   Value scaledWeights = b.mul(weights, b.reshape(scale, alongAxis));
-  product->moveBefore(last);
-  product->setOperand(1, scaledWeights);
+  gemm->moveBefore(last);
+  gemm->setOperand(1, scaledWeights);
   auto places = llvm::map_to_vector(links, [](Link link) { return link.op.getLoc(); });
   b.location = b.builder.getFusedLoc(places);
   if (!shift)
-    product->setLoc(b.builder.getFusedLoc({product->getLoc(), b.location}));
+    gemm->setLoc(b.builder.getFusedLoc({gemm->getLoc(), b.location}));
   last.replaceAllUsesWith(b.reshape(shift ? b.add(result, shift) : result, shapeOf(last)));
 }
 
 struct FoldScales : impl::FoldScalesPassBase<FoldScales> {
   void runOnOperation() override {
-    if (getOperation().getSymName() != kTrainModel)
+    if (getOperation().getSymName() != StringRef(names::kTrain))
       return;
     Block &body = *getOperation().getBody();
     for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body)))

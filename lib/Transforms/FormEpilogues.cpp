@@ -1,5 +1,5 @@
-#include "Fusion/Layout.h"
-#include "gpipe/Passes.h"
+#include "Passes.h"
+#include "Views/Layout.h"
 #include "nn/Builder.h"
 #include "nn/Numbers.h"
 

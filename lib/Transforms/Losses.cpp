@@ -1,8 +1,8 @@
-#include "Losses.h"
+#include "Transforms/Losses.h"
 
-#include "Probabilities.h"
-#include "gpipe/Import/LossMarks.h"
-#include "gpipe/Import/Ports.h"
+#include "Support/LossMarks.h"
+#include "Support/Ports.h"
+#include "Transforms/Probabilities.h"
 
 using namespace mlir;
 
@@ -69,7 +69,7 @@ InputOp LossBuilder::classLabels(int64_t classAxis) {
     batchAxis = b.builder.getI64IntegerAttr(batchAxis.getInt() - 1);
   ArrayRef<int64_t> shape = shapeOf(prediction);
   return b.create<InputOp>(RankedTensorType::get(shape.drop_back(), b.builder.getI64Type()),
-                           InputSource::Data, kLabels, batchAxis,
+                           InputSource::Data, names::kLabels, batchAxis,
                            b.builder.getI64IntegerAttr(shape.back()));
 }
 
@@ -94,7 +94,8 @@ Value LossBuilder::likeliestClass() {
 }
 
 Value LossBuilder::labelsLikePrediction() {
-  return b.make<InputOp>(typeOf(prediction), InputSource::Data, kLabels, batchAxis, IntegerAttr());
+  return b.make<InputOp>(typeOf(prediction), InputSource::Data, names::kLabels, batchAxis,
+                         IntegerAttr());
 }
 
 LossTerms LossBuilder::meanOverSamples(Value losses) {

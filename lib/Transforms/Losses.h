@@ -6,8 +6,6 @@
 
 namespace gpipe {
 
-inline constexpr llvm::StringLiteral kLabels = "labels";
-
 /// One micro-batch's share of the loss's numerator and denominator.
 struct LossTerms {
   mlir::Value sum, count;

@@ -1,8 +1,8 @@
 // Tags ops with the type that their results are stored in, and adds copies where a library needs
 // another. No op changes its arithmetic, which is always in 32 bits.
 
-#include "gpipe/Adapters.h"
-#include "gpipe/Passes.h"
+#include "Passes.h"
+#include "Transforms/Adapters.h"
 #include "nn/Builder.h"
 
 using namespace mlir;
@@ -16,7 +16,7 @@ namespace {
 
 using namespace nn;
 
-/// A forward product with nothing to sum gains no speed, and is how rotary embeddings turn
+/// A forward GEMM with nothing to sum gains no speed, and is how rotary embeddings turn
 /// positions into angles, which need all their bits.
 bool gainsFromRounding(Operation *op) {
   bool isOuterProduct = isa<MatmulOp, LinearOp>(op) && shapeOf(op->getOperand(0)).back() == 1;
@@ -141,7 +141,7 @@ private:
     return copy;
   }
 
-  /// A bias's gradient sums what the products beside it read, so no wide copy is stored for it.
+  /// A bias's gradient sums what the GEMMs beside it read, so no wide copy is stored for it.
   void readCopyIfAny(OpOperand &operand) {
     Value copy = copies.lookup(viewedTensor(operand.get()));
     if (copy && storageOf(copy) == narrow)

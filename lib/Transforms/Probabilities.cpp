@@ -1,4 +1,4 @@
-#include "Probabilities.h"
+#include "Transforms/Probabilities.h"
 
 using namespace mlir;
 

@@ -1,9 +1,9 @@
-// Works back from the product with the values, through the softmax, to that of queries and keys.
+// Works back from the GEMM with the values, through the softmax, to that of queries and keys.
 
-#include "Fusion/Layout.h"
-#include "Fusion/Transposes.h"
+#include "Passes.h"
 #include "Transforms/Bounds.h"
-#include "gpipe/Passes.h"
+#include "Views/Layout.h"
+#include "Views/Transposes.h"
 #include "nn/Numbers.h"
 
 #include <cmath>
@@ -55,17 +55,17 @@ bool passesScores(OpOperand &scores) {
          (binary && binary.getKind() == BinaryKind::Add);
 }
 
-/// Finds the product that `scores` stem from, and appends the operands that carry it there.
+/// Finds the GEMM that `scores` stem from, and appends the operands that carry it there.
 MatmulOp traceScores(Value scores, SmallVector<OpOperand *> &chain, size_t depth = 0) {
   if (!scores.hasOneUse() || depth > kLongestChain)
     return {};
-  if (auto product = scores.getDefiningOp<MatmulOp>())
-    return product;
+  if (auto gemm = scores.getDefiningOp<MatmulOp>())
+    return gemm;
   for (OpOperand &operand : scores.getDefiningOp()->getOpOperands())
     if (passesScores(operand))
-      if (MatmulOp product = traceScores(operand.get(), chain, depth + 1)) {
+      if (MatmulOp gemm = traceScores(operand.get(), chain, depth + 1)) {
         chain.push_back(&operand);
-        return product;
+        return gemm;
       }
   return {};
 }
@@ -161,14 +161,14 @@ private:
 
 class AttentionBuilder {
 public:
-  AttentionBuilder(MatmulOp weighted, SoftmaxOp softmax, MatmulOp product)
-      : b(weighted), weighted(weighted), softmax(softmax), product(product),
+  AttentionBuilder(MatmulOp weighted, SoftmaxOp softmax, MatmulOp gemm)
+      : b(weighted), weighted(weighted), softmax(softmax), gemm(gemm),
         scoresShape(shapeOf(softmax)) {}
 
   /// Applies to the scale and the masks what `chain` does to the scores. Fails if its masks group
   /// the matrices in different ways.
   bool follow(ArrayRef<OpOperand *> chain) {
-    SmallVector<Location> locations{product.getLoc()};
+    SmallVector<Location> locations{gemm.getLoc()};
     for (OpOperand *scores : chain) {
       Operation *op = scores->getOwner();
       unsigned number = scores->getOperandNumber();
@@ -201,8 +201,8 @@ public:
       ArrayRef<int64_t> shape = shapeOf(matrices).take_back(2);
       return b.reshape(matrices, {samples, heads, shape[0], shape[1]});
     };
-    Value query = asHeads(unscale(b, product.getLhs(), scale));
-    Value key = asHeads(b.swapLastAxes(unscale(b, product.getRhs(), scale)));
+    Value query = asHeads(unscale(b, gemm.getLhs(), scale));
+    Value key = asHeads(b.swapLastAxes(unscale(b, gemm.getRhs(), scale)));
     Value value = asHeads(weighted.getRhs());
     shareHeads(key, value);
 
@@ -278,7 +278,7 @@ private:
   nn::Builder b;
   MatmulOp weighted;
   SoftmaxOp softmax;
-  MatmulOp product;
+  MatmulOp gemm;
   /// As the masks see them.
   Shape scoresShape;
   double scale = 1;
@@ -328,15 +328,15 @@ struct RecognizeAttention : impl::RecognizeAttentionPassBase<RecognizeAttention>
       weights = weights.getDefiningOp()->getOperand(0);
     auto softmax = weights.getDefiningOp<SoftmaxOp>();
     SmallVector<OpOperand *> chain;
-    MatmulOp product =
+    MatmulOp gemm =
         softmax && weights.hasOneUse() ? traceScores(softmax.getInput(), chain) : nullptr;
-    if (!product)
+    if (!gemm)
       return {};
     for (OpOperand *scores : chain)
       for (OpOperand &operand : scores->getOwner()->getOpOperands())
         if (&operand != scores && training.contains(operand.get().getDefiningOp()))
           return {};
-    AttentionBuilder builder(weighted, softmax, product);
+    AttentionBuilder builder(weighted, softmax, gemm);
     return builder.follow(chain) ? builder.replace(causalMasks) : nullptr;
   }
 
@@ -349,14 +349,14 @@ struct RecognizeAttention : impl::RecognizeAttentionPassBase<RecognizeAttention>
         return isFloat(x) && training.contains(x.getDefiningOp());
       });
       if (follows || (weight && weight.getRole() == WeightRole::Trained &&
-                      getOperation().getSymName() == kTrainModel))
+                      getOperation().getSymName() == StringRef(names::kTrain)))
         training.insert(&op);
     }
     // Last to first, so that each is judged by ops that `training` knows.
     SmallVector<AttentionOp> attentions;
     CausalMasks causalMasks{.printsScans = printScans};
-    SmallVector<MatmulOp> products(body.getOps<MatmulOp>());
-    for (MatmulOp weighted : llvm::reverse(products))
+    SmallVector<MatmulOp> gemms(body.getOps<MatmulOp>());
+    for (MatmulOp weighted : llvm::reverse(gemms))
       if (AttentionOp attention = recognize(weighted, training, causalMasks))
         attentions.push_back(attention);
     putPositionsFirst(attentions, body);

@@ -1,5 +1,5 @@
-#include "Fusion/Transposes.h"
-#include "gpipe/Passes.h"
+#include "Passes.h"
+#include "Views/Transposes.h"
 #include "nn/Builder.h"
 
 using namespace mlir;

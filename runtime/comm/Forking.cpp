@@ -1,7 +1,7 @@
 #include "comm/Forking.h"
 
 #include "comm/Launcher.h"
-#include "comm/Switchboard.h"
+#include "comm/SharedMemoryMpi.h"
 #include "formats/Error.h"
 
 #include <csignal>
@@ -20,9 +20,9 @@ constexpr int kMostProcesses = 256;
 /// Once a rank has failed, the time in which the others must have said why and ended.
 constexpr unsigned kSecondsToEnd = 5;
 
-Switchboard *forksBoard = nullptr;
+SharedMemoryMpi *forksBoard = nullptr;
 
-[[noreturn]] void supervise(std::map<pid_t, int> ranks, Switchboard &board,
+[[noreturn]] void supervise(std::map<pid_t, int> ranks, SharedMemoryMpi &board,
                             const sigset_t &signals) {
   int status = 0;
   while (!ranks.empty()) {
@@ -55,7 +55,7 @@ void forkRanks(int count) {
   if (count == 1)
     return;
 
-  static Switchboard board(count);
+  static SharedMemoryMpi board(count);
   sigset_t signals, before;
   ::sigemptyset(&signals);
   for (int signal : {SIGCHLD, SIGALRM, SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU})
@@ -84,6 +84,6 @@ void forkRanks(int count) {
   supervise(std::move(ranks), board, signals);
 }
 
-Switchboard *switchboardOfForks() { return forksBoard; }
+SharedMemoryMpi *switchboardOfForks() { return forksBoard; }
 
 } // namespace gpipe::runtime

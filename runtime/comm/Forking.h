@@ -4,13 +4,13 @@
 
 namespace gpipe::runtime {
 
-class Switchboard;
+class SharedMemoryMpi;
 
 /// Returns in each of `count` new processes. The caller's, which must have no other thread, passes
 /// signals on to them, and exits with their status.
 void forkRanks(int count);
 
 /// Null unless `forkRanks` made this process.
-Switchboard *switchboardOfForks();
+SharedMemoryMpi *switchboardOfForks();
 
 } // namespace gpipe::runtime

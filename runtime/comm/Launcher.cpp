@@ -1,7 +1,7 @@
 #include "comm/Launcher.h"
 
 #include "comm/Forking.h"
-#include "comm/Switchboard.h"
+#include "comm/SharedMemoryMpi.h"
 #include "formats/Error.h"
 #include "formats/Files.h"
 
@@ -37,7 +37,7 @@ static int countIn(std::initializer_list<const char *> names) {
 }
 
 int launchedProcesses() {
-  if (const Switchboard *board = switchboardOfForks())
+  if (const SharedMemoryMpi *board = switchboardOfForks())
     return board->size;
   if (variable("GPIPE_MPI") == "off")
     return 1;
@@ -127,7 +127,7 @@ static Mpi *openPlugin() {
 }
 
 std::shared_ptr<Mpi> loadMpi() {
-  Switchboard *board = switchboardOfForks();
+  SharedMemoryMpi *board = switchboardOfForks();
   return {board ? board->connect() : openPlugin(), [](Mpi *used) { used->release(); }};
 }
 

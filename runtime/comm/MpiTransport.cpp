@@ -50,7 +50,7 @@ MpiTransport::MpiTransport() : mpi(loadMpi()), limit(timeLimit(1min)) {
 void MpiTransport::connect() {
   // Starting many processes takes longer than a heartbeat should.
   Seconds patience = std::max<Seconds>(limit, 20s);
-  silence.light(patience, [patience] {
+  silence.start(patience, [patience] {
     printError(
         concat("the other ranks did not all start within ", patience.count(),
                " s; if that is normal, raise GPIPE_TIMEOUT, and to run alone, set GPIPE_MPI=off"));
@@ -243,12 +243,12 @@ void MpiTransport::lose(const std::string &reason, bool isWitness) {
     loss = reason;
     witnessedLoss = isWitness;
     isLost = true;
-    lastResort.light(2s, [] { ::_exit(1); });
+    lastResort.start(2s, [] { ::_exit(1); });
   });
 }
 
 void MpiTransport::expectHeartbeat() {
-  silence.light(limit, [this, host = previousHost] {
+  silence.start(limit, [this, host = previousHost] {
     lose(concat("rank ", (ownPlace.rank + ownPlace.size - 1) % ownPlace.size,
                 host.empty() ? "" : ", on " + quote(host) + ",", " has been silent for ",
                 limit.count(), " s: it has died, is stopped or cannot be reached (GPIPE_TIMEOUT ",
@@ -391,7 +391,7 @@ void MpiTransport::agree() {
     phase = during;
     auto end = [this, after] {
       if (after == Phase::Parted)
-        silence.putOut();
+        silence.cancel();
       phase = after;
     };
     mpi->postMaximum(track({{.peer = -1}, end}), &verdict);

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "comm/Fuse.h"
+#include "comm/DeadlineTimer.h"
 #include "comm/Neighbours.h"
 #include "comm/Transport.h"
 
@@ -109,7 +109,7 @@ private:
   std::once_flag losing;
   std::string loss;
   std::atomic<bool> isLost = false, witnessedLoss = false;
-  Fuse silence, lastResort;
+  DeadlineTimer silence, lastResort;
   std::jthread server;
 };
 

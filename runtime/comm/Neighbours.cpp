@@ -14,33 +14,33 @@ using std::atomic_ref;
 Neighbours::Neighbours(Mpi &mpi, const Mpi::Place &place) : lone{place.rank} {
   ::sched_getaffinity(0, sizeof(lone.allowed), &lone.allowed);
   if (void *shared = mpi.share(&lone, sizeof(lone))) {
-    seats = {static_cast<Seat *>(shared), static_cast<size_t>(place.localSize)};
-    own = &seats[place.localRank];
+    members = {static_cast<Member *>(shared), static_cast<size_t>(place.localSize)};
+    own = &members[place.localRank];
   }
 }
 
 int Neighbours::cores() const {
-  auto rivals = std::ranges::count_if(seats, [&](const Seat &seat) {
+  auto rivals = std::ranges::count_if(members, [&](const Member &member) {
     cpu_set_t both;
-    CPU_AND(&both, &seat.allowed, &own->allowed);
+    CPU_AND(&both, &member.allowed, &own->allowed);
     return CPU_COUNT(&both) > 0;
   });
   return CPU_COUNT(&own->allowed) / std::max(static_cast<int>(rivals), 1);
 }
 
 std::vector<int> Neighbours::ranks() const {
-  std::vector<int> all(seats.size());
-  std::ranges::transform(seats, all.begin(), &Seat::rank);
+  std::vector<int> all(members.size());
+  std::ranges::transform(members, all.begin(), &Member::rank);
   return all;
 }
 
 void Neighbours::wake(int rank) {
-  auto seat = std::ranges::find(seats, rank, &Seat::rank);
-  if (seat == seats.end())
+  auto member = std::ranges::find(members, rank, &Member::rank);
+  if (member == members.end())
     return;
-  ++atomic_ref(seat->timesWoken);
-  if (atomic_ref(seat->sleepers) > 0)
-    ::syscall(SYS_futex, &seat->timesWoken, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  ++atomic_ref(member->timesWoken);
+  if (atomic_ref(member->sleepers) > 0)
+    ::syscall(SYS_futex, &member->timesWoken, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 uint32_t Neighbours::timesWoken() const { return atomic_ref(own->timesWoken); }
@@ -57,18 +57,18 @@ void Neighbours::lendCore(bool lends) {
 }
 
 std::optional<int> Neighbours::borrowCore() {
-  for (Seat &seat : seats) {
-    int core = atomic_ref(seat.lentCore), none = kNoCore;
+  for (Member &member : members) {
+    int core = atomic_ref(member.lentCore), none = kNoCore;
     if (core != kNoCore && core != ::sched_getcpu() &&
-        atomic_ref(seat.borrowedCore).compare_exchange_strong(none, core))
+        atomic_ref(member.borrowedCore).compare_exchange_strong(none, core))
       return core;
   }
   return std::nullopt;
 }
 
 void Neighbours::returnCore(int core) {
-  for (Seat &seat : seats)
-    if (int held = core; atomic_ref(seat.borrowedCore).compare_exchange_strong(held, kNoCore))
+  for (Member &member : members)
+    if (int held = core; atomic_ref(member.borrowedCore).compare_exchange_strong(held, kNoCore))
       return;
 }
 

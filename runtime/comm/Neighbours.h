@@ -41,7 +41,7 @@ private:
   static constexpr int kNoCore = -1;
 
   /// Its numbers are read and written atomically.
-  struct alignas(64) Seat {
+  struct alignas(64) Member {
     int rank;
     cpu_set_t allowed;
     uint32_t timesWoken = 0, sleepers = 0;
@@ -49,9 +49,9 @@ private:
   };
 
   /// Stands in where no memory can be shared.
-  Seat lone;
-  std::span<Seat> seats{&lone, 1};
-  Seat *own = &lone;
+  Member lone;
+  std::span<Member> members{&lone, 1};
+  Member *own = &lone;
 };
 
 } // namespace gpipe::runtime

@@ -38,7 +38,7 @@ public:
   }
 
   void write(int output, MicroBatch microBatch, const std::byte *tensor) {
-    const PortLayout &layout = layouts[output];
+    const PortStrides &layout = layouts[output];
     auto put = [&](size_t from, size_t to, size_t bytes) {
       size_t elements = to / layout.port.tensor.element_bytes;
       Bytes piece = asDeclared(layout.port, {tensor + from, bytes});
@@ -54,7 +54,7 @@ public:
 private:
   ZipWriter archive;
   const Run &run;
-  std::vector<PortLayout> layouts;
+  std::vector<PortStrides> layouts;
   std::vector<size_t> headerBytes;
   std::mutex mutex;
 };
@@ -72,7 +72,7 @@ void printPorts(const char *title, std::span<const gpipe_port> ports) {
 } // namespace
 
 void infer(const gpipe_program &program, const CommonOptions &options, const fs::path &output) {
-  withRun(program, "infer", options, [&](const Run &run) {
+  withRun(program, names::kInfer, options, [&](const Run &run) {
     std::optional<OutputArchive> archive;
     if (isLeader())
       archive.emplace(output, run);
@@ -90,7 +90,7 @@ void infer(const gpipe_program &program, const CommonOptions &options, const fs:
 }
 
 void evaluate(const gpipe_program &program, const CommonOptions &options) {
-  withRun(program, "eval", options, [&](const Run &run) {
+  withRun(program, names::kEval, options, [&](const Run &run) {
     run.executor.load(weightsFrom(program, options.weights, options.ownWeights));
     LossSums sums = sumLosses(run);
     float loss = sums.mean();
@@ -113,7 +113,7 @@ void printInfo(const gpipe_program &program, const CommonOptions &options) {
   for (const gpipe_pipeline &pipeline : items(program.pipelines)) {
     std::cout << "\n" << pipeline.name << "\n";
     printPorts("reads", items(pipeline.inputs));
-    if (pipeline.name == std::string_view("infer"))
+    if (pipeline.name == names::kInfer)
       printPorts("writes", items(pipeline.outputs));
   }
 }

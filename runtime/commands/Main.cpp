@@ -3,8 +3,8 @@
 #include "comm/Forking.h"
 #include "commands/Flags.h"
 #include "commands/Links.h"
-#include "core/Brake.h"
-#include "core/Launch.h"
+#include "core/Cancellation.h"
+#include "core/Job.h"
 #include "formats/Overwriting.h"
 #include "formats/Shards.h"
 

@@ -10,9 +10,6 @@
 namespace gpipe::runtime {
 namespace {
 
-/// The name of a weight follows.
-constexpr std::string_view kDecayOf = "weight_decay/";
-
 /// The program takes each as a float32, so that is what must be in range.
 void checkRanges(const OptimizerOptions &options) {
   constexpr double kLargest = std::numeric_limits<float>::max();
@@ -45,14 +42,15 @@ Optimizer::Optimizer(const gpipe_pipeline &pipeline, const OptimizerOptions &opt
     if (port.source == GPIPE_HYPERPARAMETER)
       values[port.tensor.name] = port.preset;
 
-  set("learning_rate", options.learningRate, "--lr", "");
-  set("momentum", options.momentum, "--momentum", "sgd-momentum or rmsprop-momentum");
-  set("alpha", options.alpha, "--alpha", "rmsprop");
-  set("epsilon", options.epsilon, "--epsilon", "adam, adamw, lamb, rmsprop or adagrad");
+  set(names::kLearningRate, options.learningRate, "--lr", "");
+  set(names::kMomentum, options.momentum, "--momentum", "sgd-momentum or rmsprop-momentum");
+  set(names::kAlpha, options.alpha, "--alpha", "rmsprop");
+  set(names::kEpsilon, options.epsilon, "--epsilon", "adam, adamw, lamb, rmsprop or adagrad");
   if (options.nesterov)
-    set("nesterov", 1, "--nesterov", "sgd-momentum");
+    set(names::kNesterov, 1, "--nesterov", "sgd-momentum");
   for (size_t index = 0; index < options.betas.size(); ++index)
-    set(concat("beta", index + 1), options.betas[index], "--betas", "adam, adamw, lamb or lion");
+    set(index == 0 ? names::kBeta1 : names::kBeta2, options.betas[index], "--betas",
+        "adam, adamw, lamb or lion");
   setDecays();
   checkSchedule();
 }
@@ -62,20 +60,20 @@ void Optimizer::set(std::string_view name, std::optional<double> value, const ch
   auto found = values.find(name);
   if (value && found != values.end())
     found->second = *value;
-  else if (value && !(name == "momentum" && *value == 0))
+  else if (value && !(name == names::kMomentum && *value == 0))
     throw UsageError("this program's optimizer has no use for ", flag,
                      "; compile it with --optimizer ", users);
 }
 
 void Optimizer::setDecays() {
   for (auto &[name, value] : values)
-    if (name.starts_with(kDecayOf))
+    if (name.starts_with(names::kWeightDecayOf))
       value = options.weightDecay.value_or(value);
   for (const std::string &glob : options.exempt) {
     bool matched = false;
     for (auto &[name, value] : values) {
-      std::string weight(name.substr(std::min(name.size(), kDecayOf.size())));
-      if (name.starts_with(kDecayOf) &&
+      std::string weight(name.substr(std::min(name.size(), names::kWeightDecayOf.size())));
+      if (name.starts_with(names::kWeightDecayOf) &&
           (weight == glob || fnmatch(glob.c_str(), weight.c_str(), 0) == 0)) {
         value = 0;
         matched = true;
@@ -95,7 +93,7 @@ void Optimizer::checkSchedule() const {
 
 // These are the schedules of Hugging Face's transformers, whose first step of a warm-up is at 0.
 double Optimizer::learningRate(int64_t step) const {
-  double peak = options.learningRate.value_or(values.at("learning_rate"));
+  double peak = options.learningRate.value_or(values.at(names::kLearningRate));
   int64_t before = step - 1, warmup = options.warmupSteps;
   if (before < warmup)
     return peak * static_cast<double>(before) / static_cast<double>(warmup);
@@ -109,12 +107,13 @@ double Optimizer::learningRate(int64_t step) const {
 }
 
 double Optimizer::valueOf(std::string_view name, int64_t step, int64_t updates) const {
-  if (name == "learning_rate")
+  if (name == names::kLearningRate)
     return learningRate(step);
-  if (name == "bias_correction1" || name == "bias_correction2")
-    return 1 - std::pow(values.at(name.ends_with('1') ? "beta1" : "beta2"), updates);
-  constexpr std::array kConstants{"beta1", "beta2", "epsilon", "momentum", "nesterov", "alpha"};
-  if (!name.starts_with(kDecayOf) && std::ranges::count(kConstants, name) == 0)
+  if (name == names::kBiasCorrection1 || name == names::kBiasCorrection2)
+    return 1 - std::pow(values.at(name.ends_with('1') ? names::kBeta1 : names::kBeta2), updates);
+  constexpr std::array kConstants{names::kBeta1,    names::kBeta2,    names::kEpsilon,
+                                  names::kMomentum, names::kNesterov, names::kAlpha};
+  if (!name.starts_with(names::kWeightDecayOf) && std::ranges::count(kConstants, name) == 0)
     throw Error("the program reads an unknown hyperparameter, ", quote(name));
   return values.at(name);
 }

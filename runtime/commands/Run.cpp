@@ -88,14 +88,14 @@ void withRun(const gpipe_program &program, std::string_view command, const Commo
 
 void LossSums::add(const gpipe_port &output, const std::byte *tensor) {
   std::string_view name = output.tensor.name;
-  if (name != "loss_sum" && name != "loss_count" && name != "correct_sum")
+  if (name != names::kLossSum && name != names::kLossCount && name != names::kCorrectSum)
     return;
   float value = 0;
   std::memcpy(&value, tensor, sizeof(value));
-  if (name == "correct_sum")
+  if (name == names::kCorrectSum)
     correct = correct.value_or(0) + value;
   else
-    (name == "loss_sum" ? sum : count) += value;
+    (name == names::kLossSum ? sum : count) += value;
 }
 
 LossSums sumLosses(const Run &run) {

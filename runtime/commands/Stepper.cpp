@@ -91,38 +91,38 @@ void Stepper::prepareToSave() {
     }
 }
 
-double Stepper::hyperparameter(std::string_view name, double normOfSums, int64_t step) const {
-  for (auto [known, value] : {std::pair<std::string_view, double>{"loss_scale", scale.value()},
-                              {"norm_of_sums", normOfSums},
-                              {"clip_norm", options.clipNorm.value_or(1)}})
+double Stepper::hyperparameter(std::string_view name, double accumulatorNorm, int64_t step) const {
+  for (auto [known, value] : {std::pair<std::string_view, double>{names::kLossScale, scale.value()},
+                              {names::kAccumulatorNorm, accumulatorNorm},
+                              {names::kClipNorm, options.clipNorm.value_or(1)}})
     if (name == known)
       return value;
   return optimizer->valueOf(name, step, step - scale.skippedSteps());
 }
 
-void Stepper::readHyperparameter(const gpipe_port &port, double normOfSums, MicroBatch microBatch,
-                                 std::byte *tensor) const {
+void Stepper::readHyperparameter(const gpipe_port &port, double accumulatorNorm,
+                                 MicroBatch microBatch, std::byte *tensor) const {
   std::string_view name = port.tensor.name;
-  if (name == "sample_keys" || name == "step_key")
+  if (name == names::kSampleKeys || name == names::kStepKey)
     return readKeys(port, options.seed, microBatch, tensor);
-  auto value = static_cast<float>(hyperparameter(name, normOfSums, microBatch.batch + 1));
+  auto value = static_cast<float>(hyperparameter(name, accumulatorNorm, microBatch.batch + 1));
   std::memcpy(tensor, &value, sizeof(value));
 }
 
 StepResult Stepper::step(const Feed &data, bool keepsWeights) {
   LossSums sums;
-  double normOfSums = 0; // Without clipping it stays 0, which is within any limit.
+  double accumulatorNorm = 0; // Without clipping it stays 0, which is within any limit.
   Feed feed{[&](int input, MicroBatch microBatch, std::byte *tensor) {
               const gpipe_port &port = pipeline.inputs.items[input];
               if (port.source == GPIPE_HYPERPARAMETER)
-                readHyperparameter(port, normOfSums, microBatch, tensor);
+                readHyperparameter(port, accumulatorNorm, microBatch, tensor);
               else
                 data.read(input, microBatch, tensor);
             },
             [&](int output, MicroBatch, const std::byte *tensor) {
               sums.add(pipeline.outputs.items[output], tensor);
             },
-            [&](double norm) { normOfSums = options.clipNorm ? norm : 0; }, data.readsAhead,
+            [&](double norm) { accumulatorNorm = options.clipNorm ? norm : 0; }, data.readsAhead,
             data.checkReads};
   StepResult result;
   result.updated = executor.step(steps, feed, keepsWeights);
@@ -139,7 +139,7 @@ StepResult Stepper::step(const Feed &data, bool keepsWeights) {
   result.learningRate = static_cast<float>(optimizer->learningRate(steps + 1));
   if (options.clipNorm) {
     double divisor = sums.divisor() * (pipeline.scales_loss ? scale.value() : 1);
-    result.gradientNorm = static_cast<float>(normOfSums / divisor);
+    result.gradientNorm = static_cast<float>(accumulatorNorm / divisor);
   }
   if (pipeline.scales_loss) {
     result.lossScale = scale.value();

@@ -82,8 +82,8 @@ public:
   bool hasSchedule() const { return optimizer->hasSchedule(); }
 
 private:
-  double hyperparameter(std::string_view name, double normOfSums, int64_t step) const;
-  void readHyperparameter(const gpipe_port &port, double normOfSums, MicroBatch microBatch,
+  double hyperparameter(std::string_view name, double accumulatorNorm, int64_t step) const;
+  void readHyperparameter(const gpipe_port &port, double accumulatorNorm, MicroBatch microBatch,
                           std::byte *tensor) const;
   std::vector<LazyArray> weightsToSave();
   void checkFinite(const std::string &name, const Array &weight) const;

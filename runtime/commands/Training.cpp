@@ -243,7 +243,7 @@ private:
 
 void train(const gpipe_program &program, const CommonOptions &options,
            const TrainingOptions &given) {
-  const gpipe_pipeline &pipeline = findPipeline(program, "train");
+  const gpipe_pipeline &pipeline = findPipeline(program, names::kTrain);
   bool saves = !given.checkpoint.empty();
   std::optional<Checkpoint> resumed;
   failTogether([&] {
@@ -270,7 +270,7 @@ void train(const gpipe_program &program, const CommonOptions &options,
     trainer.train();
   };
   // A run that saves has each update wait until the step is known to be good.
-  withRun(program, "train", options, takeSteps,
+  withRun(program, names::kTrain, options, takeSteps,
           {.measuresGradients = training.clipNorm.has_value(), .survivesBadData = saves});
 }
 

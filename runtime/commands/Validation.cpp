@@ -8,7 +8,7 @@ namespace gpipe::runtime {
 
 Validation::Validation(const gpipe_program &program, const PlatformOptions &options,
                        std::span<const fs::path> paths)
-    : program(program), pipeline(findPipeline(program, "eval")), options(options),
+    : program(program), pipeline(findPipeline(program, names::kEval)), options(options),
       data(openShards(paths), pipeline), platform(openPlatform(pipeline, options)) {
   checkData(data);
 }

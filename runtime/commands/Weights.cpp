@@ -72,7 +72,7 @@ std::set<std::string> weightsOf(const gpipe_program &program) {
 
 std::set<std::string> frozenWeightsOf(const gpipe_program &program) {
   std::set<std::string> names = weightsOf(program);
-  if (const gpipe_pipeline *train = tryFindPipeline(program, "train"))
+  if (const gpipe_pipeline *train = tryFindPipeline(program, names::kTrain))
     for (const gpipe_rank &rank : items(train->ranks))
       for (const gpipe_resident &resident : items(rank.residents))
         if (resident.role == GPIPE_TRAINED)

@@ -2,24 +2,24 @@
 
 namespace gpipe::runtime {
 
-static bool isUpdate(const gpipe_rank &rank, int stage) {
-  return rank.stage_kinds.items[stage] == std::string_view("update");
+static bool isUpdate(const gpipe_rank &rank, int fragment) {
+  return rank.fragment_kinds.items[fragment] == std::string_view("update");
 }
 
 bool isUpdate(const gpipe_rank &rank, const gpipe_action &action) {
   return action.verb == GPIPE_RUN && isUpdate(rank, action.subject);
 }
 
-static std::string nameOfStage(const gpipe_rank &rank, int stage) {
-  std::string_view kind = rank.stage_kinds.items[stage];
+static std::string nameOfFragment(const gpipe_rank &rank, int fragment) {
+  std::string_view kind = rank.fragment_kinds.items[fragment];
   std::string name = concat(kind, " pass");
   if (kind == "weight_gradient")
     name = "weight gradient";
   else if (kind == "recompute")
     name = "recomputation";
-  gpipe_int chunk = rank.stage_chunks.items[stage];
-  for (int other = 0; other < rank.stages.count; ++other)
-    if (!isUpdate(rank, other) && rank.stage_chunks.items[other] != chunk)
+  gpipe_int chunk = rank.fragment_chunks.items[fragment];
+  for (int other = 0; other < rank.fragments.count; ++other)
+    if (!isUpdate(rank, other) && rank.fragment_chunks.items[other] != chunk)
       return concat(name, " in chunk ", chunk);
   return name;
 }
@@ -38,7 +38,7 @@ std::string nameOf(const gpipe_pipeline &pipeline, int number, const gpipe_actio
     return "update";
   std::string microBatch = concat(" of micro-batch ", action.micro_batch);
   if (action.verb == GPIPE_RUN)
-    return nameOfStage(rank, action.subject) + microBatch;
+    return nameOfFragment(rank, action.subject) + microBatch;
   const gpipe_transfer &transfer = rank.transfers.items[action.subject];
   return concat(transfer.sends ? "send to" : "receive from", " rank ",
                 peerOf(pipeline, number, transfer), microBatch);

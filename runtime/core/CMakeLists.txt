@@ -1,7 +1,7 @@
 # One archive holds the executor and the two layers above it, data and commands.
 add_library(gpipe_runtime_core STATIC
-  Actions.cpp Brake.cpp Collective.cpp Context.cpp Courier.cpp Device.cpp Executor.cpp
-  GradientMeter.cpp HostMemory.cpp Launch.cpp Mailbox.cpp Parking.cpp Profile.cpp Rank.cpp
+  Actions.cpp Cancellation.cpp Collective.cpp Context.cpp ProcessExchange.cpp Device.cpp Executor.cpp
+  GradientMeter.cpp HostMemory.cpp Job.cpp IoStaging.cpp Parking.cpp Profile.cpp Rank.cpp
   Residents.cpp Team.cpp Trace.cpp)
 target_link_libraries(gpipe_runtime_core PUBLIC gpipe_comm
   PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)

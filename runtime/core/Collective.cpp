@@ -19,7 +19,7 @@ static Call callFor(gpipe_collective_kind kind, const gpipe_part &part, char *co
 
 Collective::Collective(const gpipe_collective &table, char *const *frames, int replica,
                        size_t ticket)
-    : ticket(ticket), sums(locate(table.sums, frames, replica)),
+    : ticket(ticket), accumulators(locate(table.accumulators, frames, replica)),
       packed(locate(table.packed, frames, replica)) {
   for (const gpipe_part &part : items(table.parts))
     calls.push_back(callFor(table.kind, part, frames, replica));
@@ -27,14 +27,16 @@ Collective::Collective(const gpipe_collective &table, char *const *frames, int r
 
 void Collective::start(Device &device) const {
   if (!packed.empty())
-    device.convert(packed.data(), GPIPE_BF16, sums.data(), GPIPE_F32, sums.size() / sizeof(float));
+    device.convert(packed.data(), GPIPE_BF16, accumulators.data(), GPIPE_F32,
+                   accumulators.size() / sizeof(float));
   device.post(ticket, calls);
 }
 
 void Collective::finish(Device &device) const {
   device.wait(ticket);
   if (!packed.empty())
-    device.convert(sums.data(), GPIPE_F32, packed.data(), GPIPE_BF16, sums.size() / sizeof(float));
+    device.convert(accumulators.data(), GPIPE_F32, packed.data(), GPIPE_BF16,
+                   accumulators.size() / sizeof(float));
 }
 
 } // namespace gpipe::runtime

@@ -19,8 +19,8 @@ public:
 private:
   size_t ticket;
   std::vector<Call> calls;
-  /// Empty unless the sums travel in bfloat16.
-  std::span<std::byte> sums, packed;
+  /// Empty unless the accumulators travel in bfloat16.
+  std::span<std::byte> accumulators, packed;
 };
 
 } // namespace gpipe::runtime

@@ -18,78 +18,78 @@ gpipe_int gpipe_replica(gpipe_context *context) { return context->replica; }
 
 namespace gpipe::runtime {
 
-Survey::Survey(const gpipe_program &program, const gpipe_pipeline &pipeline, const StageRun &run)
+DryRun::DryRun(const gpipe_program &program, const gpipe_pipeline &pipeline, const FragmentRun &run)
     : program(program), pipeline(pipeline) {
   replica = run.replica;
-  run.stage(this, run.frames);
+  run.fragment(this, run.frames);
 }
 
-void Survey::launch(int routine, void *const *buffers) {
+void DryRun::launch(int routine, void *const *buffers) {
   addresses.insert(addresses.end(), buffers,
                    buffers + program.routines.items[routine].operands.count);
 }
 
-void Survey::readInput(int input, void *buffer) {
+void DryRun::readInput(int input, void *buffer) {
   ports.inputs.insert(input);
   addresses.push_back(buffer);
   hasBatchedPorts |= pipeline.inputs.items[input].batch_axis >= 0;
 }
 
-void Survey::writeOutput(int output, const void *buffer) {
+void DryRun::writeOutput(int output, const void *buffer) {
   ports.outputs.insert(output);
   addresses.push_back(buffer);
   hasBatchedPorts |= pipeline.outputs.items[output].batch_axis >= 0;
 }
 
-Launcher::Launcher(Device &device, std::vector<Routine> routines, const Mailbox &mailbox,
-                   Brake &brake)
-    : routines(std::move(routines)), device(device), mailbox(mailbox), brake(brake) {
+Dispatcher::Dispatcher(Device &device, std::vector<Routine> routines, const IoStaging &io,
+                       Cancellation &cancellation)
+    : routines(std::move(routines)), device(device), io(io), cancellation(cancellation) {
   size_t workspaceBytes = 0;
   for (const Routine &routine : this->routines)
     workspaceBytes = std::max(workspaceBytes, routine.workspaceBytes);
   workspace = device.allocate(workspaceBytes);
 }
 
-void Launcher::issue(const StageRun &run, bool launches) {
+void Dispatcher::issue(const FragmentRun &run, bool launches) {
   current = run;
   replica = run.replica;
   launched = 0;
   isLaunching = launches;
-  run.stage(this, run.frames);
+  run.fragment(this, run.frames);
   flushCopies();
 }
 
-void Launcher::launch(int routine, void *const *buffers) {
+void Dispatcher::launch(int routine, void *const *buffers) {
   bool isDue = isLaunching && isInPiece();
   ++launched;
   if (!isDue)
     return;
-  brake.check();
+  cancellation.check();
   flushCopies();
   routines[routine].run(buffers, workspace.get());
 }
 
-void Launcher::readInput(int input, void *buffer) {
+void Dispatcher::readInput(int input, void *buffer) {
   if (!isInPiece())
     return;
-  if (std::optional<Copy> copy = mailbox.read(input, current.microBatch, buffer))
+  if (std::optional<Copy> copy = io.read(input, current.microBatch, buffer))
     add(*copy);
 }
 
-void Launcher::writeOutput(int output, const void *buffer) {
+void Dispatcher::writeOutput(int output, const void *buffer) {
   if (!isInPiece())
     return;
-  if (std::optional<Copy> copy = mailbox.write(output, current.microBatch, buffer))
+  if (std::optional<Copy> copy = io.write(output, current.microBatch, buffer))
     add(*copy);
 }
 
-bool Launcher::Ranges::overlaps(const void *start, size_t bytes) const {
+bool Dispatcher::Ranges::overlaps(const void *start, size_t bytes) const {
   auto first = reinterpret_cast<uintptr_t>(start);
   auto after = ends.lower_bound(first + bytes);
   return after != ends.begin() && std::prev(after)->second > first;
 }
 
-void Launcher::Ranges::add(const void *start, size_t bytes) {
+void Dispatcher::Ranges::add(const void *start, size_t bytes) {
   auto first = reinterpret_cast<uintptr_t>(start), end = first + bytes;
   for (auto after = ends.lower_bound(end);
        after != ends.begin() && std::prev(after)->second > first;) {
@@ -101,7 +101,7 @@ void Launcher::Ranges::add(const void *start, size_t bytes) {
   ends[first] = end;
 }
 
-void Launcher::add(const Copy &copy) {
+void Dispatcher::add(const Copy &copy) {
   if (written.overlaps(copy.to, copy.bytes) || written.overlaps(copy.from, copy.bytes) ||
       read.overlaps(copy.to, copy.bytes))
     flushCopies();
@@ -112,7 +112,7 @@ void Launcher::add(const Copy &copy) {
   read.add(copy.from, copy.bytes);
 }
 
-void Launcher::flushCopies() {
+void Dispatcher::flushCopies() {
   if (!copies.empty())
     device.copy(copies);
   copies.clear();

@@ -1,9 +1,9 @@
-// What answers the calls that a stage's generated code makes.
+// What answers the calls that a fragment's generated code makes.
 
 #pragma once
 
-#include "core/Brake.h"
-#include "core/Mailbox.h"
+#include "core/Cancellation.h"
+#include "core/IoStaging.h"
 
 struct gpipe_context {
   virtual ~gpipe_context() = default;
@@ -17,9 +17,9 @@ struct gpipe_context {
 
 namespace gpipe::runtime {
 
-/// One stage, for one micro-batch.
-struct StageRun {
-  gpipe_stage stage;
+/// One fragment, for one micro-batch.
+struct FragmentRun {
+  gpipe_fragment fragment;
   char *const *frames;
   int microBatch;
   int replica = 0;
@@ -28,12 +28,12 @@ struct StageRun {
 };
 
 /// What a run would touch. It runs nothing.
-class Survey final : gpipe_context {
+class DryRun final : gpipe_context {
 public:
-  Survey(const gpipe_program &program, const gpipe_pipeline &pipeline, const StageRun &run);
+  DryRun(const gpipe_program &program, const gpipe_pipeline &pipeline, const FragmentRun &run);
 
   PortSet ports;
-  /// Two runs of a stage with the same addresses do the same work, unless it `hasBatchedPorts`.
+  /// Two runs of a fragment with the same addresses do the same work, unless it `hasBatchedPorts`.
   std::vector<const void *> addresses;
   bool hasBatchedPorts = false;
 
@@ -46,13 +46,14 @@ private:
   const gpipe_pipeline &pipeline;
 };
 
-/// Issues runs to a device, and checks the brake before each launch.
-class Launcher final : gpipe_context {
+/// Issues runs to a device, and checks for cancellation before each launch.
+class Dispatcher final : gpipe_context {
 public:
-  Launcher(Device &device, std::vector<Routine> routines, const Mailbox &mailbox, Brake &brake);
+  Dispatcher(Device &device, std::vector<Routine> routines, const IoStaging &io,
+             Cancellation &cancellation);
 
   /// Without `launches`, the run only reads its inputs and writes its outputs.
-  void issue(const StageRun &run, bool launches = true);
+  void issue(const FragmentRun &run, bool launches = true);
 
   /// By their numbers in the program. Those that the rank does not use are empty.
   const std::vector<Routine> routines;
@@ -77,10 +78,10 @@ private:
   void flushCopies();
 
   Device &device;
-  const Mailbox &mailbox;
-  Brake &brake;
+  const IoStaging &io;
+  Cancellation &cancellation;
   Memory workspace;
-  StageRun current{};
+  FragmentRun current{};
   int launched = 0;
   bool isLaunching = true;
   /// Copies with no launch between them go together, since most are a few bytes.

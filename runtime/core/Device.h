@@ -3,7 +3,7 @@
 #pragma once
 
 #include "comm/Communicator.h"
-#include "comm/NcclBuffers.h"
+#include "gpipe/contract/NcclBuffers.h"
 #include "gpipe/program.h"
 
 #include <atomic>
@@ -44,7 +44,7 @@ struct Routine {
 struct PlatformOptions {
   /// CPU threads a rank. With 0, ranks share the host's cores evenly.
   int threads = 0;
-  /// Whether to replay stages as CUDA graphs.
+  /// Whether to replay fragments as CUDA graphs.
   bool graphs = true;
   /// Whether to time the libraries' algorithms and take the fastest, whose bits may then differ
   /// from run to run.
@@ -86,7 +86,7 @@ struct Copy {
   size_t bytes;
 };
 
-/// A run of a stage, or the post of a message, or the wait for one.
+/// A run of a fragment, or the post of a message, or the wait for one.
 struct Action {
   /// For profilers and errors, as in "receive from rank 1 of micro-batch 3".
   std::string name;

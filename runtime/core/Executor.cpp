@@ -14,9 +14,9 @@ namespace gpipe::runtime {
 
 Executor::Executor(Session &session)
     : session(session),
-      courier(Processes::current() ? std::make_unique<Courier>(session) : nullptr),
+      exchange(Processes::current() ? std::make_unique<ProcessExchange>(session) : nullptr),
       ranks(worldSize(session.pipeline)),
-      team(courier ? 1 : worldSize(session.pipeline), [this] { stopAll(); }) {
+      team(exchange ? 1 : worldSize(session.pipeline), [this] { stopAll(); }) {
   try {
     interruptibly([this] { openRanks(); });
   } catch (...) {
@@ -27,20 +27,20 @@ Executor::Executor(Session &session)
 
 Executor::~Executor() {
   // The other processes may not know of the error yet, and so would not join an orderly shutdown.
-  if (courier && std::uncaught_exceptions() > 0)
+  if (exchange && std::uncaught_exceptions() > 0)
     session.platform.abort();
   closeRanks();
 }
 
 void Executor::runRanks(const std::function<void(int)> &job) {
-  if (!courier)
+  if (!exchange)
     team.run(job);
-  else if (courier->rank() < std::ssize(ranks))
-    team.run([&](int) { job(courier->rank()); });
+  else if (exchange->rank() < std::ssize(ranks))
+    team.run([&](int) { job(exchange->rank()); });
 }
 
 void Executor::runRanksAndHelp(const std::function<void(int)> &job) {
-  std::atomic<size_t> working = courier ? 1 : ranks.size();
+  std::atomic<size_t> working = exchange ? 1 : ranks.size();
   runRanks([&](int rank) {
     try {
       job(rank);
@@ -55,8 +55,8 @@ void Executor::runRanksAndHelp(const std::function<void(int)> &job) {
 /// For an exception handler.
 void Executor::stopAll() {
   hasFailed = true;
-  session.brake.pull();
-  if (courier)
+  session.cancellation.request();
+  if (exchange)
     Processes::current()->fail(std::current_exception());
   session.platform.abort();
 }
@@ -89,27 +89,27 @@ void Executor::together(const std::function<void()> &work) {
   try {
     work();
   } catch (const std::exception &) {
-    if (courier)
+    if (exchange)
       stopAll();
     throw;
   }
 }
 
 void Executor::interruptibly(const std::function<void()> &work, bool keepsWeights) {
-  if (courier)
+  if (exchange)
     stopIfInterrupted();
-  session.brake.arm(keepsWeights);
+  session.cancellation.arm(keepsWeights);
   try {
     together(work);
   } catch (const Aborted &) { // NOLINT(bugprone-empty-catch): no error came first, so a signal did.
   }
-  session.brake.disarm();
+  session.cancellation.disarm();
 }
 
 /// A run may take up momentum from the checkpoint of one without.
 static bool lacksMomentum(const ArrayFile &file, const gpipe_resident &resident) {
   return resident.role == GPIPE_OPTIMIZER_STATE && !file.contains(resident.tensor.name) &&
-         std::string_view(resident.tensor.name).starts_with("momentum_buffer/");
+         std::string_view(resident.tensor.name).starts_with(concat(names::kMomentumBuffer, "/"));
 }
 
 size_t Executor::slabBytes() const {
@@ -156,7 +156,7 @@ void Executor::whileClosed(const ArrayFile &weights, const std::function<void()>
 
 bool Executor::holdsWholeStep() const {
   // Only the host's own memory can be read without the ranks' help.
-  return !isInFlux && (!hasFailed || (session.platform.isHost() && !courier));
+  return !isInFlux && (!hasFailed || (session.platform.isHost() && !exchange));
 }
 
 void Executor::load(const ArrayFile &weights, const ArrayFile *optimizerState,
@@ -238,8 +238,8 @@ std::string Executor::findNonFiniteGradient() {
 }
 
 Feed Executor::guarded(const Feed &feed) {
-  Feed safe = courier ? courier->withholdingOutputs(feed) : feed;
-  if (!courier && replicasOf(session.pipeline) > 1)
+  Feed safe = exchange ? exchange->withholdingOutputs(feed) : feed;
+  if (!exchange && replicasOf(session.pipeline) > 1)
     safe.write = [this, &feed](int output, MicroBatch microBatch, const std::byte *tensor) {
       std::scoped_lock lock(writing);
       feed.write(output, microBatch, tensor);
@@ -268,8 +268,8 @@ bool Executor::step(int64_t batch, const Feed &feed, bool keepsWeights) {
           isInFlux = updates;
           runRanksAndHelp([&](int rank) { ranks[rank]->finishStep(updates); });
         }
-        if (courier)
-          signal = courier->deliver(courier->seal(batch), feed);
+        if (exchange)
+          signal = exchange->deliver(exchange->takeReport(batch), feed);
       },
       keepsWeights);
   isInFlux = false;
@@ -290,8 +290,8 @@ bool Executor::inspectGradients(const Feed &feed) {
       rank->addNormsTo(norms);
     summaries.push_back({rank->overflowed() || !readFault.empty(), {norms.begin(), norms.end()}});
   }
-  if (courier)
-    summaries = courier->share(summaries.empty() ? GradientSummary() : summaries.front());
+  if (exchange)
+    summaries = exchange->share(summaries.empty() ? GradientSummary() : summaries.front());
 
   SquaredNorms norms;
   for (const GradientSummary &summary : summaries)
@@ -311,7 +311,7 @@ void Executor::stream(int64_t batches, const Feed &feed,
     previous = noteStep(previous);
     finished(batch);
   };
-  if (courier)
+  if (exchange)
     streamProcesses(batches, feed, noteBatch);
   else
     streamThreads(batches, guarded(feed), noteBatch);
@@ -341,11 +341,11 @@ void Executor::streamProcesses(int64_t batches, const Feed &feed,
                                const std::function<void(int64_t)> &finished) {
   size_t lead = 2 + session.pipeline.ranks.count / session.pipeline.micro_batches;
   Feed forRanks = guarded(feed);
-  auto deliver = [&](std::shared_future<int> earlier, const Courier::Dispatch &dispatch) {
+  auto deliver = [&](std::shared_future<int> earlier, const ProcessExchange::BatchReport &report) {
     int signal = earlier.valid() ? earlier.get() : 0;
     together([&] {
-      signal = std::max(signal, courier->deliver(dispatch, feed));
-      finished(dispatch.batch);
+      signal = std::max(signal, exchange->deliver(report, feed));
+      finished(report.batch);
     });
     return signal;
   };
@@ -357,7 +357,7 @@ void Executor::streamProcesses(int64_t batches, const Feed &feed,
       runRanks([&](int rank) { ranks[rank]->startStep(batch, forRanks); });
       deliveries.push_back(std::async(std::launch::async, deliver,
                                       batch > 0 ? deliveries.back() : std::shared_future<int>(),
-                                      courier->seal(batch)));
+                                      exchange->takeReport(batch)));
       if (deliveries.size() > lead) {
         signal = deliveries.front().get();
         deliveries.pop_front();
@@ -406,9 +406,9 @@ Bytes Executor::fetchWhole(int stage, int resident) {
 }
 
 Bytes Executor::fetch(int holder, int resident) {
-  if (!courier)
+  if (!exchange)
     return fetchOwn(holder, resident);
-  return courier->fetch(holder, resident, std::bind_front(&Executor::fetchOwn, this, holder));
+  return exchange->fetch(holder, resident, std::bind_front(&Executor::fetchOwn, this, holder));
 }
 
 Bytes Executor::fetchOwn(int holder, int resident) {
@@ -421,10 +421,10 @@ Bytes Executor::fetchOwn(int holder, int resident) {
 }
 
 void Executor::onLeader(const std::function<void()> &body) {
-  if (!courier)
+  if (!exchange)
     return body();
   together([&] {
-    courier->onLeader(body, std::bind_front(&Executor::fetchOwn, this, courier->rank()));
+    exchange->onLeader(body, std::bind_front(&Executor::fetchOwn, this, exchange->rank()));
   });
 }
 

@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "core/Courier.h"
 #include "core/HostMemory.h"
+#include "core/ProcessExchange.h"
 #include "core/Team.h"
 #include "formats/Safetensors.h"
 
@@ -86,7 +86,7 @@ private:
 
   Session &session;
   /// Only under a launcher.
-  std::unique_ptr<Courier> courier;
+  std::unique_ptr<ProcessExchange> exchange;
   /// Those of other processes are null.
   std::vector<std::unique_ptr<Rank>> ranks;
   std::optional<HostReservation> reservation;

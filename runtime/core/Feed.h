@@ -18,8 +18,8 @@ struct MicroBatch {
 struct Feed {
   std::function<void(int input, MicroBatch, std::byte *tensor)> read;
   std::function<void(int output, MicroBatch, const std::byte *tensor)> write;
-  /// If gradients are measured, it gets the norm of all their sums before any update reads its
-  /// hyperparameters.
+  /// If gradients are measured, it gets the norm of all their accumulators before any update reads
+  /// its hyperparameters.
   std::function<void(double)> noteNorm;
   /// Whether `read` can supply the next batch during a step.
   bool readsAhead = true;
@@ -28,9 +28,9 @@ struct Feed {
 };
 
 /// Where the samples lie in a port's tensor, and in an array of any number of them.
-class PortLayout {
+class PortStrides {
 public:
-  PortLayout(const gpipe_port &port, const gpipe_pipeline &pipeline)
+  PortStrides(const gpipe_port &port, const gpipe_pipeline &pipeline)
       : port(port), tensorBytes(typeOf(port.tensor).byteCount()),
         microBatchSize(pipeline.micro_batch_size) {
     for (int axis = 0; axis < port.batch_axis; ++axis)

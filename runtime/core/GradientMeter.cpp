@@ -6,10 +6,11 @@
 namespace gpipe::runtime {
 
 static size_t elementsOf(const gpipe_gradient &gradient) {
-  return gradient.sums.items[0].bytes / sizeof(float);
+  return gradient.accumulators.items[0].bytes / sizeof(float);
 }
 
-/// Enough to fill a large GPU. It follows from the size alone, and so does the order of the sum.
+/// Enough to fill a large GPU. It follows from the size alone, and so does the order of the
+/// accumulator.
 static size_t partsOf(const gpipe_gradient &gradient) {
   return std::clamp<size_t>(elementsOf(gradient) / 4096, 1, 512);
 }
@@ -22,7 +23,7 @@ GradientMeter::GradientMeter(const gpipe_rank &rank, int replica, char *const *f
       [&](const gpipe_gradient &gradient) { return gradient.is_sharded || replica == 0; });
   size_t termCount = 0, partCount = 0;
   for (const gpipe_gradient &gradient : own) {
-    termCount += gradient.sums.count;
+    termCount += gradient.accumulators.count;
     partCount += partsOf(gradient);
   }
   terms = platform.allocateHost(termCount * sizeof(float *));
@@ -32,9 +33,10 @@ GradientMeter::GradientMeter(const gpipe_rank &rank, int replica, char *const *f
   auto *part = reinterpret_cast<float *>(parts.get());
   for (const gpipe_gradient &gradient : own) {
     gradients.push_back({gradient.weight, elementsOf(gradient),
-                         std::span(term, gradient.sums.count), std::span(part, partsOf(gradient))});
-    for (const gpipe_buffer &sum : items(gradient.sums))
-      *term++ = reinterpret_cast<const float *>(locate(sum, frames, replica).data());
+                         std::span(term, gradient.accumulators.count),
+                         std::span(part, partsOf(gradient))});
+    for (const gpipe_buffer &accumulator : items(gradient.accumulators))
+      *term++ = reinterpret_cast<const float *>(locate(accumulator, frames, replica).data());
     part += partsOf(gradient);
   }
 }

@@ -19,7 +19,7 @@ Profile::Profile(const gpipe_program &program, const gpipe_pipeline &pipeline,
     : program(program), pipeline(pipeline), platform(platform) {
   for (int rank = 0; rank < worldSize(pipeline); ++rank)
     ranks.push_back({std::vector<Tallies>(program.routines.count),
-                     std::vector<Tallies>(tablesOf(pipeline, rank).stages.count)});
+                     std::vector<Tallies>(tablesOf(pipeline, rank).fragments.count)});
 }
 
 void Profile::noteDevice(int rank, const Device &device) {
@@ -31,7 +31,7 @@ std::string Profile::packRank(int rank) const {
   Packet packet;
   packet.putText(ranks[rank].device);
   packet.put(ranks[rank].allocatedBytes);
-  for (const auto *list : {&ranks[rank].routines, &ranks[rank].stages})
+  for (const auto *list : {&ranks[rank].routines, &ranks[rank].fragments})
     for (const Tallies &tallies : *list)
       packet.put(tallies);
   return packet.bytes;
@@ -41,13 +41,13 @@ void Profile::unpackRank(int rank, std::string_view packed) {
   PacketReader reader{packed};
   ranks[rank].device = reader.takeText();
   ranks[rank].allocatedBytes = reader.take<size_t>();
-  for (auto *list : {&ranks[rank].routines, &ranks[rank].stages})
+  for (auto *list : {&ranks[rank].routines, &ranks[rank].fragments})
     for (Tallies &tallies : *list)
       tallies = reader.take<Tallies>();
 }
 
 std::string Profile::formatJson() const {
-  Json routines = Json::array(), stages = Json::array(), memory = Json::array();
+  Json routines = Json::array(), fragments = Json::array(), memory = Json::array();
   for (int number = 0; number < pipeline.ranks.count; ++number) {
     const gpipe_rank &tables = pipeline.ranks.items[number];
     const RankTallies &rank = talliesOf(number);
@@ -63,13 +63,13 @@ std::string Profile::formatJson() const {
                           {"calls", calls},
                           {"total_us", microseconds}});
     }
-    for (int stage = 0; stage < tables.stages.count; ++stage)
-      stages.push_back({{"rank", number},
-                        {"chunk", tables.stage_chunks.items[stage]},
-                        {"kind", tables.stage_kinds.items[stage]},
-                        {"calls", counted(rank.stages[stage]).calls},
-                        {"total_us", counted(rank.stages[stage]).microseconds},
-                        {"predicted_us", tables.stage_us.items[stage]}});
+    for (int fragment = 0; fragment < tables.fragments.count; ++fragment)
+      fragments.push_back({{"rank", number},
+                           {"chunk", tables.fragment_chunks.items[fragment]},
+                           {"kind", tables.fragment_kinds.items[fragment]},
+                           {"calls", counted(rank.fragments[fragment]).calls},
+                           {"total_us", counted(rank.fragments[fragment]).microseconds},
+                           {"predicted_us", tables.fragment_us.items[fragment]}});
     memory.push_back({{"rank", number},
                       {"device", rank.device},
                       {"allocated_bytes", rank.allocatedBytes},
@@ -88,7 +88,7 @@ std::string Profile::formatJson() const {
                   {"step_us", counted(steps).mean()},
                   {"predicted_step_us", pipeline.step_us},
                   {"routines", routines},
-                  {"stages", stages},
+                  {"stages", fragments},
                   {"memory", memory}};
   return profile.dump(1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
 }
@@ -103,11 +103,11 @@ std::string Profile::formatTable() const {
   printRow("Rank", "Chunk", "Work", "Runs", "Measured ms", "Predicted ms");
   for (int number = 0; number < pipeline.ranks.count; ++number) {
     const gpipe_rank &tables = pipeline.ranks.items[number];
-    for (int stage = 0; stage < tables.stages.count; ++stage) {
-      const Tally &tally = counted(talliesOf(number).stages[stage]);
-      std::string_view kind = tables.stage_kinds.items[stage];
-      printRow(number, kind == "update" ? "all" : concat(tables.stage_chunks.items[stage]), kind,
-               tally.calls, tally.mean() / 1e3, tables.stage_us.items[stage] / 1e3);
+    for (int fragment = 0; fragment < tables.fragments.count; ++fragment) {
+      const Tally &tally = counted(talliesOf(number).fragments[fragment]);
+      std::string_view kind = tables.fragment_kinds.items[fragment];
+      printRow(number, kind == "update" ? "all" : concat(tables.fragment_chunks.items[fragment]),
+               kind, tally.calls, tally.mean() / 1e3, tables.fragment_us.items[fragment] / 1e3);
     }
   }
   printRow("all", "all", "step", counted(steps).calls, counted(steps).mean() / 1e3,

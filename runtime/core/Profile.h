@@ -20,8 +20,8 @@ public:
   void addRoutine(int rank, int routine, bool isWarm, Interval interval) {
     ranks[rank].routines[routine][isWarm].add(interval);
   }
-  void addStage(int rank, int stage, bool isWarm, Interval interval) {
-    ranks[rank].stages[stage][isWarm].add(interval);
+  void addFragment(int rank, int fragment, bool isWarm, Interval interval) {
+    ranks[rank].fragments[fragment][isWarm].add(interval);
   }
 
   void addStep(Interval interval) { steps[steps[0].calls > 0].add(interval); }
@@ -47,7 +47,7 @@ private:
   using Tallies = std::array<Tally, 2>;
 
   struct RankTallies {
-    std::vector<Tallies> routines, stages;
+    std::vector<Tallies> routines, fragments;
     std::string device;
     size_t allocatedBytes = 0;
   };

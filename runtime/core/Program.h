@@ -4,7 +4,7 @@
 
 #include "formats/Array.h"
 #include "formats/Error.h"
-#include "gpipe/program.h"
+#include "gpipe/contract.h"
 
 #include <algorithm>
 

@@ -30,9 +30,9 @@ Rank::Rank(Session &session, int number)
       device(openDevice()), arena(device->allocate(tables.arena_bytes)),
       hostFrame(tables.host_bytes > 0 ? session.platform.allocateHost(tables.host_bytes) : nullptr),
       flags(session.platform.allocateHost((1 + program.routines.count) * sizeof(int))),
-      frames(locateFrames()), portsOfStages(surveyStages()),
-      mailbox(pipeline, seat.replica, unionOf(portsOfStages), session.platform, *device),
-      launcher(*device, prepareRoutines(), mailbox, session.brake),
+      frames(locateFrames()), portsOfFragments(findPorts()),
+      io(pipeline, seat.replica, unionOf(portsOfFragments), session.platform, *device),
+      dispatcher(*device, prepareRoutines(), io, session.cancellation),
       startingActions(tables.actions.count) {
   checkAllocation();
   if (session.observers.profile)
@@ -49,7 +49,7 @@ Rank::Rank(Session &session, int number)
     if (session.pausesBeforeUpdate() && isUpdate(tables, action)) {
       startingActions = std::min(startingActions, actions.size());
       skippedUpdate[actions.size()] = {"skipped update", [this, run = pieceOf(action)] {
-                                         launcher.issue(run, /*launches=*/false);
+                                         dispatcher.issue(run, /*launches=*/false);
                                        }};
     }
     actions.push_back(makeAction(action));
@@ -74,17 +74,17 @@ std::vector<char *> Rank::locateFrames() const {
   return starts;
 }
 
-std::vector<PortSet> Rank::surveyStages() const {
-  std::vector<PortSet> ports(tables.stages.count);
-  for (int stage = 0; stage < tables.stages.count; ++stage)
-    ports[stage] = Survey(program, pipeline, runOf(stage, 0)).ports;
+std::vector<PortSet> Rank::findPorts() const {
+  std::vector<PortSet> ports(tables.fragments.count);
+  for (int fragment = 0; fragment < tables.fragments.count; ++fragment)
+    ports[fragment] = DryRun(program, pipeline, runOf(fragment, 0)).ports;
   return ports;
 }
 
 std::vector<Routine> Rank::prepareRoutines() {
   std::vector<Routine> routines(program.routines.count);
   for (gpipe_int index : items(tables.routines)) {
-    session.brake.check();
+    session.cancellation.check();
     const gpipe_routine &routine = program.routines.items[index];
     routines[index] = device->prepare(routine, badIndexFlag(index));
     if (routine.function == GPIPE_GATHER || routine.function == GPIPE_SCATTER_ADD)
@@ -122,7 +122,7 @@ Action Rank::makeAction(const gpipe_action &action) {
   std::string name = nameOf(pipeline, number, action);
   int subject = action.subject;
   if (action.verb == GPIPE_RUN)
-    return {name, [this, run = pieceOf(action)] { launcher.issue(run); }};
+    return {name, [this, run = pieceOf(action)] { dispatcher.issue(run); }};
   if (action.verb == GPIPE_START)
     return {name, [this, subject] { collectives[subject].start(*device); }};
   if (action.verb == GPIPE_FINISH)
@@ -160,11 +160,11 @@ void Rank::rehearse() {
       for (const Action *piece : byMicroBatch.rbegin()->second)
         device->perform(*piece);
   };
-  mailbox.refill();
-  device->zero(sums().data(), sums().size());
-  for (int stage = 0; stage < tables.stages.count; ++stage)
-    performLatest(GPIPE_RUN, stage);
-  inspectSums();
+  io.refill();
+  device->zero(accumulators().data(), accumulators().size());
+  for (int fragment = 0; fragment < tables.fragments.count; ++fragment)
+    performLatest(GPIPE_RUN, fragment);
+  inspectAccumulators();
   device->synchronize();
   clearFlags();
   for (int transfer = 0; transfer < tables.transfers.count; ++transfer) {
@@ -183,12 +183,13 @@ void Rank::recordRuns() {
   std::map<std::tuple<int, int, int, int, std::vector<const void *>>, std::function<void()>>
       recordings;
   for (size_t index = 0; index < actions.size(); ++index) {
-    const auto &[verb, stage, microBatch, first, end] = tables.actions.items[index];
+    const auto &[verb, fragment, microBatch, first, end] = tables.actions.items[index];
     if (verb != GPIPE_RUN)
       continue;
     std::function<void()> &issue = actions[index].issue;
-    Survey survey(program, pipeline, runOf(stage, microBatch));
-    std::tuple work{stage, first, end, survey.hasBatchedPorts ? microBatch : 0, survey.addresses};
+    DryRun dryRun(program, pipeline, runOf(fragment, microBatch));
+    std::tuple work{fragment, first, end, dryRun.hasBatchedPorts ? microBatch : 0,
+                    dryRun.addresses};
     if (auto found = recordings.find(work); found != recordings.end())
       issue = found->second;
     else if (recordings.size() < kMostRecordings)
@@ -200,20 +201,20 @@ void Rank::recordRuns() {
 void Rank::startStep(int64_t newBatch, const Feed &feed) {
   batch = newBatch;
   ++steps;
-  mailbox.open(batch, feed);
+  io.open(batch, feed);
   *overflowFlag() = 0;
-  device->zero(sums().data(), sums().size());
+  device->zero(accumulators().data(), accumulators().size());
   for (size_t index = 0; index < startingActions; ++index)
     perform(index, actions[index]);
-  inspectSums();
-  mailbox.stageNext();
-  mailbox.refill();
+  inspectAccumulators();
+  io.readNext();
+  io.refill();
   device->synchronize();
   poll();
 }
 
 void Rank::finishStep(bool updates) {
-  mailbox.readHyperparameters();
+  io.readHyperparameters();
   for (size_t index = startingActions; index < actions.size(); ++index)
     if (auto skipped = skippedUpdate.find(index); !updates && skipped != skippedUpdate.end())
       perform(index, skipped->second);
@@ -231,8 +232,8 @@ void Rank::perform(size_t index, const Action &action) {
   if (isTimed)
     device->notify([this](Time start) { actionStart = start; });
   device->perform(action);
-  if (isTimed ||
-      (isRun && (session.brake.keepsWeights() || !portsOfStages[entry.subject].outputs.empty()))) {
+  if (isTimed || (isRun && (session.cancellation.keepsWeights() ||
+                            !portsOfFragments[entry.subject].outputs.empty()))) {
     runsQueued += isRun;
     device->notify([this, index](Time end) { afterAction(index, end); });
   }
@@ -241,11 +242,12 @@ void Rank::perform(size_t index, const Action &action) {
 bool Rank::admitRun(const gpipe_action &run) {
   // Queued work cannot be taken back, and must finish before the weights can be read. So only one
   // run waits behind the current one, which is enough to keep the device busy.
-  while (session.brake.keepsWeights() && runsQueued > 1) {
-    mailbox.stageNext();
+  while (session.cancellation.keepsWeights() && runsQueued > 1) {
+    io.readNext();
     device->advance();
   }
-  return isUpdate(tables, run) ? session.brake.beginUpdate() : !session.brake.isPulled();
+  return isUpdate(tables, run) ? session.cancellation.beginUpdate()
+                               : !session.cancellation.isRequested();
 }
 
 void Rank::afterAction(size_t index, Time end) {
@@ -261,17 +263,17 @@ void Rank::afterAction(size_t index, Time end) {
   if (endLaunch != 0)
     return;
   if (profile)
-    profile->addStage(number, subject, steps > 1 || session.isReopened, {runStart, end});
-  mailbox.deliver(portsOfStages[subject].outputs, microBatch);
+    profile->addFragment(number, subject, steps > 1 || session.isReopened, {runStart, end});
+  io.deliver(portsOfFragments[subject].outputs, microBatch);
 }
 
 void Rank::poll() {
-  session.brake.check();
+  session.cancellation.check();
   // Indices mean nothing in a rehearsal, or once a peer has skipped the run that makes them.
   if (steps == 0 || session.survivesBadData)
     return;
   std::string fault = describeBadIndex();
-  if (fault.empty() || session.brake.wasPulled())
+  if (fault.empty() || session.cancellation.wasRequested())
     return;
   if (Processes::current()) // The others do not know of it.
     throw Error(fault);
@@ -288,11 +290,11 @@ std::string Rank::describeBadIndex() const {
   return "";
 }
 
-void Rank::inspectSums() {
+void Rank::inspectAccumulators() {
   if (pipeline.scales_loss || (session.survivesBadData && !skippedUpdate.empty()))
-    device->findNonFinite(
-        {reinterpret_cast<const float *>(sums().data()), sums().size() / sizeof(float)},
-        overflowFlag());
+    device->findNonFinite({reinterpret_cast<const float *>(accumulators().data()),
+                           accumulators().size() / sizeof(float)},
+                          overflowFlag());
   if (meter)
     meter->measure(*device);
 }
@@ -332,7 +334,7 @@ void Rank::load(const gpipe_resident &resident, const ArrayFile &file, size_t sl
 }
 
 void Rank::store(const gpipe_resident &resident, size_t offset, std::span<const std::byte> bytes) {
-  session.brake.check();
+  session.cancellation.check();
   Holding held = holdingOf(resident);
   size_t first = std::max(offset, held.start),
          end = std::min(offset + bytes.size(), held.start + held.size);
@@ -349,13 +351,13 @@ Bytes Rank::fetch(const gpipe_resident &resident) {
     return Bytes::make(
         bytes, [&](std::byte *host) { device->copyNow({host, addressOf(resident), bytes}); });
   // The caller may copy the tensor, which then takes the place of its gradient.
-  device->discard(sums());
+  device->discard(accumulators());
   return {nullptr, {addressOf(resident), bytes}};
 }
 
 void Rank::printMethods(std::ostream &os) const {
   for (gpipe_int index : items(tables.routines))
-    if (const std::string &method = launcher.routines[index].method; !method.empty())
+    if (const std::string &method = dispatcher.routines[index].method; !method.empty())
       os << "rank " << number << ", " << program.routines.items[index].name << ": " << method
          << "\n";
 }

@@ -35,14 +35,14 @@ struct Session {
   /// Whether data that cannot be read, an index out of range, or a loss or gradient that is not
   /// finite skips the update, and leaves the ranks fit for another step.
   bool survivesBadData = false;
-  Brake brake{platform.isHost()};
+  Cancellation cancellation{platform.isHost()};
   /// Whether ranks have taken steps before these were opened, so that no step is a warm-up.
   bool isReopened = false;
 
   /// Whether any rank's update depends on all ranks' gradients.
   bool pausesBeforeUpdate() const {
     return pipeline.scales_loss || measuresGradients ||
-           (survivesBadData && pipeline.name == std::string_view("train"));
+           (survivesBadData && pipeline.name == names::kTrain);
   }
 };
 
@@ -52,7 +52,7 @@ public:
   /// `number` counts the ranks of all replicas.
   Rank(Session &session, int number);
 
-  /// Runs each stage, transfer and collective once, on whatever the arena holds. A first use may
+  /// Runs each fragment, transfer and collective once, on whatever the arena holds. A first use may
   /// wait for the whole device, which inside a step could close a cycle of waits.
   void rehearse();
   /// Has the device record the runs, to replay them in every step.
@@ -90,7 +90,7 @@ public:
 private:
   std::unique_ptr<Device> openDevice();
   std::vector<char *> locateFrames() const;
-  std::vector<PortSet> surveyStages() const;
+  std::vector<PortSet> findPorts() const;
   std::vector<Routine> prepareRoutines();
   void timeRoutine(int index, Routine &routine);
   void checkAllocation() const;
@@ -100,17 +100,17 @@ private:
   bool admitRun(const gpipe_action &run);
   void afterAction(size_t index, Time end);
   void poll();
-  void inspectSums();
+  void inspectAccumulators();
   void zero(const gpipe_resident &resident, size_t offset, size_t bytes);
 
   char *const *framesOf(int microBatch) const {
     return frames.data() + microBatch * frames.size() / pipeline.micro_batches;
   }
-  StageRun runOf(int stage, int microBatch) const {
-    return {tables.stages.items[stage], framesOf(microBatch), microBatch, seat.replica};
+  FragmentRun runOf(int fragment, int microBatch) const {
+    return {tables.fragments.items[fragment], framesOf(microBatch), microBatch, seat.replica};
   }
-  StageRun pieceOf(const gpipe_action &action) const {
-    StageRun run = runOf(action.subject, action.micro_batch);
+  FragmentRun pieceOf(const gpipe_action &action) const {
+    FragmentRun run = runOf(action.subject, action.micro_batch);
     run.firstLaunch = action.first_launch;
     run.endLaunch = action.end_launch;
     return run;
@@ -118,8 +118,8 @@ private:
   std::byte *addressOf(const gpipe_resident &resident) const {
     return (resident.offloaded ? hostFrame : arena).get() + resident.offset;
   }
-  std::span<std::byte> sums() const {
-    return {arena.get() + tables.sums_offset, static_cast<size_t>(tables.sums_bytes)};
+  std::span<std::byte> accumulators() const {
+    return {arena.get() + tables.accumulator_offset, static_cast<size_t>(tables.accumulator_bytes)};
   }
   int *overflowFlag() const { return reinterpret_cast<int *>(flags.get()); }
   int *badIndexFlag(gpipe_int routine) const { return overflowFlag() + 1 + routine; }
@@ -139,9 +139,9 @@ private:
   std::unique_ptr<Device> device;
   Memory arena, hostFrame, flags;
   std::vector<char *> frames;
-  std::vector<PortSet> portsOfStages;
-  Mailbox mailbox;
-  Launcher launcher;
+  std::vector<PortSet> portsOfFragments;
+  IoStaging io;
+  Dispatcher dispatcher;
   std::optional<GradientMeter> meter;
   std::vector<Collective> collectives;
   std::vector<Action> actions;

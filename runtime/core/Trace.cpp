@@ -16,8 +16,8 @@ std::string openingOf(const gpipe_pipeline &pipeline, int number, const gpipe_ac
   const gpipe_rank &rank = tablesOf(pipeline, number);
   std::string name = nameOf(pipeline, number, action), category = "run", details;
   if (action.verb == GPIPE_RUN) {
-    details = concat(R"("kind":")", rank.stage_kinds.items[action.subject], R"(","chunk":)",
-                     rank.stage_chunks.items[action.subject]);
+    details = concat(R"("kind":")", rank.fragment_kinds.items[action.subject], R"(","chunk":)",
+                     rank.fragment_chunks.items[action.subject]);
   } else if (isCollective(action)) {
     const gpipe_collective &collective = rank.collectives.items[action.subject];
     gpipe_int bytes = 0;

@@ -1,4 +1,4 @@
-// Sliding-window geometry, for the targets' written kernels.
+// Sliding-window geometry, for the targets' hand-written kernels.
 
 #pragma once
 

@@ -1,9 +1,9 @@
 // Divides attention's heads among threads. Each head is computed alone, so the bits are the same
 // however they are divided.
 
-#include "cpu/Blocking.h"
 #include "cpu/Instructions.h"
 #include "cpu/Routines.h"
+#include "gpipe/contract/CpuBlocking.h"
 
 #include <algorithm>
 #include <omp.h>

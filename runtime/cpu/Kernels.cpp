@@ -2,9 +2,9 @@
 // do so in float32, on widened copies of any other floats.
 
 #include "core/Windows.h"
-#include "cpu/Blocking.h"
 #include "cpu/Instructions.h"
 #include "cpu/Routines.h"
+#include "gpipe/contract/CpuBlocking.h"
 
 #include <algorithm>
 #include <array>

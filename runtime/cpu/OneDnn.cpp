@@ -1,9 +1,9 @@
-// Matrix products and convolutions, through oneDNN.
+// GEMMs and convolutions, through oneDNN.
 
-#include "cpu/Blocking.h"
 #include "cpu/Instructions.h"
 #include "cpu/Routines.h"
 #include "formats/Error.h"
+#include "gpipe/contract/CpuBlocking.h"
 
 #include <array>
 #include <bit>
@@ -208,15 +208,6 @@ Routine runOnPackedWeights(const Call &call, const memory::desc &plain,
           packedBytes + std::max(pack.scratch(), call.scratch())};
 }
 
-/// Rows that lie a multiple of 2 KiB apart share a few cache sets, which costs a third of the
-/// speed. oneDNN copies such a matrix by itself only if the distance is a power of two.
-bool gainsFromPacking(const gpipe_matmul &p) {
-  constexpr gpipe_int kAliasingElements = 512, kFewestRows = 64, kMostElements = 8 << 20;
-  return !p.b_transposed && p.b_leading % kAliasingElements == 0 &&
-         !std::has_single_bit(static_cast<uint64_t>(p.b_leading)) && p.m >= kFewestRows &&
-         p.k * p.n <= kMostElements;
-}
-
 bool hasAvx512InOneDnn() {
   constexpr auto kAvx512 = static_cast<unsigned>(dnnl::cpu_isa::avx512_core);
   return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & kAvx512) == kAvx512;
@@ -231,7 +222,7 @@ bool takesOwnKernel(const gpipe_matmul &p, Request request) {
          p.n >= 2 * kLine && p.m >= kStrip && p.m * p.k + p.k * p.n + p.m * p.n >= kFewestElements;
 }
 
-Routine prepareOwnProduct(const gpipe_matmul &p, gpipe_int resultLeading) {
+Routine prepareOwnGemm(const gpipe_matmul &p, gpipe_int resultLeading) {
   return {[=](void *const *b, std::byte *workspace) {
             simdKernels().multiplyMatrices(
                 {p.m, p.n, p.k, Buffer{b[0]}, Buffer{b[1]}, Buffer{b[2]}, p.a_leading, p.b_leading,
@@ -241,8 +232,8 @@ Routine prepareOwnProduct(const gpipe_matmul &p, gpipe_int resultLeading) {
           alignedPart(sizeof(float) * kMatmulScratchFloats)};
 }
 
-/// The product of one pair of matrices, into rows that lie `resultLeading` apart.
-Routine prepareProduct(const gpipe_matmul &p, Request request, gpipe_int resultLeading) {
+/// The GEMM of one pair of matrices, into rows that lie `resultLeading` apart.
+Routine prepareGemm(const gpipe_matmul &p, Request request, gpipe_int resultLeading) {
   dnnl::primitive_attr attributes = borrowingScratch();
   if (p.accumulate) {
     dnnl::post_ops addToResult;
@@ -267,7 +258,7 @@ struct Piece {
   gpipe_matmul block;
   Request request;
   gpipe_int firstMatrix, endMatrix, resultOffset = 0;
-  Routine product;
+  Routine gemm;
 
   /// Divides the batch if it is large enough. Otherwise it divides the larger operand, since each
   /// piece reads all of the other. oneDNN also repacks `b`, which so counts for more.
@@ -289,8 +280,8 @@ struct Piece {
       resultOffset = narrow(block.n);
       block.b_offset += resultOffset * (whole.b_transposed ? whole.b_leading : 1);
     }
-    product = takesOwnKernel(whole, request) ? prepareOwnProduct(block, whole.n)
-                                             : prepareProduct(block, request, whole.n);
+    gemm = takesOwnKernel(whole, request) ? prepareOwnGemm(block, whole.n)
+                                          : prepareGemm(block, request, whole.n);
   }
 
   void run(const gpipe_matmul &whole, void *const *buffers, std::byte *workspace) const {
@@ -304,13 +295,13 @@ struct Piece {
                                      static_cast<std::byte *>(buffers[2]) +
                                          (index * whole.m * whole.n + resultOffset) *
                                              bytesOfFloat(request.result)};
-      product.run(operands.data(), workspace);
+      gemm.run(operands.data(), workspace);
     }
   }
 };
 
 /// A team takes whole matrices if there are enough; otherwise oneDNN splits each. A lone thread
-/// halves a large product, so that a waiting rank can help. It does so whether or not one ever
+/// halves a large GEMM, so that a waiting rank can help. It does so whether or not one ever
 /// will, since the bits must not depend on the plan.
 int countPieces(const gpipe_matmul &p, Request request, int threads) {
   constexpr gpipe_int kFewestProducts = 16 << 20, kShortestSide = 64;
@@ -330,7 +321,7 @@ Routine prepareInPieces(const gpipe_matmul &p, Request request, Exchange &exchan
   size_t pieceBytes = 0;
   for (int number = 0; number < count; ++number)
     pieceBytes =
-        std::max(pieceBytes, pieces.emplace_back(p, request, number, count).product.workspaceBytes);
+        std::max(pieceBytes, pieces.emplace_back(p, request, number, count).gemm.workspaceBytes);
 
   return {[=, &exchange](void *const *buffers, std::byte *workspace) {
             auto runPiece = [&](int number) {
@@ -382,7 +373,7 @@ Routine prepareDirect(gpipe_function function, const gpipe_window &window, Reque
 Routine prepareMatmul(const gpipe_routine &routine, Exchange &exchange, size_t workspaceLimit) {
   const gpipe_matmul &p = routine.matmul;
   if (p.bias || p.activation != GPIPE_NO_ACTIVATION)
-    throw Error("the program asks for a matrix product with an epilogue, which the CPU lacks");
+    throw Error("the program asks for a GEMM with an epilogue, which the CPU lacks");
   return within(workspaceLimit, routine,
                 [&](Request request) { return prepareInPieces(p, request, exchange); });
 }

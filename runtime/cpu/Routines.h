@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/Operands.h"
-#include "cpu/Blocking.h"
+#include "gpipe/contract/CpuBlocking.h"
 
 #include <cstdint>
 #include <optional>

@@ -1,8 +1,8 @@
 // Divides a convolution by Winograd's method among threads. No sum depends on the division.
 
-#include "cpu/Blocking.h"
 #include "cpu/Instructions.h"
 #include "cpu/Routines.h"
+#include "gpipe/contract/CpuBlocking.h"
 
 #include <algorithm>
 #include <omp.h>

@@ -36,7 +36,7 @@ endforeach()
 set(GPIPE_NVCC_GENCODES ${gencodes} CACHE INTERNAL "")
 
 # Which multiplications nvcc contracts with an addition depends on the code around them, and so on
-# the bundle that a plan puts a generated kernel in. All plans must give the same bits.
+# the fused launch that a plan puts a generated kernel in. All plans must give the same bits.
 set(GPIPE_NVCC_GENERATED_FLAGS -fmad=false CACHE INTERNAL "")
 
 # gpipe_nvcc(TARGET FILE.cu [FLAGS...]) builds the file with nvcc, into TARGET.

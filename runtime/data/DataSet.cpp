@@ -21,7 +21,7 @@ DataSet::DataSet(std::vector<ArrayFile> files, const gpipe_pipeline &pipeline)
 
   // Padding would change the real samples' results, and outputs of several batches cannot be
   // joined.
-  bool joinsOutputs = pipeline.name == std::string_view("infer") &&
+  bool joinsOutputs = pipeline.name == names::kInfer &&
                       std::ranges::any_of(items(pipeline.outputs), [](const gpipe_port &port) {
                         return port.batch_axis < 0;
                       });
@@ -86,7 +86,7 @@ std::pair<Shard *, int64_t> DataSet::locate(int64_t sample) {
 }
 
 void DataSet::read(int input, MicroBatch microBatch, std::byte *tensor) {
-  const PortLayout &layout = layouts[input];
+  const PortStrides &layout = layouts[input];
   if (layout.port.source == GPIPE_WHOLE_BATCH) {
     size_t bytes = layouts[layout.port.piece].tensorBytes;
     for (int number = 0; number < layout.port.tensor.shape.items[0]; ++number)

@@ -37,10 +37,10 @@ public:
   /// same part of the next batch is then prefetched. Several threads may read at once.
   void read(int input, MicroBatch microBatch, std::byte *tensor);
 
-  /// Calls `visit` as `PortLayout::forEachPiece` does, for the real samples of a micro-batch's
+  /// Calls `visit` as `PortStrides::forEachPiece` does, for the real samples of a micro-batch's
   /// output and their places in an array for all of the data.
   template <typename Visit>
-  void forEachOutputPiece(const PortLayout &layout, MicroBatch microBatch, Visit visit) const {
+  void forEachOutputPiece(const PortStrides &layout, MicroBatch microBatch, Visit visit) const {
     if (!layout.isBatched())
       return visit(0, 0, layout.tensorBytes);
     int64_t size = pipeline.micro_batch_size, first = microBatch.number * size;
@@ -65,7 +65,7 @@ private:
   const gpipe_pipeline &pipeline;
   /// The numbers of the inputs that are data.
   std::vector<int> inputs;
-  std::vector<PortLayout> layouts;
+  std::vector<PortStrides> layouts;
   ColumnPool pool;
   std::deque<Shard> shards;
   /// For each shard, the samples up to its end.

@@ -14,7 +14,7 @@ static ElementType elementOf(const gpipe_port &port) {
 Shard::Shard(ArrayFile arrays, const gpipe_pipeline &pipeline, ColumnPool &pool)
     : pipeline(pipeline), pool(pool), file(std::move(arrays)), padding(file, pipeline) {
   for (const gpipe_port &port : items(pipeline.inputs))
-    if (Source &source = sources.emplace_back(PortLayout(port, pipeline));
+    if (Source &source = sources.emplace_back(PortStrides(port, pipeline));
         port.source == GPIPE_DATA)
       bind(source);
   for (Source &source : sources) {
@@ -168,7 +168,7 @@ void Shard::forEachPart(const Source &source, int64_t firstSample, int64_t count
 void Shard::read(int input, int64_t sample, int64_t slot, std::byte *tensor) {
   check(input);
   const Source &source = sources[input];
-  const PortLayout &layout = source.layout;
+  const PortStrides &layout = source.layout;
   if (!source.column)
     return derive(source, sample, slot, tensor);
   // Each part of a sample has the same place in its slot, which the part may not fill.

@@ -34,7 +34,7 @@ public:
 
 private:
   struct Source {
-    PortLayout layout;
+    PortStrides layout;
     /// Null if the input is derived, or is not data.
     Column *column = nullptr;
     /// What hides tokens that serve as labels, or precede the first position.

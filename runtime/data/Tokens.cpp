@@ -56,7 +56,7 @@ TokenPadding::TokenPadding(const ArrayFile &file, const gpipe_pipeline &pipeline
 
 bool TokenPadding::pads(const gpipe_port &port) const {
   // Only the cross-entropies have a label that is known to count for nothing.
-  bool wouldCount = port.tensor.name == std::string_view("labels") && port.classes == 0;
+  bool wouldCount = port.tensor.name == names::kLabels && port.classes == 0;
   return stored < compiled && !wouldCount && port.batch_axis == 0 && port.tensor.shape.count >= 2 &&
          port.tensor.shape.items[1] == compiled;
 }

@@ -4,10 +4,11 @@
 
 #include "core/Program.h"
 #include "data/Column.h"
+#include "gpipe/contract.h"
 
 namespace gpipe::runtime {
 
-inline constexpr const char *kTokensArray = "input_ids", *kMaskArray = "attention_mask";
+inline constexpr const char *kTokensArray = names::kTokens.data(), *kMaskArray = names::kMask.data();
 inline constexpr int64_t kIgnoredLabel = -100;
 
 /// Replaces those of `labels` that `mask` hides. They are the tokens from index `first` on.

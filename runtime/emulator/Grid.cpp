@@ -33,7 +33,7 @@ constexpr unsigned kWarp = warpSize;
 constexpr size_t kStackBytes = (size_t{64} << 10U) + 320;
 constexpr uint64_t kPoison = ~uint64_t{0};
 
-struct Lane {
+struct WarpLane {
   Fiber *fiber;
   WarpOp op;
   unsigned mask, source;
@@ -41,7 +41,7 @@ struct Lane {
 };
 
 struct Warp {
-  std::array<Lane, kWarp> lanes;
+  std::array<WarpLane, kWarp> lanes;
   unsigned arrived;
 };
 
@@ -114,7 +114,7 @@ public:
     if ((mask >> number & 1U) == 0 || width > kWarp || (width & (width - 1)) != 0)
       abandonGrid("is missing from its own mask, or gives a width that does not divide a warp");
     Warp &warp = warps[blockTime.thread / kWarp];
-    Lane &lane = warp.lanes[number];
+    WarpLane &lane = warp.lanes[number];
     lane = {running, op, mask, sourceLane(op, number, operand, width), bits};
     warp.arrived |= 1U << number;
     if ((warp.arrived & mask) != mask || !release(warp, lane))
@@ -158,16 +158,16 @@ private:
   }
 
   /// Completes the meeting that `last` has joined, unless some of its lanes wait in another.
-  bool release(Warp &warp, const Lane &last) {
+  bool release(Warp &warp, const WarpLane &last) {
     unsigned ballot = 0;
     for (unsigned rest = last.mask; rest != 0; rest &= rest - 1) {
-      const Lane &lane = warp.lanes[std::countr_zero(rest)];
+      const WarpLane &lane = warp.lanes[std::countr_zero(rest)];
       if (lane.mask != last.mask || lane.op != last.op)
         return false;
       ballot |= lane.given != 0 ? rest & -rest : 0;
     }
     for (unsigned rest = last.mask; rest != 0; rest &= rest - 1) {
-      Lane &lane = warp.lanes[std::countr_zero(rest)];
+      WarpLane &lane = warp.lanes[std::countr_zero(rest)];
       if (last.op == WarpOp::Ballot)
         lane.taken = ballot;
       else

@@ -12,13 +12,13 @@ namespace {
 
 constexpr std::align_val_t kAlignment{256};
 
-std::mutex mutex;
+std::mutex allocating;
 std::map<const void *, Allocation> allocations;
 std::map<int, size_t> bytesInUse;
 
 bool take(size_t bytes, int device) {
   constexpr size_t kMostPinnedBytes = size_t{80} << 30U;
-  std::scoped_lock lock(mutex);
+  std::scoped_lock lock(allocating);
   size_t &used = bytesInUse[device];
   if (size_t most = device == kPinned ? kMostPinnedBytes : deviceBytes();
       bytes > most - std::min(used, most))
@@ -30,7 +30,7 @@ bool take(size_t bytes, int device) {
 }
 
 void giveBack(size_t bytes, int device) {
-  std::scoped_lock lock(mutex);
+  std::scoped_lock lock(allocating);
   bytesInUse[device] -= bytes;
 }
 
@@ -45,13 +45,13 @@ void *allocate(size_t bytes, int device) {
     return nullptr;
   }
   std::memset(memory, 0xff, bytes);
-  std::scoped_lock lock(mutex);
+  std::scoped_lock lock(allocating);
   allocations[memory] = {memory, bytes, device};
   return memory;
 }
 
 void release(void *memory) {
-  std::scoped_lock lock(mutex);
+  std::scoped_lock lock(allocating);
   Allocation allocation = allocations.extract(memory).mapped();
   bytesInUse[allocation.device] -= allocation.bytes;
   ::operator delete(memory, kAlignment);
@@ -64,7 +64,7 @@ std::shared_ptr<void> claim(size_t bytes, int device) {
 }
 
 std::optional<Allocation> findAllocation(const void *memory, size_t bytes) {
-  std::scoped_lock lock(mutex);
+  std::scoped_lock lock(allocating);
   auto after = allocations.upper_bound(memory);
   if (after == allocations.begin())
     return std::nullopt;

@@ -2,6 +2,7 @@
 
 #include "formats/Error.h"
 #include "formats/Pages.h"
+#include "formats/Errno.h"
 
 #include <algorithm>
 #include <bit>
@@ -16,7 +17,7 @@ static_assert(std::endian::native == std::endian::little, "stored tensors are ma
 
 namespace {
 
-std::string lastError() { return std::generic_category().message(errno); }
+
 
 } // namespace
 

@@ -2,6 +2,7 @@
 
 #include "formats/Pages.h"
 #include "formats/Scratch.h"
+#include "formats/Errno.h"
 
 #include <algorithm>
 #include <atomic>
@@ -92,7 +93,7 @@ Error cannotRead(std::string_view name, std::string_view reason) {
   return Error("cannot read ", name.empty() ? "a scratch file" : quote(name), ": ", reason);
 }
 
-std::string lastError() { return std::generic_category().message(errno); }
+
 
 bool operator==(const timespec &x, const timespec &y) {
   return x.tv_sec == y.tv_sec && x.tv_nsec == y.tv_nsec;

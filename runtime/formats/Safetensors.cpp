@@ -13,7 +13,7 @@ using Json = nlohmann::json;
 using Range = std::array<uint64_t, 2>;
 
 constexpr const char *kMetadata = "__metadata__";
-constexpr const char *kVersionKey = "gpipe_version", *kVersion = "1",
+constexpr const char *kVersionKey = "gpipe_version", *kWeightsVersion = "1",
                      *kWeightsKey = "gpipe_weights";
 
 constexpr std::pair<std::string_view, ElementType> kElementTypes[] = {
@@ -28,7 +28,7 @@ std::string_view nameOf(ElementType type) {
   throw Error("safetensors cannot hold ", type.name());
 }
 
-ElementType parseElementType(std::string_view name) {
+ElementType parseDtype(std::string_view name) {
   for (const auto &[known, type] : kElementTypes)
     if (known == name)
       return type;
@@ -87,7 +87,7 @@ ArrayFile::Loaders listSafetensors(const Bytes &file, std::string &weightsKey) {
     Json entries = Json::parse(header.text());
     for (const auto &[name, entry] : entries.items()) {
       if (name == kMetadata) {
-        if (entry.is_object() && entry.value(kVersionKey, kVersion) != kVersion)
+        if (entry.is_object() && entry.value(kVersionKey, kWeightsVersion) != kWeightsVersion)
           throw Error("a later gpipe wrote it; upgrade to read it");
         weightsKey = entry.is_object() ? entry.value(kWeightsKey, "") : "";
         continue;
@@ -96,7 +96,7 @@ ArrayFile::Loaders listSafetensors(const Bytes &file, std::string &weightsKey) {
       ranges.emplace_back(range, name);
       loaders[name] = [kept, range, dtype = entry.at("dtype").get<std::string>(),
                        shape = wholeNumbers<int64_t>(entry.at("shape"))] {
-        ArrayType type{parseElementType(dtype), shape};
+        ArrayType type{parseDtype(dtype), shape};
         if (range[1] - range[0] != type.byteCount())
           throw Error("it has ", range[1] - range[0], " bytes, and ", type.name(), " takes ",
                       type.byteCount());
@@ -117,7 +117,7 @@ void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays,
   std::ranges::stable_sort(arrays, std::greater{},
                            [](const LazyArray &array) { return array.type.element.bytes; });
   // Hugging Face's loaders refuse metadata that names no framework.
-  Json entries = {{kMetadata, {{kVersionKey, kVersion}, {"format", "pt"}}}};
+  Json entries = {{kMetadata, {{kVersionKey, kWeightsVersion}, {"format", "pt"}}}};
   if (!weightsKey.empty())
     entries[kMetadata][kWeightsKey] = weightsKey;
   uint64_t offset = 0;

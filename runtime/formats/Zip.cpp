@@ -6,13 +6,9 @@
 #include "formats/Error.h"
 #include "formats/Pages.h"
 #include "formats/Scratch.h"
+#include "formats/Zlib.h"
 
 #include <algorithm>
-
-#ifdef GPIPE_HAS_ZLIB
-#define ZLIB_CONST
-#include <zlib.h>
-#endif
 
 namespace gpipe {
 namespace {
@@ -30,8 +26,6 @@ void expectSignature(const Bytes &archive, uint64_t offset, std::string_view sig
     throw Error("the archive is damaged at offset ", offset);
 }
 
-#ifdef GPIPE_HAS_ZLIB
-
 /// The first `size` bytes that `compressed` stands for.
 Bytes decompress(const Bytes &compressed, uint64_t size) {
   constexpr uint64_t kBestDeflateRatio = 1032, kChunk = 1U << 20U;
@@ -40,15 +34,15 @@ Bytes decompress(const Bytes &compressed, uint64_t size) {
   Scratch result(size);
   std::vector<std::byte> chunk(std::min(size, kChunk));
   z_stream stream{};
-  int status = inflateInit2(&stream, -MAX_WBITS);
-  std::unique_ptr<z_stream, decltype(&inflateEnd)> ending(&stream, inflateEnd);
+  int status = GPIPE_ZLIB(inflateInit2(&stream, -MAX_WBITS));
+  std::unique_ptr<z_stream, int (*)(z_stream *)> ending(&stream, GPIPE_ZLIB(inflateEnd));
   while (status == Z_OK && stream.total_out < size) {
     uint64_t read = stream.total_in, written = stream.total_out;
-    stream.next_in = reinterpret_cast<const Bytef *>(compressed.data() + read);
+    stream.next_in = reinterpret_cast<const uint8_t *>(compressed.data() + read);
     stream.avail_in = std::min(compressed.size() - read, kChunk);
-    stream.next_out = reinterpret_cast<Bytef *>(chunk.data());
+    stream.next_out = reinterpret_cast<uint8_t *>(chunk.data());
     stream.avail_out = std::min(size - written, kChunk);
-    status = inflate(&stream, Z_NO_FLUSH);
+    status = GPIPE_ZLIB(inflate)(&stream, Z_NO_FLUSH);
     result.writeAt(written, std::span(chunk).first(stream.total_out - written));
     releasePages(compressed.slice(read, stream.total_in - read));
   }
@@ -56,15 +50,6 @@ Bytes decompress(const Bytes &compressed, uint64_t size) {
     throw Error("its compressed data is damaged");
   return result.contents();
 }
-
-#else
-
-Bytes decompress(const Bytes &, uint64_t) {
-  throw Error("it is compressed, and this program was built without zlib; save the data with "
-              "numpy.savez, or install zlib and build the program again");
-}
-
-#endif
 
 void readZip64Fields(const Bytes &extras, ZipMember &member) {
   for (uint64_t at = 0; at + 4 <= extras.size(); at += 4 + extras.integer(at + 2, 2)) {

@@ -20,7 +20,7 @@ public:
   void run(const std::function<void(runtime::Executor &)> &action);
   bool measuresGradients() const { return session->measuresGradients; }
   /// Whether its ranks have stopped for good, after one of them failed.
-  bool isBroken() const { return session->brake.wasPulled(); }
+  bool isBroken() const { return session->cancellation.wasRequested(); }
 
 private:
   void onOwnThread(const std::function<void()> &action);

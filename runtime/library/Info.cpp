@@ -22,16 +22,16 @@ Info::Info(const Compiled &compiled) {
           weight.heldAs = weight.type.element;
         if (weight.type.element.isFloat())
           weight.type.element = {'f', sizeof(float)};
-        weight.isTrained |= resident.role == GPIPE_TRAINED && pipeline.name == std::string("train");
+        weight.isTrained |= resident.role == GPIPE_TRAINED && pipeline.name == names::kTrain;
       }
   info.weights = listWeights(/*trainedOnly=*/false);
   info.trained_weights = listWeights(/*trainedOnly=*/true);
 
-  const gpipe_pipeline &infer = *tryFindPipeline(program, "infer");
+  const gpipe_pipeline &infer = *tryFindPipeline(program, names::kInfer);
   info.batch = infer.batch;
   info.inputs = listInputs(infer, compiled.inputs);
   info.outputs = listPorts(infer, items(infer.outputs));
-  if (const gpipe_pipeline *train = tryFindPipeline(program, "train")) {
+  if (const gpipe_pipeline *train = tryFindPipeline(program, names::kTrain)) {
     info.batch = train->batch;
     info.training_inputs = listInputs(*train, compiled.inputs);
   }
@@ -58,7 +58,7 @@ gpipe_specs Info::listPorts(const gpipe_pipeline &pipeline, std::span<const gpip
   for (const gpipe_port &port : ports)
     if (port.source == GPIPE_DATA)
       specs.push_back(describe(port.tensor.name,
-                               {declaredTypeOf(port), PortLayout(port, pipeline).typeFor(1).shape},
+                               {declaredTypeOf(port), PortStrides(port, pipeline).typeFor(1).shape},
                                port.batch_axis, port.fallback != GPIPE_REQUIRED));
   return keep(std::move(specs));
 }

@@ -24,7 +24,7 @@ Model::Model(const Compiled &compiled, Options given)
       for (const gpipe_resident &resident : items(stage.residents))
         if (isWeight(resident))
           checkShape(first, resident);
-  if (const gpipe_pipeline *train = tryFindPipeline(program, "train")) {
+  if (const gpipe_pipeline *train = tryFindPipeline(program, names::kTrain)) {
     // These refuse their flags now, and not at the first step.
     Optimizer optimizer(*train, options.step.optimizer, /*totalSteps=*/0);
     LossScale scale(*train, options.step.lossScale);
@@ -106,7 +106,7 @@ void Model::setWeights(const Arrays &weights) {
 // Training.
 
 void Model::openTrainer(bool measuresGradients) {
-  const gpipe_pipeline &pipeline = pipelineFor("train");
+  const gpipe_pipeline &pipeline = pipelineFor(names::kTrain);
   if (!trainer)
     failTogether([&] { first = owningSavedWeights(program, first); });
   stepper.reset();
@@ -142,7 +142,7 @@ void Model::forEachTrained(const std::function<bool(const std::string &)> &isWan
 }
 
 gpipe_step_result Model::step(const Arrays &inputs) {
-  const gpipe_pipeline &pipeline = pipelineFor("train");
+  const gpipe_pipeline &pipeline = pipelineFor(names::kTrain);
   std::unique_ptr<DataSet> data = openData(inputs, pipeline);
   if (data->samples() > pipeline.batch)
     throw UsageError("'inputs' holds ", data->samples(), " samples, and a step takes at most ",
@@ -161,7 +161,7 @@ gpipe_step_result Model::step(const Arrays &inputs) {
 void Model::setLearningRate(double rate) {
   OptimizerOptions changed = options.step.optimizer;
   changed.learningRate = rate;
-  Optimizer checked(pipelineFor("train"), changed, /*totalSteps=*/0);
+  Optimizer checked(pipelineFor(names::kTrain), changed, /*totalSteps=*/0);
   std::array<char, 32> digits{};
   std::to_chars(digits.data(), &digits.back(), rate);
   for (StepOptions *each : {&options.given, &options.step}) { // The stepper reads it from there.
@@ -203,7 +203,7 @@ void Model::save(const fs::path &folder, bool overwrites) {
 }
 
 void Model::restore(const fs::path &folder) {
-  const gpipe_pipeline &pipeline = pipelineFor("train");
+  const gpipe_pipeline &pipeline = pipelineFor(names::kTrain);
   std::optional<Checkpoint> checkpoint;
   failTogether([&] {
     if (checkpoint = readCheckpoint(folder); !checkpoint)
@@ -288,7 +288,7 @@ void Model::withReader(const gpipe_pipeline &pipeline,
 }
 
 void Model::infer(const Arrays &inputs, const Arrays &outputs) {
-  const gpipe_pipeline &pipeline = pipelineFor("infer");
+  const gpipe_pipeline &pipeline = pipelineFor(names::kInfer);
   std::unique_ptr<DataSet> data = openData(inputs, pipeline);
   Outputs results(pipeline, *data, outputs);
   Feed feed{.read = std::bind_front(&DataSet::read, data.get()),
@@ -301,7 +301,7 @@ void Model::infer(const Arrays &inputs, const Arrays &outputs) {
 }
 
 gpipe_evaluation Model::evaluate(const Arrays &inputs) {
-  const gpipe_pipeline &pipeline = pipelineFor("eval");
+  const gpipe_pipeline &pipeline = pipelineFor(names::kEval);
   std::unique_ptr<DataSet> data = openData(inputs, pipeline);
   LossSums sums;
   withReader(pipeline, [&](Executor &executor) { sums = sumLosses({pipeline, *data, executor}); });

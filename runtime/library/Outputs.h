@@ -20,7 +20,7 @@ public:
 private:
   struct Destination {
     const CallerArray &array;
-    runtime::PortLayout layout;
+    runtime::PortStrides layout;
     /// Empty if the array has the port's type, and is written in place.
     std::vector<std::byte> unconverted;
   };

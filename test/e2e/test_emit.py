@@ -55,14 +55,12 @@ def test_one_project_builds_for_the_emulator_and_for_gpus(gpu_host, pytestconfig
     assert_has_licences(project)
 
     libraries = "-DCMAKE_PREFIX_PATH=" + ";".join(map(str, gpu_host))
-    build(project, libraries, "-DGPIPE_EMULATED=ON", "-DCMAKE_DISABLE_FIND_PACKAGE_ZLIB=ON")
+    build(project, libraries, "-DGPIPE_EMULATED=ON")
     program = Program(project / "build" / "program")
-    # NumPy checks the output's checksums, which zlib would have computed.
+    # NumPy checks the output's checksums, which the host's zlib computed.
     assert_close(program.infer(data), g.expected())
     np.savez_compressed(tmp_path / "compressed.npz", **np.load(data))
-    refusal = attempt(program.path, "eval", data=tmp_path / "compressed.npz")
-    assert refusal.returncode == 1
-    assert "built without zlib" in refusal.stderr
+    assert_close(program.infer(tmp_path / "compressed.npz"), g.expected())
 
     settings = ["-DGPIPE_EMULATED=OFF", "-DCMAKE_CUDA_FLAGS=--resource-usage"]
     if pytestconfig.getoption("all_toolchains"):

@@ -24,7 +24,7 @@ def tied_model_with_a_branch(dtype=np.float32):
     g = Graph()
     table = g.normal(7, 5).astype(dtype)
     x = g.op("Gather", g.weight(table, "table"), g.batched(g.random.integers(7, size=8), "ids"))
-    x = g.op("MatMul", x, g.weight(table.T.copy(), "twin"))
+    x = g.op("MatMul", x, g.weight(table.T.copy(), "tied"))
 
     def branch(name):
         shift = numpy_helper.from_array(g.normal(400, 7).astype(dtype), f"{name}_shifts")
@@ -56,7 +56,7 @@ def test_the_result_has_the_new_weights_and_needs_no_old_file(dtype, lora, tmp_p
     model = save_with_external_data(g, old / "model.onnx")
     run(EXPORT, model, old / "tuned.safetensors", "-o", tmp_path / "tuned.onnx")
     shutil.rmtree(old)
-    expected = g.expected(table=table.astype(dtype), twin=table.T.astype(dtype))
+    expected = g.expected(table=table.astype(dtype), tied=table.T.astype(dtype))
     assert_close(answers_of(tmp_path / "tuned.onnx", g), expected, 10 * np.finfo(dtype).eps)
 
 

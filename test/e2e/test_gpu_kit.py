@@ -41,8 +41,8 @@ def test_the_gpu_kit_rehearses(gpu_host, monkeypatch, tmp_path):
     parts = ["nccl", "bits", "bundle", "memory", "time", "check", "sanitize", "calibrate"]
     options = {"cases": cases, "models": "llama", "small": True, "weight_budget": 0.01}
     with monkeypatch.context() as checkout:
-        checkout.setenv("PYTHONPATH", str(ROOT / "python"))
-        run(sys.executable, ROOT / "bench" / "gpu_kit.py", kit, "--parts", *parts, **options)
+        checkout.setenv("PYTHONPATH", f"{ROOT / 'python'}:{ROOT / 'devtools'}")
+        run(sys.executable, "-m", "gpipe_kit.make", kit, "--parts", *parts, **options)
     assert (kit / "cases" / "large" / "weights.safetensors").stat().st_size < 4 * 80 * 80
 
     for package in ["onnx", "safetensors", "torchvision", "transformers"]:

@@ -31,7 +31,7 @@ def every_use():
     x = g.op("Transpose", g.op("Gemm", w("left", 6, 5), x, transB=1))
     gate, up = g.op("Split", w("packed", 6, 12), axis=1, num_outputs=2, outputs=2)
     x = g.op("Mul", g.op("Sigmoid", g.op("MatMul", x, gate)), g.op("MatMul", x, up))
-    return g.output(g.op("MatMul", x, g.weight(g.weights["table"].T.copy(), "twin")))
+    return g.output(g.op("MatMul", x, g.weight(g.weights["table"].T.copy(), "tied")))
 
 
 def every_use_in_pytorch(w, ids):
@@ -102,7 +102,7 @@ def test_adapters_are_refused_by_a_program_that_would_ignore_them(tmp_path):
     [
         ({"lora": "*/mix/*"}, ["columns"]),
         ({"lora": "block.0.mix.weight"}, ["columns"]),
-        ({"lora": ["twin", "r*"]}, ["rows", "table"]),
+        ({"lora": ["tied", "r*"]}, ["rows", "table"]),
         ({"lora": "*l*", "freeze": ["left", "table", "packed"]}, ["columns", "filter"]),
         ({"lora": "left", "freeze": "*"}, ["left"]),
     ],
@@ -117,7 +117,7 @@ def test_globs_name_weights_and_nodes(options, adapted, tmp_path):
     ("options", "status", "message"),
     [
         ({"lora": "q_proj"}, 1, "try 'model.layers.*.self_attn.q_proj.weight', 'model.embed"),
-        ({"lora": ["*q_proj*", "*norm*"]}, 1, "'*norm*' matches no weight of a product"),
+        ({"lora": ["*q_proj*", "*norm*"]}, 1, "'*norm*' matches no weight of a GEMM"),
         ({"lora": "*q_proj*", "unfreeze": "*"}, 2, "trains in full every weight"),
         ({"lora_rank": 4}, 2, "--lora-rank requires --lora"),
         ({"lora": "*", "lora_rank": 0}, 2, "--lora-rank"),

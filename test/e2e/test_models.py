@@ -24,14 +24,14 @@ def assert_gradients_match(actual, expected):
     stored = [name for name in expected if name in actual]
     largest = max(np.linalg.norm(gradient) for gradient in expected.values())
     for name, gradient in expected.items():
-        twin = next(
+        own = next(
             other
             for other in [name, *stored]
             if other in actual and np.array_equal(expected[other], gradient)
         )
         # Some gradients, such as that of a key's bias, are zero but for rounding.
         limit = 0.01 * np.linalg.norm(gradient) + 1e-6 * largest
-        assert np.linalg.norm(actual[twin] - gradient) <= limit, name
+        assert np.linalg.norm(actual[own] - gradient) <= limit, name
     for name in actual.keys() - expected.keys():
         assert not actual[name].any(), f"{name} must not train"
 

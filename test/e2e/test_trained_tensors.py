@@ -152,17 +152,17 @@ def test_globs_reach_weights_that_the_exporter_renamed(options, trained, warns, 
 def tied_model(change=0.0):
     g = Graph()
     table = g.normal(7, 5)
-    twin = table.T.copy()
-    twin[2, 3] += change
+    tied = table.T.copy()
+    tied[2, 3] += change
     rows = g.op("Gather", g.weight(table, "table"), g.batched(g.random.integers(7, size=8), "ids"))
-    return g.output(g.op("MatMul", g.op("Tanh", rows), g.weight(twin, "twin")))
+    return g.output(g.op("MatMul", g.op("Tanh", rows), g.weight(tied, "tied")))
 
 
-def test_a_transposed_twin_is_tied_and_exported(tmp_path):
+def test_a_transposed_copy_is_tied_and_exported(tmp_path):
     g = tied_model()
     labels = g.normal(8, 7)
     model, data = g.save(tmp_path, labels=labels)
-    assert "'twin' to 'table'" in plan_of(model)["printed"]
+    assert "'tied' to 'table'" in plan_of(model)["printed"]
 
     table = torch.tensor(g.weights["table"], requires_grad=True)
     output = torch.tanh(table[g.data["ids"]]) @ table.T
@@ -175,19 +175,19 @@ def test_a_transposed_twin_is_tied_and_exported(tmp_path):
     run(BIN / "gpipe-export", model, tmp_path / "saved", "-o", tmp_path / "tuned.onnx")
     tuned = onnx.load(tmp_path / "tuned.onnx").graph.initializer
     tuned = {tensor.name: numpy_helper.to_array(tensor) for tensor in tuned}
-    assert_close(tuned, {"table": expected, "twin": expected.T})
+    assert_close(tuned, {"table": expected, "tied": expected.T})
 
 
-def test_only_an_exact_twin_that_can_be_read_is_tied(tmp_path):
+def test_only_an_exact_copy_that_can_be_read_is_tied(tmp_path):
     model, _ = tied_model(change=1e-3).save(tmp_path)
-    assert set(plan_of(model)["trained"]) == {"table", "twin"}
+    assert set(plan_of(model)["trained"]) == {"table", "tied"}
 
     onnx.save(
         tied_model().model(), model, save_as_external_data=True, size_threshold=0, location="gone"
     )
     (tmp_path / "gone").unlink()
     plan = plan_of(model)
-    assert set(plan["trained"]) == {"table", "twin"}
+    assert set(plan["trained"]) == {"table", "tied"}
     assert "cannot be read" in plan["notes"][0]
 
 

@@ -1,7 +1,7 @@
 // Whatever a file holds, importing it gives a valid module or an `Error`.
 
+#include "Frontend/ImportModel.h"
 #include "MemoryFile.h"
-#include "gpipe/Import/Import.h"
 
 #include "mlir/IR/Verifier.h"
 

@@ -1,4 +1,4 @@
-#include "gpipe/Cost/Cluster.h"
+#include "Cost/Devices/Cluster.h"
 
 #include "formats/Error.h"
 #include "formats/Files.h"

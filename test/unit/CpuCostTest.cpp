@@ -1,11 +1,11 @@
 // The CPU's cost model: its fit, its hosts, its steps, and the keys of profiles.
 
-#include "gpipe/Cost/CpuCost.h"
+#include "Cost/Cpu/CpuCost.h"
+#include "Cost/Cpu/CpuFit.h"
+#include "Cost/Cpu/Step.h"
+#include "Cost/Devices/CpuHost.h"
 #include "formats/ControlGroups.h"
 #include "formats/Files.h"
-#include "gpipe/Cost/CpuFit.h"
-#include "gpipe/Cost/CpuHost.h"
-#include "gpipe/Cost/Step.h"
 
 #include <gtest/gtest.h>
 
@@ -95,7 +95,7 @@ TEST(CpuCost, InterpolatesBetweenMeasuredTeams) {
   EXPECT_EQ(price(64), 3);
 }
 
-TEST(CpuCost, OnlyLoneThreadsHalveLargeProducts) {
+TEST(CpuCost, OnlyLoneThreadsHalveLargeGemms) {
   MatmulWork large{.m = 256, .n = 256, .k = 256}, small{.m = 255, .n = 256, .k = 256};
   EXPECT_TRUE(isHalved(large, cpus(2, 2).device(0)));
   EXPECT_FALSE(isHalved(small, cpus(2, 2).device(0)));
@@ -124,10 +124,10 @@ TEST(Step, FollowsWhatRanksShare) {
   EXPECT_NEAR(predictStepUs(parseDevices("H100"), kSecond, plain), 3.2 * kSecond, kHost);
 
   // Help shortens a step, but cannot do more than keep every core busy.
-  std::vector<RankLoad> products(4, {.busyUs = 0.8 * kSecond, .matmulUs = 0.8 * kSecond});
-  EXPECT_LT(predictStepUs(cpus(4, 4), kSecond, products), 0.95 * kSecond);
-  EXPECT_GT(predictStepUs(cpus(4, 4), kSecond, products), 0.8 * kSecond);
-  EXPECT_NEAR(predictStepUs(cpus(3, 4), 2 * kSecond, products), 2 * kSecond, kHost);
+  std::vector<RankLoad> gemms(4, {.busyUs = 0.8 * kSecond, .matmulUs = 0.8 * kSecond});
+  EXPECT_LT(predictStepUs(cpus(4, 4), kSecond, gemms), 0.95 * kSecond);
+  EXPECT_GT(predictStepUs(cpus(4, 4), kSecond, gemms), 0.8 * kSecond);
+  EXPECT_NEAR(predictStepUs(cpus(3, 4), 2 * kSecond, gemms), 2 * kSecond, kHost);
 }
 
 TEST(Step, BatchesOfInferenceOverlapOnACpu) {
@@ -208,7 +208,7 @@ TEST(ProfileKeys, KeepAllThatPredictionsNeed) {
       EXPECT_EQ(predictUs(*read, device), predictUs(workload, device)) << formatWorkload(workload);
     }
   }
-  for (const char *bad : {"", "product m=1", "matmul m", "matmul m=-1", "matmul m=1e300",
+  for (const char *bad : {"", "GEMM m=1", "matmul m", "matmul m=-1", "matmul m=1e300",
                           "matmul m=nan", "matmul q=1", "matmul arithmetic=9"})
     EXPECT_FALSE(parseWorkload(bad)) << bad;
 }

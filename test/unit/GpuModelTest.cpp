@@ -1,4 +1,4 @@
-#include "gpipe/Cost/Workload.h"
+#include "Cost/Workload.h"
 
 #include <gtest/gtest.h>
 

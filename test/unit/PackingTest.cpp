@@ -1,4 +1,4 @@
-#include "gpipe/Memory/Packing.h"
+#include "Support/Packing.h"
 
 #include <gtest/gtest.h>
 #include <random>

@@ -1,5 +1,5 @@
+#include "Solver/Checker.h"
 #include "formats/Error.h"
-#include "gpipe/Partition/Checker.h"
 
 #include <algorithm>
 #include <gtest/gtest.h>
@@ -15,7 +15,7 @@ constexpr int64_t kAmple = int64_t{1} << 60;
 PartitionProblem problemOn(const std::vector<int> &placement) {
   PartitionProblem problem;
   for (int rank : placement)
-    problem.slots.push_back({.rank = rank, .timePerByte = 1});
+    problem.chunks.push_back({.rank = rank, .timePerByte = 1});
   problem.memory.assign(std::ranges::max(placement) + 1, kAmple);
   return problem;
 }
@@ -29,31 +29,31 @@ void addChain(CostGraph &graph, const std::vector<double> &times, double bytes) 
   }
 }
 
-std::vector<double> loadsOf(const PartitionProblem &problem, const std::vector<int> &slotOf) {
+std::vector<double> loadsOf(const PartitionProblem &problem, const std::vector<int> &chunkOf) {
   std::vector<double> loads;
-  for (const PartitionCheck::Rank &rank : checkPartition(problem, slotOf).ranks)
+  for (const PartitionCheck::Rank &rank : checkPartition(problem, chunkOf).ranks)
     loads.push_back(rank.load);
   return loads;
 }
 
 TEST(PartitionChecker, ChargesATensorOnceAtEachEndOverTheLinkOnThatSide) {
   PartitionProblem problem = problemOn({0, 1, 2, 3});
-  problem.slots[0].latency = 100;
-  problem.slots[1].latency = 200;
-  problem.slots[2].latency = 300;
+  problem.chunks[0].latency = 100;
+  problem.chunks[1].latency = 200;
+  problem.chunks[2].latency = 300;
   problem.graph.nodes.assign(5, {{0}});
   problem.graph.tensors = {{0, {3, 4}, 5}};
-  std::vector<int> slotOf = {0, 1, 2, 3, 3};
-  EXPECT_EQ(loadsOf(problem, slotOf), (std::vector<double>{105, 0, 0, 305}));
+  std::vector<int> chunkOf = {0, 1, 2, 3, 3};
+  EXPECT_EQ(loadsOf(problem, chunkOf), (std::vector<double>{105, 0, 0, 305}));
   problem.graph.tensors = {{1, {0, 2}, 5, false}};
-  EXPECT_EQ(loadsOf(problem, slotOf), (std::vector<double>{105, 205, 205, 0}));
+  EXPECT_EQ(loadsOf(problem, chunkOf), (std::vector<double>{105, 205, 205, 0}));
   problem.graph.tensors = {{0, {1}, 0}};
-  EXPECT_EQ(loadsOf(problem, slotOf), (std::vector<double>{0, 0, 0, 0}));
+  EXPECT_EQ(loadsOf(problem, chunkOf), (std::vector<double>{0, 0, 0, 0}));
 }
 
-TEST(PartitionChecker, AddsUpARanksSlots) {
+TEST(PartitionChecker, AddsUpARanksChunks) {
   PartitionProblem problem = problemOn({0, 1, 1, 0});
-  problem.slots[0].inFlight = 3;
+  problem.chunks[0].inFlight = 3;
   addChain(problem.graph, {10, 20, 30, 40}, 1);
   for (int node = 0; node < 4; ++node)
     problem.graph.nodes[node] = {problem.graph.nodes[node].time, 1000, 100, node};
@@ -68,12 +68,14 @@ TEST(PartitionChecker, AddsUpARanksSlots) {
 TEST(PartitionChecker, NamesEachBrokenConstraint) {
   PartitionProblem problem = problemOn({0, 1});
   addChain(problem.graph, {1, 1, 1}, 1);
-  auto violation = [&](std::vector<int> slots) { return checkPartition(problem, slots).violation; };
+  auto violation = [&](std::vector<int> chunks) {
+    return checkPartition(problem, chunks).violation;
+  };
   EXPECT_EQ(violation({0, 0, 0}), "");
-  EXPECT_EQ(violation({0, 0, 2}), "not every node has a slot");
+  EXPECT_EQ(violation({0, 0, 2}), "not every node has a chunk");
   EXPECT_EQ(violation({0, 1, 0}), "node 2 comes before its producer, node 1");
-  problem.fillsEverySlot = true;
-  EXPECT_EQ(violation({0, 0, 0}), "a slot is empty");
+  problem.fillsEveryChunk = true;
+  EXPECT_EQ(violation({0, 0, 0}), "a chunk is empty");
   problem.graph.nodes[2].bytes = kAmple * 2;
   EXPECT_EQ(violation({0, 0, 1}), "rank 1 is out of memory");
   problem.graph.cutsBefore = {1};
@@ -90,7 +92,7 @@ public:
   PartitionProblem make(const std::vector<int> &placement, int count) {
     problem = problemOn(placement);
     nodes = count;
-    problem.fillsEverySlot = oneIn(2);
+    problem.fillsEveryChunk = oneIn(2);
     addDevices();
     for (int node = 0; node < nodes; ++node)
       problem.graph.nodes.push_back({times(oneIn(3) ? 2 : 30), below(9), below(4), below(9)});
@@ -112,9 +114,9 @@ private:
     bool devicesDiffer = oneIn(3), linksDiffer = oneIn(3);
     int shift = below(3);
     double latency = amount(2), timePerByte = amount(2);
-    for (Slot &slot : problem.slots)
-      slot = {slot.rank, devicesDiffer ? (slot.rank + shift) % 3 : 0, 1 + below(6) / 2.0,
-              linksDiffer ? amount(4) : latency, linksDiffer ? amount(3) : timePerByte};
+    for (Chunk &chunk : problem.chunks)
+      chunk = {chunk.rank, devicesDiffer ? (chunk.rank + shift) % 3 : 0, 1 + below(6) / 2.0,
+               linksDiffer ? amount(4) : latency, linksDiffer ? amount(3) : timePerByte};
   }
 
   void addTensors() {
@@ -157,35 +159,35 @@ private:
 };
 
 /// Gives the checker every way to place the rest of the nodes that keeps the tensors in order.
-void bruteForce(const PartitionProblem &problem, std::vector<int> &slotOf,
+void bruteForce(const PartitionProblem &problem, std::vector<int> &chunkOf,
                 std::optional<double> &best) {
-  int node = static_cast<int>(slotOf.size()), first = 0;
+  int node = static_cast<int>(chunkOf.size()), first = 0;
   if (node == std::ssize(problem.graph.nodes)) {
-    PartitionCheck check = checkPartition(problem, slotOf);
+    PartitionCheck check = checkPartition(problem, chunkOf);
     if (check.violation.empty() && (!best || check.bottleneck < *best))
       best = check.bottleneck;
     return;
   }
   for (const CostGraph::Tensor &tensor : problem.graph.tensors)
     if (tensor.orders && tensor.producer < node && std::ranges::count(tensor.consumers, node) > 0)
-      first = std::max(first, slotOf[tensor.producer]);
-  for (int slot = first; slot < std::ssize(problem.slots); ++slot) {
-    slotOf.push_back(slot);
-    bruteForce(problem, slotOf, best);
-    slotOf.pop_back();
+      first = std::max(first, chunkOf[tensor.producer]);
+  for (int chunk = first; chunk < std::ssize(problem.chunks); ++chunk) {
+    chunkOf.push_back(chunk);
+    bruteForce(problem, chunkOf, best);
+    chunkOf.pop_back();
   }
 }
 
 std::optional<double> optimumOf(const PartitionProblem &problem) {
-  std::vector<int> slotOf;
+  std::vector<int> chunkOf;
   std::optional<double> best;
-  bruteForce(problem, slotOf, best);
+  bruteForce(problem, chunkOf, best);
   return best;
 }
 
 void expectTruthful(const PartitionProblem &problem, const Partition &partition, double optimum) {
   constexpr double kRounding = 1e-6;
-  PartitionCheck check = checkPartition(problem, partition.slotOf);
+  PartitionCheck check = checkPartition(problem, partition.chunkOf);
   EXPECT_EQ(check.violation, "");
   EXPECT_NEAR(partition.bottleneck, check.bottleneck, kRounding);
   EXPECT_LE(partition.lowerBound, optimum + kRounding);
@@ -195,7 +197,7 @@ void expectTruthful(const PartitionProblem &problem, const Partition &partition,
   }
 }
 
-std::vector<int> oneSlotEach(int ranks) {
+std::vector<int> oneChunkEach(int ranks) {
   std::vector<int> placement(ranks);
   std::iota(placement.begin(), placement.end(), 0);
   return placement;
@@ -208,7 +210,7 @@ TEST(Partition, MatchesBruteForce) {
   for (unsigned seed = 0; seed < 1600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     PartitionProblem problem =
-        RandomProblem(seed).make(oneSlotEach(1 + seed % 4), 1 + seed / 4 % 9);
+        RandomProblem(seed).make(oneChunkEach(1 + seed % 4), 1 + seed / 4 % 9);
     std::optional<double> optimum = optimumOf(problem);
     std::optional<Partition> partition = solvePartition(problem);
     ASSERT_EQ(partition.has_value(), optimum.has_value());
@@ -224,7 +226,7 @@ TEST(Partition, MatchesBruteForce) {
   }
 }
 
-TEST(Partition, IsTruthfulWithSeveralSlotsARank) {
+TEST(Partition, IsTruthfulWithSeveralChunksARank) {
   std::vector<std::vector<int>> placements = {{0, 1, 0, 1},       {0, 1, 1, 0}, {0, 1, 2, 0, 1, 2},
                                               {0, 1, 2, 2, 1, 0}, {0, 1, 0},    {0, 0}};
   int feasible = 0, found = 0;
@@ -246,7 +248,7 @@ TEST(Partition, IsTruthfulWithSeveralSlotsARank) {
 TEST(Partition, AgreesWithItselfAtEveryEffort) {
   for (unsigned seed = 0; seed < 200 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    PartitionProblem problem = RandomProblem(seed).make(oneSlotEach(2 + seed % 7), 20 + seed % 40);
+    PartitionProblem problem = RandomProblem(seed).make(oneChunkEach(2 + seed % 7), 20 + seed % 40);
     std::vector<std::optional<Partition>> answers;
     double best = std::numeric_limits<double>::infinity();
     for (double effort : {0.0, 0.003, 0.01, 0.1}) {
@@ -263,7 +265,7 @@ TEST(Partition, AgreesWithItselfAtEveryEffort) {
 TEST(Partition, BoundsAGraphWithManyFreeNodes) {
   // Beside a row of 60 steps are sums of gradients, which no tensor orders. Wherever they go, the
   // two ranks at a cut of the row each pay for a value and for a gradient.
-  PartitionProblem problem = problemOn(oneSlotEach(3));
+  PartitionProblem problem = problemOn(oneChunkEach(3));
   addChain(problem.graph, std::vector<double>(60, 10), 20);
   for (int step = 0; step + 2 < 60; ++step) {
     problem.graph.nodes.push_back({{0.01}});
@@ -284,48 +286,48 @@ TEST(Partition, CutsAcrossParallelBranches) {
   addChain(problem.graph, {1, 1, 21, 21}, 100);
   problem.graph.tensors[1].bytes = problem.graph.tensors[4].bytes = 1;
   Partition partition = solvePartition(problem).value();
-  EXPECT_EQ(partition.slotOf, (std::vector{0, 0, 1, 1, 0, 0, 1, 1}));
+  EXPECT_EQ(partition.chunkOf, (std::vector{0, 0, 1, 1, 0, 0, 1, 1}));
   EXPECT_EQ(partition.bottleneck, 64);
 }
 
-TEST(Partition, EvensOutTheSlotsBesideTheBottleneck) {
-  PartitionProblem problem = problemOn(oneSlotEach(9));
+TEST(Partition, EvensOutTheChunksBesideTheBottleneck) {
+  PartitionProblem problem = problemOn(oneChunkEach(9));
   std::vector<double> times(400, 1);
   times.push_back(1000);
   addChain(problem.graph, times, 0);
   std::vector<double> even(8, 50);
   even.push_back(1000);
-  EXPECT_EQ(loadsOf(problem, solvePartition(problem).value().slotOf), even);
+  EXPECT_EQ(loadsOf(problem, solvePartition(problem).value().chunkOf), even);
 }
 
 TEST(Partition, PrefersFewBytesBesideTheBottleneck) {
   PartitionProblem problem = problemOn({0, 1, 2});
   addChain(problem.graph, {10, 1, 1, 10, 100}, 3);
   problem.graph.tensors[2].bytes = 1;
-  EXPECT_EQ(solvePartition(problem).value().slotOf, (std::vector{0, 0, 0, 1, 2}));
+  EXPECT_EQ(solvePartition(problem).value().chunkOf, (std::vector{0, 0, 0, 1, 2}));
 }
 
-TEST(Partition, GivesTheRankOfAHeavySlotALightOne) {
+TEST(Partition, GivesTheRankOfAHeavyChunkALightOne) {
   for (const std::vector<int> &placement :
        {std::vector{0, 1, 2, 3, 0, 1, 2, 3}, std::vector{0, 1, 2, 3, 3, 2, 1, 0}}) {
     PartitionProblem problem = problemOn(placement);
-    problem.fillsEverySlot = true;
+    problem.fillsEveryChunk = true;
     std::vector<double> times(330, 1);
     times.push_back(70);
     addChain(problem.graph, times, 0);
     Partition partition = solvePartition(problem).value();
     EXPECT_EQ(partition.bottleneck, 100);
     EXPECT_TRUE(partition.isExact);
-    for (int slot = 0; slot < 7; ++slot) {
-      auto nodes = std::ranges::count(partition.slotOf, slot);
-      EXPECT_NEAR(nodes, placement[slot] == placement.back() ? 30 : 50, 5) << "slot " << slot;
+    for (int chunk = 0; chunk < 7; ++chunk) {
+      auto nodes = std::ranges::count(partition.chunkOf, chunk);
+      EXPECT_NEAR(nodes, placement[chunk] == placement.back() ? 30 : 50, 5) << "chunk " << chunk;
     }
   }
 }
 
 TEST(Partition, BoundsTheTransfersOfAGraphWithTooManyCutsToList) {
-  // Beside each of 60 steps in a row is a source that could go to any earlier slot.
-  PartitionProblem problem = problemOn(oneSlotEach(4));
+  // Beside each of 60 steps in a row is a source that could go to any earlier chunk.
+  PartitionProblem problem = problemOn(oneChunkEach(4));
   addChain(problem.graph, std::vector<double>(60, 100), 200);
   for (int step = 0; step < 60; ++step) {
     problem.graph.nodes.push_back({{2}});

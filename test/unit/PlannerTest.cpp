@@ -1,4 +1,4 @@
-#include "gpipe/Plan/Planner.h"
+#include "Plan/Planner.h"
 #include "formats/Error.h"
 
 #include <gtest/gtest.h>

@@ -1,8 +1,8 @@
-#include "gpipe/Report/SavedPlan.h"
+#include "Plan/SavedPlan.h"
 
+#include "Report/PlanSummary.h"
 #include "formats/Error.h"
 #include "formats/Files.h"
-#include "gpipe/Report/Plan.h"
 
 #include <gmock/gmock.h>
 

@@ -61,7 +61,7 @@ TEST(ScheduleCsv, ShuffledSchedulesThatAreAcceptedStillFinishWithSkips) {
     ScheduleForm form = formOf(name, 1 + random() % 3);
     PipelineCosts costs = randomCosts(form, random);
     Schedule schedule = buildSchedule(name, form, 4, costs);
-    for (std::vector<StageRun> &order : schedule.orders)
+    for (std::vector<FragmentRun> &order : schedule.orders)
       std::swap(order[random() % 4], order[random() % 4]);
     std::optional<Schedule> read;
     try {

@@ -80,8 +80,8 @@ TEST(Schedule, EachStageTakesEveryMicroBatchInOrderWhateverTheCosts) {
       Schedule schedule = buildSchedule(name, form, microBatches, costs);
       std::vector<std::array<int, 5>> counts(form.placement.size());
       for (int rank = 0; rank < ranks; ++rank) {
-        std::vector<StageRun> order = schedule.orders[rank];
-        ASSERT_EQ(order.back(), (StageRun{Update, microBatches - 1, rank}));
+        std::vector<FragmentRun> order = schedule.orders[rank];
+        ASSERT_EQ(order.back(), (FragmentRun{Update, microBatches - 1, rank}));
         order.pop_back();
         for (auto [kind, microBatch, chunk] : order) {
           ASSERT_EQ(form.placement[chunk], rank);

@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "gpipe/Schedule/Simulator.h"
-#include "gpipe/Schedule/Transfers.h"
+#include "Schedule/Simulator.h"
+#include "Schedule/Transfers.h"
 
 #include <random>
 

@@ -2,8 +2,8 @@
 
 #include "ScheduleTesting.h"
 
-#include "gpipe/Memory/Packing.h"
-#include "gpipe/Schedule/Verifier.h"
+#include "Support/Packing.h"
+#include "Verify/Verifier.h"
 
 #include "formats/Error.h"
 
@@ -22,7 +22,7 @@ using Action = RankListing::Action;
 using Buffer = RankListing::Buffer;
 
 constexpr int64_t kUnit = kBufferAlignment;
-constexpr int kLaunches = 3, kResidentFrame = 0, kSumFrame = 1;
+constexpr int kLaunches = 3, kResidentFrame = 0, kAccumulatorFrame = 1;
 
 struct Program {
   std::vector<RankListing> ranks;
@@ -48,22 +48,22 @@ public:
     for (RankListing &rank : program.ranks) {
       rank.frames.assign(program.microBatches, {0, kUnit});
       rank.buffers.push_back({Buffer::Resident, kResidentFrame, 0, kUnit});
-      rank.sumFrame = kSumFrame;
+      rank.accumulatorFrame = kAccumulatorFrame;
     }
     for (int chunk = 0; chunk < std::ssize(form.placement); ++chunk) {
       int rank = form.placement[chunk];
-      int kept = addFlow(rank, stage(Forward, chunk), {});
+      int kept = addFlow(rank, fragment(Forward, chunk), {});
       if (recomputation > 0) {
-        addFlow(rank, stage(Forward, chunk), {stage(Recompute, chunk)});
-        int again = addFlow(rank, stage(Recompute, chunk), {}, buffer(rank, kept).bytes);
+        addFlow(rank, fragment(Forward, chunk), {fragment(Recompute, chunk)});
+        int again = addFlow(rank, fragment(Recompute, chunk), {}, buffer(rank, kept).bytes);
         buffer(rank, again).original = std::exchange(kept, again);
       }
-      buffer(rank, kept).readers = {stage(Backward, chunk), stage(summing, chunk)};
-      addSum(rank, stage(summing, chunk), stage(Update, rank));
+      buffer(rank, kept).readers = {fragment(Backward, chunk), fragment(summing, chunk)};
+      addSum(rank, fragment(summing, chunk), fragment(Update, rank));
     }
     for (auto [from, fromKind, to, toKind, latency] : costs.dependencies)
       if (toKind != Update && form.placement[from] == form.placement[to])
-        addFlow(form.placement[to], stage(fromKind, from), {stage(toKind, to)});
+        addFlow(form.placement[to], fragment(fromKind, from), {fragment(toKind, to)});
     std::vector<Route> routes = routesOf(form, costs);
     for (Route &route : routes)
       addTransfer(route);
@@ -91,16 +91,16 @@ private:
     return std::ssize(program.ranks[rank].frames.front()) - 1;
   }
 
-  /// Each stage has scratch buffers, of which the first and last share their bytes.
-  int stage(RunKind kind, int chunk) {
-    auto [entry, isNew] = stages.try_emplace({kind, chunk});
+  /// Each fragment has scratch buffers, of which the first and last share their bytes.
+  int fragment(RunKind kind, int chunk) {
+    auto [entry, isNew] = fragments.try_emplace({kind, chunk});
     if (!isNew)
       return entry->second;
     bool updates = kind == RunKind::Update;
     int rank = updates ? chunk : schedule.placement[chunk], frame = addFrame(rank);
     int task = addTask(rank, {updates                      ? Task::Update
-                              : kind == RunKind::Recompute ? Task::OptionalStage
-                                                           : Task::Stage,
+                              : kind == RunKind::Recompute ? Task::OptionalFragment
+                                                           : Task::Fragment,
                               formatRun({kind, 0, chunk}, true), updates});
     program.ranks[rank].buffers.front().readers.push_back(task);
     for (int launch = 0; launch < kLaunches; ++launch)
@@ -124,8 +124,13 @@ private:
 
   void addSum(int rank, int writer, int reader) {
     RankListing &listing = program.ranks[rank];
-    listing.buffers.push_back({Buffer::Sum, kSumFrame, listing.sumBytes, kUnit, writer, {reader}});
-    listing.sumBytes += kUnit;
+    listing.buffers.push_back({Buffer::Accumulator,
+                               kAccumulatorFrame,
+                               listing.accumulatorBytes,
+                               kUnit,
+                               writer,
+                               {reader}});
+    listing.accumulatorBytes += kUnit;
   }
 
   void addTransfer(Route &route) {
@@ -135,7 +140,8 @@ private:
               route.isPerStep,
               route.target,
               {{"f32", kUnit}}};
-    int send = addTask(source, task), producer = stage(route.producer.kind, route.producer.chunk);
+    int send = addTask(source, task),
+        producer = fragment(route.producer.kind, route.producer.chunk);
     task.kind = Task::Receive;
     task.peer = source;
     int receive = addTask(route.target, task);
@@ -144,25 +150,26 @@ private:
     std::vector<int> readers{send};
     if (route.producer.kind == RunKind::Forward && random() % 2 == 0) {
       route.keepers = {{{RunKind::Backward, route.producer.chunk}}};
-      readers.push_back(stage(RunKind::Backward, route.producer.chunk));
+      readers.push_back(fragment(RunKind::Backward, route.producer.chunk));
     }
     if (route.isPerStep)
       addSum(source, producer, send);
     else
       addFlow(source, producer, readers, kUnit);
-    addFlow(route.target, receive, {stage(route.readers[0].kind, route.readers[0].chunk)}, kUnit);
+    addFlow(route.target, receive, {fragment(route.readers[0].kind, route.readers[0].chunk)},
+            kUnit);
   }
 
   void addActions(int rank, const std::vector<TransferAction> &transfers) {
     std::vector<Action> &actions = program.ranks[rank].actions;
-    const std::vector<StageRun> &order = schedule.orders[rank];
+    const std::vector<FragmentRun> &order = schedule.orders[rank];
     auto next = transfers.begin();
     for (size_t position = 0; position <= order.size(); ++position) {
       for (; next != transfers.end() && next->before == position; ++next)
         actions.push_back({next->verb == TransferAction::Post ? Action::Post : Action::Wait,
                            ends[next->route].at(rank), next->microBatch});
       if (position < order.size())
-        actions.push_back({Action::Run, stage(order[position].kind, order[position].chunk),
+        actions.push_back({Action::Run, fragment(order[position].kind, order[position].chunk),
                            order[position].microBatch});
     }
   }
@@ -170,7 +177,7 @@ private:
   void allocate(RankListing &rank) const {
     // By micro-batch and frame; and the frames that share their original's place.
     std::map<std::pair<int, int64_t>, Lifetime> lives;
-    std::map<std::pair<int, int64_t>, int64_t> twins;
+    std::map<std::pair<int, int64_t>, int64_t> originals;
     for (const Buffer &buffer : rank.buffers)
       for (int position = 0; position < std::ssize(rank.actions); ++position) {
         auto [verb, task, microBatch, isWithinRun] = rank.actions[position];
@@ -179,7 +186,7 @@ private:
           continue;
         int64_t frame = buffer.frame;
         if (task != buffer.writer && !lives.contains({microBatch, frame}))
-          frame = twins[{microBatch, frame}] = rank.buffers[buffer.original].frame;
+          frame = originals[{microBatch, frame}] = rank.buffers[buffer.original].frame;
         Lifetime &life = lives.try_emplace({microBatch, frame}, 0, position, 0).first->second;
         life.bytes = std::max(life.bytes, buffer.offset + buffer.bytes);
         life.last = position;
@@ -191,15 +198,15 @@ private:
     Packing packing = pack(blocks);
     auto offset = packing.offsets.begin();
     for (const auto &[cell, life] : lives)
-      rank.frames[cell.first][cell.second] = kUnit + rank.sumBytes + *offset++;
-    for (const auto &[cell, original] : twins)
+      rank.frames[cell.first][cell.second] = kUnit + rank.accumulatorBytes + *offset++;
+    for (const auto &[cell, original] : originals)
       rank.frames[cell.first][cell.second] = rank.frames[cell.first][original];
-    rank.arenaBytes = kUnit + rank.sumBytes + packing.bytes;
+    rank.arenaBytes = kUnit + rank.accumulatorBytes + packing.bytes;
   }
 
   std::mt19937 &random;
   Schedule schedule;
-  std::map<std::pair<RunKind, int>, int> stages;
+  std::map<std::pair<RunKind, int>, int> fragments;
   /// The task of each route on each of its ranks.
   std::vector<std::map<int, int>> ends;
 };
@@ -229,19 +236,19 @@ public:
         const Task &about = rank.tasks[task];
         const std::string &verbs = history[{task, microBatch}];
         bool isLeftOut = (about.isPerStep && microBatch + 1 < microBatches) ||
-                         (about.kind == Task::OptionalStage && verbs.empty());
+                         (about.kind == Task::OptionalFragment && verbs.empty());
         isCorrect &= verbs == (isLeftOut ? "" : about.isTransfer() ? "PW" : "R");
       }
-    // The next step needs the weights too, and each sum must have been left where it is.
+    // The next step needs the weights too, and each accumulator must have been left where it is.
     forEachBuffer([&](int number, const Buffer &buffer) {
       if (buffer.kind != Buffer::Transient)
-        expect(number, 0, {number, buffer.kind == Buffer::Sum ? microBatches : 0});
+        expect(number, 0, {number, buffer.kind == Buffer::Accumulator ? microBatches : 0});
     });
     return isCorrect;
   }
 
 private:
-  /// A buffer, and its micro-batch or the count of terms in its sum.
+  /// A buffer, and its micro-batch or the count of terms in its accumulator.
   using Content = std::pair<int, int>;
   static constexpr int kArriving = -1000;
 
@@ -284,8 +291,9 @@ private:
       bool isRestored = buffer.original >= 0 && !runs(buffer.writer, microBatch);
       expect(number, microBatch,
              {isRestored ? buffer.original : number, buffer.kind == Buffer::Resident ? 0
-                                                     : buffer.kind == Buffer::Sum    ? microBatches
-                                                                                     : microBatch});
+                                                     : buffer.kind == Buffer::Accumulator
+                                                         ? microBatches
+                                                         : microBatch});
     });
   }
 
@@ -298,9 +306,9 @@ private:
       forEachBuffer([&](int number, const Buffer &buffer) {
         if (buffer.writer != task || buffer.firstLaunch != launch)
           return;
-        if (buffer.kind == Buffer::Sum)
+        if (buffer.kind == Buffer::Accumulator)
           expect(number, microBatch, {number, microBatch});
-        write(number, microBatch, {number, microBatch + (buffer.kind == Buffer::Sum)});
+        write(number, microBatch, {number, microBatch + (buffer.kind == Buffer::Accumulator)});
       });
       forEachBuffer([&](int number, const Buffer &buffer) {
         if (buffer.writer == task && buffer.kind == Buffer::Transient &&
@@ -387,7 +395,17 @@ std::string objection(const Program &program) {
   }
 }
 
-enum class Mutation : uint8_t { Swap, Move, Drop, Repeat, Renumber, Message, Frame, Arena, Slot };
+enum class Mutation : uint8_t {
+  Swap,
+  Move,
+  Drop,
+  Repeat,
+  Renumber,
+  Message,
+  Frame,
+  Arena,
+  Address
+};
 
 void mutate(Program &program, Mutation mutation, std::mt19937 &random) {
   auto any = [&](auto &items) { return items.begin() + random() % items.size(); };
@@ -428,7 +446,7 @@ void mutate(Program &program, Mutation mutation, std::mt19937 &random) {
   case Mutation::Arena:
     rank.arenaBytes += (static_cast<int64_t>(random() % 3) - 1) * kUnit;
     return;
-  case Mutation::Slot:
+  case Mutation::Address:
     any(rank.buffers)->offset += random() % 2 == 0 ? kUnit : -kUnit;
     return;
   }
@@ -443,12 +461,12 @@ TEST(Verifier, AgreesWithTheOracleOnMutants) {
     ASSERT_EQ(objection(valid), "") << "trial " << trial;
     ASSERT_TRUE(oracleAccepts(valid)) << "trial " << trial;
     for (int number = 0; number < 36; ++number) {
-      auto mutation = static_cast<Mutation>(number % (static_cast<int>(Mutation::Slot) + 1));
+      auto mutation = static_cast<Mutation>(number % (static_cast<int>(Mutation::Address) + 1));
       Program mutant = valid;
       mutate(mutant, mutation, random);
       std::string message = objection(mutant);
-      // A moved slot can leave a hole in its frame, which the verifier counts as part of it.
-      if (message.empty() || mutation != Mutation::Slot) {
+      // A moved address can leave a hole in its frame, which the verifier counts as part of it.
+      if (message.empty() || mutation != Mutation::Address) {
         ASSERT_EQ(message.empty(), oracleAccepts(mutant))
             << "trial " << trial << ", mutant " << number << ": " << message;
       }

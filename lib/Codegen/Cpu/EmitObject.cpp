@@ -1,7 +1,7 @@
 // Compiles vectorised kernels through LLVM, with the table through which the runtime finds them.
 
 #include "Codegen/Cpu/Vectorize.h"
-#include "gpipe/Codegen/Emitters.h"
+#include "Codegen/Emitters.h"
 
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
 #include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"

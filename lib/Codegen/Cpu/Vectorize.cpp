@@ -2,9 +2,9 @@
 
 #include "Codegen/Cpu/Vectorize.h"
 
-#include "Codegen/Cpu/VectorLayout.h"
-#include "gpipe/Fusion/ScalarOps.h"
-#include "gpipe/Passes.h"
+#include "Passes.h"
+#include "Routines/ScalarOps.h"
+#include "Routines/VectorLoops.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -55,10 +55,10 @@ Value roundFloats(ImplicitLocOpBuilder &b, Value floats, Type to) {
 }
 
 /// Every scalar of the body becomes a vector along one axis of the space.
-class KernelVectorizer : VectorLayout {
+class KernelVectorizer : VectorLoops {
 public:
   KernelVectorizer(pipe::KernelOp kernel, OpBuilder &module)
-      : VectorLayout(kernel), kernel(kernel), space(kernel.getSpace()),
+      : VectorLoops(kernel), kernel(kernel), space(kernel.getSpace()),
         passes(planRowPasses(kernel)), parallelRank(kernel.getParallelSpace().size()),
         b(kernel.getLoc(), module), coordinates(space.size()) {}
 

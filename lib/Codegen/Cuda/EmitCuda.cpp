@@ -1,9 +1,10 @@
-// Prints a module's kernels and bundles as CUDA C++, with the table that the runtime finds them in.
+// Prints a module's kernels and fused launches as CUDA C++, with the table that the runtime finds
+// them in.
 
-#include "Codegen/Bundles.h"
 #include "Codegen/Cuda/KernelPrinter.h"
+#include "Codegen/Emitters.h"
 #include "Codegen/Host/CText.h"
-#include "gpipe/Codegen/Emitters.h"
+#include "Routines/FusedLaunches.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -29,8 +30,8 @@ std::string plus(int64_t first, StringRef member, int64_t step) {
 }
 
 /// Each member has a range of blocks, and calls its kernel with their numbers from 0.
-Entry printBundle(ArrayRef<Bundle::Group> groups, size_t buffers, std::string name,
-                  raw_indented_ostream &os) {
+Entry printFusedLaunch(ArrayRef<FusedLaunch::Group> groups, size_t buffers, std::string name,
+                       raw_indented_ostream &os) {
   Entry entry{.name = std::move(name), .buffers = buffers, .packed = true};
   bool meets = llvm::any_of(groups, [](auto &group) { return Mapping(group.kernel).parts > 1; });
   os << formatv("__global__ void {0} {1}(\n"
@@ -38,7 +39,7 @@ Entry printBundle(ArrayRef<Bundle::Group> groups, size_t buffers, std::string na
                 launchBounds(kBlockThreads), entry.name, entry.buffers,
                 meets ? ", Scratch scratch" : "");
   os.indent();
-  for (Bundle::Group group : groups) {
+  for (FusedLaunch::Group group : groups) {
     Mapping map(group.kernel);
     StringRef member = group.members > 1 ? "member" : "";
     os << formatv("if (blockIdx.x < {0}) {{\n", entry.blocks + group.members * map.blocks());
@@ -48,7 +49,7 @@ Entry printBundle(ArrayRef<Bundle::Group> groups, size_t buffers, std::string na
 
     SmallVector<std::string> arguments{
         group.members > 1 ? formatv("block % {0}", map.blocks()).str() : "block"};
-    for (Bundle::Argument argument : group.arguments)
+    for (FusedLaunch::Argument argument : group.arguments)
       arguments.push_back(formatv("buffers[{0}]", plus(static_cast<int64_t>(argument.first),
                                                        argument.isShared ? "" : member, 1)));
     if (map.parts > 1)
@@ -68,7 +69,7 @@ Entry printBundle(ArrayRef<Bundle::Group> groups, size_t buffers, std::string na
 /// How the module launches one kernel.
 struct Uses {
   SmallVector<pipe::LaunchOp> launches;
-  bool alone = false, bundled = false;
+  bool alone = false, inFusedLaunch = false;
 };
 
 llvm::StringMap<Uses> findUses(ModuleOp module) {
@@ -76,7 +77,8 @@ llvm::StringMap<Uses> findUses(ModuleOp module) {
   module.walk([&](pipe::LaunchOp launch) {
     Uses &use = uses[launch.getRoutine()];
     use.launches.push_back(launch);
-    (launch.getJoins() || pipe::bundleOf(launch).size() > 1 ? use.bundled : use.alone) = true;
+    (launch.getJoins() || pipe::fusedWith(launch).size() > 1 ? use.inFusedLaunch : use.alone) =
+        true;
   });
   return uses;
 }
@@ -102,15 +104,16 @@ LogicalResult emitCuda(ModuleOp module, raw_ostream &stream) {
   for (auto kernel : module.getOps<pipe::KernelOp>()) {
     const Uses &uses = allUses[kernel.getSymName()];
     Mapping map(kernel);
-    if (uses.bundled && map.threads != kBlockThreads)
-      return kernel.emitOpError("has larger blocks than a bundle");
+    if (uses.inFusedLaunch && map.threads != kBlockThreads)
+      return kernel.emitOpError("has larger blocks than a fused");
     printNodes(uses, os);
-    if (failed(printKernel(kernel, uses.bundled ? KernelForm::Called : KernelForm::Launched, os)))
+    if (failed(printKernel(kernel, uses.inFusedLaunch ? KernelForm::Called : KernelForm::Launched,
+                           os)))
       return failure();
 
     unsigned buffers = kernel.getBody()->getNumArguments();
     std::optional<Entry> &entry = table.emplace_back();
-    if (!uses.bundled) {
+    if (!uses.inFusedLaunch) {
       entry = {kernel.getSymName().str(),
                buffers,
                map.blocks(),
@@ -118,16 +121,16 @@ LogicalResult emitCuda(ModuleOp module, raw_ostream &stream) {
                map.counters(),
                map.partials()};
     } else if (uses.alone) {
-      Bundle::Group group{kernel, 1};
+      FusedLaunch::Group group{kernel, 1};
       for (size_t number = 0; number < buffers; ++number)
         group.arguments.push_back({number, true});
-      entry = printBundle(group, buffers, (kernel.getSymName() + "_alone").str(), os);
+      entry = printFusedLaunch(group, buffers, (kernel.getSymName() + "_alone").str(), os);
     }
   }
-  BundleTable bundles(module);
-  for (auto [number, bundle] : llvm::enumerate(bundles.distinct))
+  FusedLaunchTable fusedLaunches(module);
+  for (auto [number, fused] : llvm::enumerate(fusedLaunches.distinct))
     table.push_back(
-        printBundle(bundle.groups, bundle.buffers.size(), BundleTable::nameOf(number), os));
+        printFusedLaunch(fused.groups, fused.buffers.size(), FusedLaunchTable::nameOf(number), os));
 
   os << "const Kernel &generatedKernel(int index) {\n  static const Kernel kernels[] = {\n";
   for (const std::optional<Entry> &entry : table)
@@ -136,7 +139,7 @@ LogicalResult emitCuda(ModuleOp module, raw_ostream &stream) {
                     entry->buffers, entry->blocks, entry->threads, entry->packed, entry->counters,
                     entry->partials);
     else
-      os << "      {}, // Only in bundles.\n";
+      os << "      {}, // Only in fused launches.\n";
   os << "      {}};\n  return kernels[index];\n}\n\n} // namespace gpipe::cuda\n";
   return success();
 }

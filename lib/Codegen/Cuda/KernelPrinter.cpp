@@ -273,8 +273,8 @@ private:
                     cudaType(reduce.getType()), combinerOf(reduce));
     if (map.parts == 1)
       return;
-    os << formatv("const Meeting<{0}, {1}, {2}, {3}> meeting(scratch, tile);\n", map.itemsInBlock(),
-                  map.width, map.parts, reductions.size());
+    os << formatv("const GridReduction<{0}, {1}, {2}, {3}> meeting(scratch, tile);\n",
+                  map.itemsInBlock(), map.width, map.parts, reductions.size());
     for (auto [number, reduce] : llvm::enumerate(reductions))
       os << formatv("meeting.leave({0}, part, {1});\n", number, variableOf(reduce));
     os << "if (!meeting.isLast())\n  return;\n";

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "Codegen/Cuda/Mapping.h"
+#include "Routines/CudaMapping.h"
 
 #include "mlir/Support/IndentedOstream.h"
 

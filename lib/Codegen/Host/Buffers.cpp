@@ -14,38 +14,39 @@ bool dependsOnReplica(Value buffer) {
   return shard && !shard.getAlone();
 }
 
-std::string addressOf(Value buffer) {
-  pipe::Slot slot = pipe::slotOf(buffer).value();
-  std::string address = formatv("frame[{0}] + {1}", slot.frame, slot.offset);
+std::string cAddress(Value buffer) {
+  pipe::Address address = pipe::addressOf(buffer).value();
+  std::string text = formatv("frame[{0}] + {1}", address.frame, address.offset);
   if (dependsOnReplica(buffer))
-    address += formatv(" + replica * {0}", nn::bytesOf(buffer));
-  return address;
+    text += formatv(" + replica * {0}", nn::bytesOf(buffer));
+  return text;
 }
 
-static std::string describeRange(pipe::Slot slot, int64_t bytes, bool isShard = false) {
-  return formatv("{{{0}, {1}, {2}{3}}", slot.frame, slot.offset, bytes,
+static std::string describeRange(pipe::Address address, int64_t bytes, bool isShard = false) {
+  return formatv("{{{0}, {1}, {2}{3}}", address.frame, address.offset, bytes,
                  isShard ? ", .is_shard = 1" : "");
 }
 
 std::string describeBuffer(Value buffer) {
-  return describeRange(pipe::slotOf(buffer).value(), nn::bytesOf(buffer), dependsOnReplica(buffer));
+  return describeRange(pipe::addressOf(buffer).value(), nn::bytesOf(buffer),
+                       dependsOnReplica(buffer));
 }
 
 std::string describeCollective(pipe::CollectiveOp collective) {
   Value packed = collective.getPacked(), last = collective.getBuffers().back();
-  pipe::Slot start = pipe::slotOf(collective.getBuffers().front()).value();
-  int64_t bucketBytes = pipe::slotOf(last).value().offset + pipe::heldBytes(last) - start.offset;
+  pipe::Address start = pipe::addressOf(collective.getBuffers().front()).value();
+  int64_t bucketBytes = pipe::addressOf(last).value().offset + pipe::heldBytes(last) - start.offset;
 
   std::vector<std::string> parts;
   auto addPart = [&](Value buffer, int64_t bytes) {
-    pipe::Slot slot = pipe::slotOf(buffer).value();
+    pipe::Address address = pipe::addressOf(buffer).value();
     if (packed) {
-      pipe::Slot twin = pipe::slotOf(packed).value();
-      slot = {twin.frame, twin.offset + (slot.offset - start.offset) / 2};
+      pipe::Address rounded = pipe::addressOf(packed).value();
+      address = {rounded.frame, rounded.offset + (address.offset - start.offset) / 2};
       bytes /= 2;
     }
     parts.push_back(
-        formatv("{{{0}, {1}}", describeRange(slot, bytes, dependsOnReplica(buffer)),
+        formatv("{{{0}, {1}}", describeRange(address, bytes, dependsOnReplica(buffer)),
                 enumerator(formatv("{0}", nn::elementOf(packed ? packed : buffer)).str())));
   };
   if (collective.isBucket() && collective.getKind() == pipe::CollectiveKind::AllReduce)
@@ -56,8 +57,8 @@ std::string describeCollective(pipe::CollectiveOp collective) {
 
   std::string packing;
   if (packed)
-    packing = formatv(", .sums = {0}, .packed = {1}", describeRange(start, bucketBytes),
-                      describeRange(pipe::slotOf(packed).value(), bucketBytes / 2));
+    packing = formatv(", .accumulators = {0}, .packed = {1}", describeRange(start, bucketBytes),
+                      describeRange(pipe::addressOf(packed).value(), bucketBytes / 2));
   return formatv("{{{0}, {1}{2}}", enumerator(stringifyEnum(collective.getKind())),
                  cList("gpipe_part", parts), packing);
 }

@@ -11,8 +11,8 @@ namespace gpipe {
 /// Whether each replica finds the value at another offset.
 bool dependsOnReplica(mlir::Value buffer);
 
-/// An expression in a stage's function, over `frame` and perhaps `replica`.
-std::string addressOf(mlir::Value buffer);
+/// An expression in a fragment's function, over `frame` and perhaps `replica`.
+std::string cAddress(mlir::Value buffer);
 
 /// A `gpipe_buffer`.
 std::string describeBuffer(mlir::Value buffer);

@@ -1,13 +1,13 @@
-// Prints each stage as a C function of launches, and all else as the runtime's constant tables.
+// Prints each fragment as a C function of launches, and all else as the runtime's constant tables.
 
+#include "Codegen/Emitters.h"
 #include "Codegen/Host/Buffers.h"
 #include "Codegen/Host/CText.h"
 #include "Codegen/Host/Routines.h"
-#include "gpipe/Autodiff.h"
-#include "gpipe/Codegen/Emitters.h"
-#include "gpipe/Cost/Profile.h"
-#include "gpipe/Import/Findings.h"
-#include "gpipe/Import/Ports.h"
+#include "Routines/LaunchTimes.h"
+#include "Support/Autodiff.h"
+#include "Support/Findings.h"
+#include "Support/Ports.h"
 #include "nn/Numbers.h"
 #include "pipe/Pipe.h"
 
@@ -75,10 +75,10 @@ std::string contentsOf(nn::ConstantOp constant) {
   return bytes;
 }
 
-std::string describeResident(Value tensor, pipe::Slot slot) {
+std::string describeResident(Value tensor, pipe::Address address) {
   if (auto constant = tensor.getDefiningOp<nn::ConstantOp>())
     return formatv("{{{0}, GPIPE_CONSTANT, {1}, .contents = {2}}",
-                   describeTensor("", nn::elementOf(tensor), nn::shapeOf(tensor)), slot.offset,
+                   describeTensor("", nn::elementOf(tensor), nn::shapeOf(tensor)), address.offset,
                    cString(contentsOf(constant)));
   auto weight = tensor.getDefiningOp<nn::WeightOp>();
   std::string shards;
@@ -87,9 +87,9 @@ std::string describeResident(Value tensor, pipe::Slot slot) {
                      int{shard.getAlone()});
   return formatv("{{{0}, {1}, {2}, .permutation = {3}{4}{5}}",
                  describeTensor(weight.getName(), nn::elementOf(tensor), nn::shapeOf(tensor)),
-                 enumerator(stringifyEnum(weight.getRole())), slot.offset,
+                 enumerator(stringifyEnum(weight.getRole())), address.offset,
                  cList(weight.getPermutation().value_or(ArrayRef<int64_t>())),
-                 slot.frame == pipe::kResidentFrame ? "" : ", .offloaded = 1", shards);
+                 address.frame == pipe::kResidentFrame ? "" : ", .offloaded = 1", shards);
 }
 
 /// The `kGradientOf` of the launch that adds up `buffer`, on this rank or another. Null if it is
@@ -101,7 +101,7 @@ ArrayAttr gradientNoteOf(Value buffer) {
              : nullptr;
 }
 
-/// Prints a program's stage functions, and gathers its tables on the way.
+/// Prints a program's fragment functions, and gathers its tables on the way.
 class ProgramPrinter {
 public:
   ProgramPrinter(pipe::ProgramOp program, size_t number, HostRoutines &routines, raw_ostream &os)
@@ -128,23 +128,23 @@ public:
 
 private:
   struct RankTables {
-    Items stages, stageKinds, stageTimes, transfers, gradients, collectives;
-    SmallVector<int64_t> stageChunks;
-    /// By frame and offset, since a rank's stages share them.
+    Items fragments, fragmentKinds, fragmentTimes, transfers, gradients, collectives;
+    SmallVector<int64_t> fragmentChunks;
+    /// By frame and offset, since a rank's fragments share them.
     llvm::MapVector<std::pair<int64_t, int64_t>, std::string> residents;
     llvm::SetVector<int64_t> routines;
-    DenseMap<Operation *, size_t> stageNumbers;
+    DenseMap<Operation *, size_t> fragmentNumbers;
     DenseMap<int, size_t> transferNumbers, collectiveNumbers;
-    /// For each collective, how many launches its stage makes before it. A bundle is one.
+    /// For each collective, how many launches its fragment makes before it. A fused launch is one.
     DenseMap<int, int> launchesBefore;
-    int launchesInStage = 0;
+    int launchesInFragment = 0;
   };
 
   std::string printRank(pipe::RankOp rank) {
     RankTables tables;
-    for (auto stage : program.getOps<pipe::StageOp>())
-      if (stage.getRank() == rank.getRank())
-        printStage(stage, tables);
+    for (auto fragment : program.getOps<pipe::FragmentOp>())
+      if (fragment.getRank() == rank.getRank())
+        printFragment(fragment, tables);
     for (pipe::TransferOp transfer : index.transfers)
       if (transfer.getSource() == rank.getRank() || transfer.getTarget() == rank.getRank())
         addTransfer(transfer, transfer.getSource() == rank.getRank(), tables);
@@ -156,17 +156,20 @@ private:
                           rank.getFramesAttr().getType().getShape().back() - 1, *bytes);
     auto frames = llvm::to_vector(rank.getFramesAttr().getValues<int64_t>());
     return formatv(
-        "{{.arena_bytes = {0}, .sums_offset = {1}, .sums_bytes = {2},\n .frames = {3},\n"
-        " .residents = {4},\n .routines = {5},\n .stages = {6},\n .transfers = {7},\n"
-        " .actions = {8},\n .stage_kinds = {9}{10},\n"
-        " .stage_chunks = {11},\n .stage_us = {12},\n .peak_bytes = {13},\n .gradients = {14},\n"
+        "{{.arena_bytes = {0}, .accumulator_offset = {1}, .accumulator_bytes = {2},\n .frames = "
+        "{3},\n"
+        " .residents = {4},\n .routines = {5},\n .fragments = {6},\n .transfers = {7},\n"
+        " .actions = {8},\n .fragment_kinds = {9}{10},\n"
+        " .fragment_chunks = {11},\n .fragment_us = {12},\n .peak_bytes = {13},\n .gradients = "
+        "{14},\n"
         " .collectives = {15}}",
-        rank.getArenaBytesAttr().getInt(), frames[pipe::kSumFrame], rank.getSumBytes().value_or(0),
-        cList(frames), cList("gpipe_resident", Items(llvm::make_second_range(tables.residents))),
-        cList(tables.routines.getArrayRef()), cList("gpipe_stage", tables.stages),
+        rank.getArenaBytesAttr().getInt(), frames[pipe::kAccumulatorFrame],
+        rank.getAccumulatorBytes().value_or(0), cList(frames),
+        cList("gpipe_resident", Items(llvm::make_second_range(tables.residents))),
+        cList(tables.routines.getArrayRef()), cList("gpipe_fragment", tables.fragments),
         cList("gpipe_transfer", tables.transfers), cList("gpipe_action", actions),
-        cList("gpipe_text", tables.stageKinds), hostFrame, cList(tables.stageChunks),
-        cList("double", tables.stageTimes), rank.getWorkspaceBytes() ? rank.getPeakBytes() : 0,
+        cList("gpipe_text", tables.fragmentKinds), hostFrame, cList(tables.fragmentChunks),
+        cList("double", tables.fragmentTimes), rank.getWorkspaceBytes() ? rank.getPeakBytes() : 0,
         cList("gpipe_gradient", tables.gradients), cList("gpipe_collective", tables.collectives));
   }
 
@@ -193,7 +196,7 @@ private:
       TypeSwitch<Operation *>(&action)
           .Case([&](pipe::RunOp op) {
             runUntil(0);
-            run = fields(tables.stageNumbers.at(index.stage(op)), op.getMicroBatch());
+            run = fields(tables.fragmentNumbers.at(index.fragment(op)), op.getMicroBatch());
           })
           .Case<pipe::PostOp, pipe::WaitOp>([&](auto op) {
             runUntil(0);
@@ -223,52 +226,53 @@ private:
                                        cList("gpipe_buffer", buffers)));
   }
 
-  void addGradients(pipe::StageOp update, RankTables &tables) {
-    std::map<StringRef, std::map<int64_t, Value>> sumsByWeight;
+  void addGradients(pipe::FragmentOp update, RankTables &tables) {
+    std::map<StringRef, std::map<int64_t, Value>> byWeight;
     for (Value input : update.getInputs())
       if (ArrayAttr note = gradientNoteOf(input))
-        sumsByWeight[cast<StringAttr>(note[0])][cast<IntegerAttr>(note[1]).getInt()] = input;
-    for (auto &[weight, sums] : sumsByWeight)
+        byWeight[cast<StringAttr>(note[0])][cast<IntegerAttr>(note[1]).getInt()] = input;
+    for (auto &[weight, accumulators] : byWeight)
       if (measuredWeights.insert(weight).second) {
-        Items buffers(llvm::map_range(llvm::make_second_range(sums), describeBuffer));
-        bool isSharded = pipe::shardOf(pipe::sentAs(sums.begin()->second)) != nullptr;
+        Items buffers(llvm::map_range(llvm::make_second_range(accumulators), describeBuffer));
+        bool isSharded = pipe::shardOf(pipe::sentAs(accumulators.begin()->second)) != nullptr;
         tables.gradients.push_back(formatv("{{{0}, {1}{2}}", cString(weight),
                                            cList("gpipe_buffer", buffers),
                                            isSharded ? ", .is_sharded = 1" : ""));
       }
   }
 
-  void printStage(pipe::StageOp stage, RankTables &tables) {
-    if (stage.getKind() == pipe::StageKind::Update)
-      addGradients(stage, tables);
-    tables.stageNumbers[stage] = tables.stages.size();
-    tables.stageKinds.push_back(cString(stringifyEnum(stage.getKind())));
-    tables.stageChunks.push_back(stage.getChunkNumber());
-    tables.stageTimes.push_back(cTime(stage.getCostUs()));
-    tables.stages.push_back(
-        formatv("{0}_{1}_{2}", prefix, stringifyEnum(stage.getKind()), stage.getChunkNumber()));
-    os << "static void " << tables.stages.back()
+  void printFragment(pipe::FragmentOp fragment, RankTables &tables) {
+    if (fragment.getKind() == pipe::FragmentKind::Update)
+      addGradients(fragment, tables);
+    tables.fragmentNumbers[fragment] = tables.fragments.size();
+    tables.fragmentKinds.push_back(cString(stringifyEnum(fragment.getKind())));
+    tables.fragmentChunks.push_back(fragment.getChunkNumber());
+    tables.fragmentTimes.push_back(cTime(fragment.getCostUs()));
+    tables.fragments.push_back(formatv("{0}_{1}_{2}", prefix, stringifyEnum(fragment.getKind()),
+                                       fragment.getChunkNumber()));
+    os << "static void " << tables.fragments.back()
        << "(gpipe_context *context, char *const *frame) {\n";
-    if (llvm::any_of(stage.getOps<pipe::LaunchOp>(), [](pipe::LaunchOp launch) {
+    if (llvm::any_of(fragment.getOps<pipe::LaunchOp>(), [](pipe::LaunchOp launch) {
           return llvm::any_of(launch.getInputs(), dependsOnReplica);
         }))
       os << "  gpipe_int replica = gpipe_replica(context);\n";
-    tables.launchesInStage = 0;
-    for (Operation &op : *stage.getBody())
+    tables.launchesInFragment = 0;
+    for (Operation &op : *fragment.getBody())
       TypeSwitch<Operation *>(&op)
           .Case([&](pipe::LaunchOp launch) { printLaunch(launch, tables); })
           .Case([&](nn::InputOp input) { printInput(input); })
           .Case([&](pipe::OutputOp output) { printOutput(output); })
           .Case([&](pipe::CollectiveOp collective) {
-            tables.launchesBefore[collective.getId()] = tables.launchesInStage;
+            tables.launchesBefore[collective.getId()] = tables.launchesInFragment;
             tables.collectiveNumbers[collective.getId()] = tables.collectives.size();
             tables.collectives.push_back(describeCollective(collective));
           })
           .Case<nn::WeightOp, nn::ConstantOp>([&](auto resident) {
-            pipe::Slot slot = pipe::slotOf(resident).value();
-            bool isNew = !tables.residents.contains({slot.frame, slot.offset});
+            pipe::Address address = pipe::addressOf(resident).value();
+            bool isNew = !tables.residents.contains({address.frame, address.offset});
             if (nn::sizeOf(resident) > 0 && (isNew || pipe::shardTakenFrom(resident)))
-              tables.residents[{slot.frame, slot.offset}] = describeResident(resident, slot);
+              tables.residents[{address.frame, address.offset}] =
+                  describeResident(resident, address);
           });
     os << "}\n\n";
   }
@@ -276,13 +280,13 @@ private:
   void printLaunch(pipe::LaunchOp launch, RankTables &tables) {
     if (launch.getJoins())
       return;
-    for (pipe::LaunchOp member : pipe::bundleOf(launch))
+    for (pipe::LaunchOp member : pipe::fusedWith(launch))
       os << cComment(nn::nodeNames(member.getLoc()), "  ");
     HostRoutines::Call call = routines.callOf(launch);
     tables.routines.insert(call.number);
-    ++tables.launchesInStage;
+    ++tables.launchesInFragment;
     os << formatv("  gpipe_launch(context, {0}, (void *[]){{{1}});\n", call.name,
-                  llvm::join(llvm::map_range(call.buffers, addressOf), ", "));
+                  llvm::join(llvm::map_range(call.buffers, cAddress), ", "));
   }
 
   /// Returns its number, which equal inputs share.
@@ -305,15 +309,15 @@ private:
       piece = formatv(", .piece = {0}",
                       addInput(input, input.getName().empty() ? SampleWeights : Data,
                                nn::shapeOf(input).drop_front(), input.getPieceAxisAttr()));
-    scalesLoss |= input.getSource() == Hyperparameter && input.getName() == nn::kLossScale;
+    scalesLoss |= input.getSource() == Hyperparameter && input.getName() == StringRef(names::kLossScale);
     size_t number =
         addInput(input, input.getSource(), nn::shapeOf(input), input.getBatchAxisAttr(), piece);
-    os << formatv("  gpipe_read_input(context, {0}, {1});\n", number, addressOf(input));
+    os << formatv("  gpipe_read_input(context, {0}, {1});\n", number, cAddress(input));
   }
 
   void printOutput(pipe::OutputOp output) {
     os << formatv("  gpipe_write_output(context, {0}, {1});\n", outputs.size(),
-                  addressOf(output.getValue()));
+                  cAddress(output.getValue()));
     outputs.push_back(formatv(
         "{{{0}, .batch_axis = {1}{2}}",
         describeTensor(output.getName(), nn::elementOf(output.getValue()), output.getShape()),
@@ -336,8 +340,8 @@ LogicalResult checkAllocated(ModuleOp module) {
     auto rank = dyn_cast<pipe::RankOp>(op);
     if (isa<nn::ModelOp>(op) || (program && program.getOps<pipe::RankOp>().empty()) ||
         (rank && (!rank.getFrames() || !rank.getArenaBytes())) ||
-        (isa_and_present<pipe::ProgramOp, pipe::StageOp>(op->getParentOp()) &&
-         !llvm::all_of(op->getResults(), [](Value x) { return pipe::slotOf(x).has_value(); })))
+        (isa_and_present<pipe::ProgramOp, pipe::FragmentOp>(op->getParentOp()) &&
+         !llvm::all_of(op->getResults(), [](Value x) { return pipe::addressOf(x).has_value(); })))
       return op->emitOpError("is not ready to emit; run --gpipe-pipeline first");
     return WalkResult::advance();
   });

@@ -1,9 +1,9 @@
 #include "Codegen/Host/Routines.h"
 
 #include "Codegen/Host/CText.h"
-#include "gpipe/Cost/Describe.h"
-#include "gpipe/Cost/ProfileFile.h"
-#include "gpipe/Memory/Workspace.h"
+#include "Cost/Profiles/ProfileFile.h"
+#include "Routines/Describe.h"
+#include "Routines/Workspace.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -35,7 +35,7 @@ std::string describeLibraryCall(pipe::LibraryOp call) {
                  llvm::join(fields, ", "));
 }
 
-StringRef useOf(Bundle::Buffer buffer, SymbolTable &routines) {
+StringRef useOf(FusedLaunch::Buffer buffer, SymbolTable &routines) {
   if (buffer.number >= buffer.launch.getNumOperands())
     return pipe::isAccumulated(buffer.value) ? "updates" : "writes";
   auto kernel = routines.lookup<pipe::KernelOp>(buffer.launch.getRoutine());
@@ -44,7 +44,7 @@ StringRef useOf(Bundle::Buffer buffer, SymbolTable &routines) {
 
 } // namespace
 
-HostRoutines::HostRoutines(ModuleOp module) : routines(module), bundles(module) {
+HostRoutines::HostRoutines(ModuleOp module) : routines(module), fusedLaunches(module) {
   llvm::StringMap<pipe::LaunchOp> launches;
   module.walk([&](pipe::LaunchOp launch) { launches[launch.getRoutine()] = launch; });
 
@@ -52,7 +52,7 @@ HostRoutines::HostRoutines(ModuleOp module) : routines(module), bundles(module) 
   auto nextKernel = [&] { return formatv("GPIPE_KERNEL, .kernel = {0}", kernels++).str(); };
   for (auto routine : module.getOps<pipe::Routine>()) {
     StringRef name = SymbolTable::getSymbolName(routine);
-    SmallVector<Bundle::Buffer> buffers;
+    SmallVector<FusedLaunch::Buffer> buffers;
     if (pipe::LaunchOp launch = launches.lookup(name)) {
       for (Value buffer : buffersOf(launch))
         buffers.push_back({buffer, launch, static_cast<unsigned>(buffers.size())});
@@ -63,17 +63,17 @@ HostRoutines::HostRoutines(ModuleOp module) : routines(module), bundles(module) 
     auto call = dyn_cast<pipe::LibraryOp>(*routine);
     add(name, call ? describeLibraryCall(call) : nextKernel(), buffers, name);
   }
-  for (auto [number, bundle] : llvm::enumerate(bundles.distinct)) {
+  for (auto [number, fused] : llvm::enumerate(fusedLaunches.distinct)) {
     SmallVector<StringRef> members;
-    for (Bundle::Group group : bundle.groups)
+    for (FusedLaunch::Group group : fused.groups)
       members.append(group.members, group.kernel.getSymName());
-    add(BundleTable::nameOf(number), nextKernel(), bundle.buffers, members);
+    add(FusedLaunchTable::nameOf(number), nextKernel(), fused.buffers, members);
   }
 }
 
-void HostRoutines::add(StringRef name, StringRef function, ArrayRef<Bundle::Buffer> buffers,
+void HostRoutines::add(StringRef name, StringRef function, ArrayRef<FusedLaunch::Buffer> buffers,
                        ArrayRef<StringRef> members) {
-  auto operands = llvm::map_to_vector<0>(buffers, [&](Bundle::Buffer buffer) -> std::string {
+  auto operands = llvm::map_to_vector<0>(buffers, [&](FusedLaunch::Buffer buffer) -> std::string {
     return formatv("{{{0}, {1}, {2}}",
                    enumerator(formatv("{0}", nn::elementOf(buffer.value)).str()),
                    nn::bytesOf(buffer.value), enumerator(useOf(buffer, routines)));
@@ -92,11 +92,12 @@ void HostRoutines::add(StringRef name, StringRef function, ArrayRef<Bundle::Buff
 }
 
 HostRoutines::Call HostRoutines::callOf(pipe::LaunchOp launch) {
-  if (pipe::bundleOf(launch).size() == 1)
+  if (pipe::fusedWith(launch).size() == 1)
     return {launch.getRoutine().str(), numbers.at(launch.getRoutine()), buffersOf(launch)};
-  auto [name, bundle] = bundles.find(launch);
-  return {name, numbers.at(name),
-          llvm::map_to_vector(bundle.buffers, [](Bundle::Buffer buffer) { return buffer.value; })};
+  auto [name, fused] = fusedLaunches.find(launch);
+  return {
+      name, numbers.at(name),
+      llvm::map_to_vector(fused.buffers, [](FusedLaunch::Buffer buffer) { return buffer.value; })};
 }
 
 } // namespace gpipe

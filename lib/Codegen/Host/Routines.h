@@ -1,8 +1,9 @@
-// The runtime's table of routines: a module's kernels and library calls, and then its bundles.
+// The runtime's table of routines: a module's kernels and library calls, and then its fused
+// launches.
 
 #pragma once
 
-#include "Codegen/Bundles.h"
+#include "Routines/FusedLaunches.h"
 
 namespace gpipe {
 
@@ -29,11 +30,11 @@ private:
   };
 
   /// `members` names the routine of each launch that this one stands for.
-  void add(llvm::StringRef name, llvm::StringRef function, llvm::ArrayRef<Bundle::Buffer> buffers,
-           llvm::ArrayRef<llvm::StringRef> members);
+  void add(llvm::StringRef name, llvm::StringRef function,
+           llvm::ArrayRef<FusedLaunch::Buffer> buffers, llvm::ArrayRef<llvm::StringRef> members);
 
   mlir::SymbolTable routines;
-  BundleTable bundles;
+  FusedLaunchTable fusedLaunches;
   llvm::StringMap<int64_t> numbers;
   llvm::StringMap<Traits> traits;
 };

@@ -45,16 +45,16 @@ def add_hook(recorder: Recorder, tensor: Tensor, hook: Callable[[Tensor], Tensor
     """One that only looks at the gradient is left out."""
     if not recorder.state.trains:
         return
-    slot = recorder.slot(tensor)
-    value = slot.read()
+    cell = recorder.cell(tensor)
+    value = cell.read()
     seed, gradient = _seed_for(recorder, value, tensor)
-    before = recorder.slot(gradient).read()
+    before = recorder.cell(gradient).read()
     with torch.no_grad():
         returned = hook(gradient)
-        changed = recorder.slot(gradient if returned is None else returned).read()
+        changed = recorder.cell(gradient if returned is None else returned).read()
     if changed is not before:
         (hooked,) = _with_gradients([value], [seed], [(value, changed)])
-        slot.value = hooked.like(value.dtype, value.shape)
+        cell.value = hooked.like(value.dtype, value.shape)
 
 
 def add_parameter_hooks(recorder: Recorder, parameter: Tensor, fake: Tensor) -> None:

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def _is_fixed(recorder: Recorder, tensor: Tensor) -> bool:
-    return not tensor.is_complex() and Trait.VARIES not in recorder.slot(tensor).read().traits
+    return not tensor.is_complex() and Trait.VARIES not in recorder.cell(tensor).read().traits
 
 
 def fold(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -34,7 +34,7 @@ def fold(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> An
         return None
 
     def real(tensor: Tensor) -> Tensor:
-        return torch.tensor(recorder.scalars.read(recorder.slot(tensor).read())).to(tensor.dtype)
+        return torch.tensor(recorder.scalars.read(recorder.cell(tensor).read())).to(tensor.dtype)
 
     with _disable_current_modes():
         real_args, real_kwargs = tree_map_only(Tensor, real, (args, kwargs))

@@ -146,16 +146,16 @@ class Functions(TorchFunctionMode):
         return _caller().f_code is code
 
     def _varies(self, tensor: Tensor) -> bool:
-        return Trait.VARIES in self.recorder.slot(tensor).read().traits
+        return Trait.VARIES in self.recorder.cell(tensor).read().traits
 
     def _contents(self, tensor: Tensor, *_: object, **__: object) -> Any:
         if self._varies(tensor):
             raise Refusal(DEPENDS_ON_DATA)
-        return self.recorder.scalars.read(self.recorder.slot(tensor).read())
+        return self.recorder.scalars.read(self.recorder.cell(tensor).read())
 
     def _item(self, tensor: Tensor) -> Any:
         """A tensor without axes does nearly all that the number would."""
-        if self._varies(tensor) or self.recorder.state.has_changed(self.recorder.slot(tensor)):
+        if self._varies(tensor) or self.recorder.state.has_changed(self.recorder.cell(tensor)):
             return tensor.detach().reshape(()).clone()
         return self._contents(tensor).item()
 
@@ -189,9 +189,9 @@ class Functions(TorchFunctionMode):
             tensor.copy_(data)
 
     def _detach(self, tensor: Tensor) -> Tensor:
-        slot = self.recorder.slot(tensor)
-        if not self.recorder.state.owns(slot):
-            slot.value = stop_gradient(slot.read())
+        cell = self.recorder.cell(tensor)
+        if not self.recorder.state.owns(cell):
+            cell.value = stop_gradient(cell.read())
         return tensor.detach_()
 
     def _pad_packed(self, *arguments: Any) -> Any:

@@ -52,7 +52,7 @@ def mutate(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> 
 
 def _assign(recorder: Recorder, target: Tensor, result: Tensor) -> None:
     if target.shape == result.shape:
-        recorder.write(target, recorder.slot(result.to(target.dtype)).read())
+        recorder.write(target, recorder.cell(result.to(target.dtype)).read())
     elif target.numel() == 0:  # An `out` that is yet to be sized.
         with _disable_current_modes(), recorder.fake_mode:
             target.resize_(result.shape)
@@ -65,13 +65,13 @@ def _restride(recorder: Recorder, func: Any, name: str, args: Any, kwargs: Any) 
     tensor: Tensor = args[0]
     if name.startswith("resize") and list(getattr(args[1], "shape", args[1])) == list(tensor.shape):
         return tensor
-    if name not in VIEWS or recorder.state.owns(recorder.slot(tensor)):
+    if name not in VIEWS or recorder.state.owns(recorder.cell(tensor)):
         raise Refusal(
             f"{func.name()} changes a tensor's shape or memory in place; if the module does so "
             "only on its first call, call it once before compiling"
         )
     with recorder:
-        slot = recorder.slot(getattr(aten, name)(*args, **kwargs))
+        cell = recorder.cell(getattr(aten, name)(*args, **kwargs))
     recorder.run(func, args, kwargs)
-    recorder.attach(tensor, slot)
+    recorder.attach(tensor, cell)
     return tensor

@@ -16,7 +16,7 @@ from gpipe._capture.folding import fold, without_fixed_masks
 from gpipe._capture.mutations import mutate
 from gpipe._capture.places import Places
 from gpipe._capture.scalars import Scalars
-from gpipe._capture.slots import Slot, read_only
+from gpipe._capture.cells import Cell, read_only
 from gpipe._capture.state import State
 from gpipe._graph import PLACE, Refusal, Trait, Untranslatable, Value, refused, stop_gradient
 from gpipe._translate import DECOMPOSITIONS, LOWERINGS, VIEWS, complex_numbers, decomposition_of
@@ -38,7 +38,7 @@ class Recorder(TorchDispatchMode):
         self.recomputes = False
         """Whether the backward pass would change buffers again."""
         # By identity. They hold on to the tensors, so that no other gets one's.
-        self._slots: dict[int, tuple[Tensor, Slot]] = {}
+        self._cells: dict[int, tuple[Tensor, Cell]] = {}
         self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
         self._complex: dict[int, Complex] = {}
         self._translating: list[Any] = []
@@ -53,10 +53,10 @@ class Recorder(TorchDispatchMode):
         return tensor
 
     def bind(self, tensor: Tensor, value: Value) -> None:
-        self.attach(tensor, Slot(value.like(tensor.dtype, tensor.shape)))
+        self.attach(tensor, Cell(value.like(tensor.dtype, tensor.shape)))
 
-    def attach(self, tensor: Tensor, slot: Slot) -> None:
-        self._slots[id(tensor)] = tensor, slot
+    def attach(self, tensor: Tensor, cell: Cell) -> None:
+        self._cells[id(tensor)] = tensor, cell
 
     def fake(self, tensor: Tensor) -> Tensor:
         """For a real tensor, which is the module's or a constant."""
@@ -74,33 +74,33 @@ class Recorder(TorchDispatchMode):
             with _disable_current_modes(), torch._C.DisableTorchFunction(), self.places.here():
                 fake = self.fake(tensor)
             self._fakes[id(tensor)] = tensor, fake
-            self.state.watch(tensor, fake, self.slot(fake))
+            self.state.watch(tensor, fake, self.cell(fake))
         return self._fakes[id(tensor)][1]
 
-    def slot(self, tensor: Tensor) -> Slot:
-        if id(tensor := self.stand_in(tensor)) not in self._slots:
+    def cell(self, tensor: Tensor) -> Cell:
+        if id(tensor := self.stand_in(tensor)) not in self._cells:
             raise Refusal("the module keeps a tensor from one call to the next; make it a buffer")
-        return self._slots[id(tensor)][1]
+        return self._cells[id(tensor)][1]
 
     def read(self, tensor: Tensor) -> Value:
-        value = self.slot(tensor).read()
+        value = self.cell(tensor).read()
         return value if self._translating or torch.is_grad_enabled() else stop_gradient(value)
 
     def write(self, tensor: Tensor, value: Value) -> None:
-        slot = self.slot(tensor)
+        cell = self.cell(tensor)
         if not self._translating and not torch.is_grad_enabled():
-            value = stop_gradient(value, proxy=slot.read())
+            value = stop_gradient(value, proxy=cell.read())
         try:
-            slot.write(value.like(tensor.dtype, tensor.shape))
+            cell.write(value.like(tensor.dtype, tensor.shape))
         except Untranslatable as error:
             raise Refusal(f"the module {error}") from None
-        self.note_write(slot)
+        self.note_write(cell)
 
-    def note_write(self, slot: Slot) -> None:
-        while slot.base:
-            slot = slot.base
+    def note_write(self, cell: Cell) -> None:
+        while cell.base:
+            cell = cell.base
         is_checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-        self.recomputes |= is_checkpointed and self.state.owns(slot)
+        self.recomputes |= is_checkpointed and self.state.owns(cell)
 
     def lower(self, like: Any, lower: Callable[..., Any], *tensors: Tensor | None) -> Any:
         values = lower(*(each if each is None else self.read(each) for each in tensors))
@@ -138,7 +138,7 @@ class Recorder(TorchDispatchMode):
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten._local_scalar_dense.default:
-            return self.scalars.read(self.slot(args[0]).read()).item()
+            return self.scalars.read(self.cell(args[0]).read()).item()
         self.scalars.has_just_answered = False
         if func in (aten.equal.default, aten.allclose.default):
             compare = torch.eq if func is aten.equal.default else torch.isclose
@@ -238,14 +238,14 @@ class Recorder(TorchDispatchMode):
             else:
                 value = self.read(result).like(out.dtype, out.shape)
                 self.attach(
-                    out, read_only(value, "a complex tensor") if func.is_view else Slot(value)
+                    out, read_only(value, "a complex tensor") if func.is_view else Cell(value)
                 )
 
     def _bind_view(self, func: Any, out: Tensor, base: Tensor, view: View) -> None:
-        slot, detaches = self.slot(base), func is aten.detach.default
+        cell, detaches = self.cell(base), func is aten.detach.default
         # Autograd detaches a result to save it, and again to give it back with its history.
-        if detaches and slot.is_detached and slot.base and torch._C._current_autograd_node():
-            self.attach(out, slot.base)
+        if detaches and cell.is_detached and cell.base and torch._C._current_autograd_node():
+            self.attach(out, cell.base)
             return
         dtype, shape, place = out.dtype, out.shape, PLACE.get()
         has_gradient = bool(self._translating) or torch.is_grad_enabled()
@@ -258,7 +258,7 @@ class Recorder(TorchDispatchMode):
             written = view.write(old, new)
             return written if has_gradient else stop_gradient(written, proxy=old)
 
-        self.attach(out, Slot(None, slot, View(read, write), is_detached=detaches))
+        self.attach(out, Cell(None, cell, View(read, write), is_detached=detaches))
 
     def _decompose(self, func: Any, results: list[Any], args: Any, kwargs: dict[str, Any]) -> None:
         own = look_up(DECOMPOSITIONS, func)
@@ -272,7 +272,7 @@ class Recorder(TorchDispatchMode):
             parts = tree_leaves(decompose(*args, **kwargs))
             for result, part in zip(results, parts, strict=False):
                 if func.is_view or "split" in func.name():
-                    self.attach(result, self.slot(part))
+                    self.attach(result, self.cell(part))
                 elif result is not None:
                     self.bind(result, self.read(part.to(result.dtype).reshape_as(result)))
         self._bind_refusal(
@@ -302,7 +302,7 @@ class Recorder(TorchDispatchMode):
         if (
             not keeps_rows
             and self.state.has_packed
-            and any(Trait.PACKED in self.slot(x).read().traits for x in tensors)
+            and any(Trait.PACKED in self.cell(x).read().traits for x in tensors)
         ):
             raise Refusal(
                 f"{func.name()} reads the data of a packed sequence, whose shape depends on the "

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gpipe._capture.scalars import contents_of
-from gpipe._capture.slots import Slot
+from gpipe._capture.cells import Cell
 from gpipe._graph import PLACE, Node, Refusal, Trait, Value, constant, op, ops, refused
 from gpipe._translate.layers import batch_norm_inputs
 from gpipe._weights import tensors_of
@@ -30,11 +30,11 @@ class _Watched:
     name: str | None
     """None for a tensor that is no parameter or buffer."""
     first: Value
-    slot: Slot
+    cell: Cell
     start: Value
     """`first`, with any hooks."""
     unchanged: Value
-    """What the slot holds until it is written."""
+    """What the cell holds until it is written."""
 
 
 class State:
@@ -47,7 +47,7 @@ class State:
                 raise Refusal(f"{name!r} has no shape yet; call the module once before compiling")
             if tensor.numel() > 0 and tensor.layout == torch.strided:
                 self._memory.setdefault(tensor.data_ptr(), []).append(name)
-        self._watched: dict[Slot, _Watched] = {}
+        self._watched: dict[Cell, _Watched] = {}
         self._statistics: list[Value] = []
         self.on_first_use: Callable[[Tensor, Tensor], None] = lambda real, fake: None
         self.has_packed = False
@@ -74,41 +74,41 @@ class State:
         traits = Trait.VARIES | Trait.LEARNS if learns else Trait.NONE
         return Value(Node("Stored", (), {"name": name}), 0, tensor.dtype, traits)
 
-    def watch(self, real: Tensor, fake: Tensor, slot: Slot) -> None:
-        first = slot.read()
+    def watch(self, real: Tensor, fake: Tensor, cell: Cell) -> None:
+        first = cell.read()
         self.on_first_use(real, fake)
-        self._watched[slot] = _Watched(
-            self._names.get(id(real)), first, slot, slot.read(), slot.read()
+        self._watched[cell] = _Watched(
+            self._names.get(id(real)), first, cell, cell.read(), cell.read()
         )
 
-    def owns(self, slot: Slot) -> bool:
-        return slot in self._watched and self._watched[slot].name is not None
+    def owns(self, cell: Cell) -> bool:
+        return cell in self._watched and self._watched[cell].name is not None
 
-    def has_changed(self, slot: Slot) -> bool:
-        return slot in self._watched and slot.read() is not self._watched[slot].unchanged
+    def has_changed(self, cell: Cell) -> bool:
+        return cell in self._watched and cell.read() is not self._watched[cell].unchanged
 
     def keep_changes(self) -> None:
         """Those so far are no part of a call."""
         for each in self._watched.values():
-            each.start = each.unchanged = each.slot.read()
+            each.start = each.unchanged = each.cell.read()
 
     def forget_changes(self) -> None:
         self._statistics.clear()
         for each in self._watched.values():
             if each.name is not None:
-                each.slot.value = each.unchanged = each.start
+                each.cell.value = each.unchanged = each.start
 
     def updates_statistics(self, recorder: Recorder, *arguments: Any) -> bool:
         *_, mean, variance, training, _, _ = arguments
-        held = [each is not None and self.owns(recorder.slot(each)) for each in (mean, variance)]
+        held = [each is not None and self.owns(recorder.cell(each)) for each in (mean, variance)]
         return bool(self.trains and training and all(held))
 
     def batch_norm(self, recorder: Recorder, out: Any, x: Tensor, *arguments: Any) -> Any:
         """The compiler updates running statistics itself, once a step from all micro-batches."""
         weight, bias, mean, variance, _, momentum, epsilon = arguments
-        running = [self._watched[recorder.slot(each)] for each in (mean, variance)]
+        running = [self._watched[recorder.cell(each)] for each in (mean, variance)]
         for each in running:
-            if each.slot.read() is not each.unchanged:
+            if each.cell.read() is not each.unchanged:
                 raise Refusal(f"the module changes the running statistic {each.name!r} itself")
         vectors = [each if each is None else recorder.read(each) for each in (weight, bias)]
         inputs = batch_norm_inputs(recorder.read(x), *vectors, *(each.first for each in running))
@@ -125,17 +125,17 @@ class State:
         for each, value in zip(running, updated, strict=True):
             self._statistics.append(op("gpipe.Assign", each.first, value))
             each.unchanged = refused(f"the module reads {each.name!r} after its layer updates it")
-            each.slot.value = each.unchanged = each.unchanged.like(
+            each.cell.value = each.unchanged = each.unchanged.like(
                 each.first.dtype, each.first.shape
             )
-            recorder.note_write(each.slot)
+            recorder.note_write(each.cell)
         return out
 
     def updates(self) -> list[Value]:
         """An assignment for each buffer that has changed."""
         assignments = list(self._statistics)
         for each in self._watched.values():
-            if each.name is None or (value := each.slot.read()) is each.unchanged:
+            if each.name is None or (value := each.cell.read()) is each.unchanged:
                 continue
             if self.tensors[each.name].requires_grad:
                 raise Refusal(
@@ -150,6 +150,6 @@ class State:
     def changed_constants(self) -> dict[Node, Value]:
         """New values of tensors that are neither parameters nor buffers, by their first nodes."""
         changed = [
-            each for each in self._watched.values() if each.slot.read() is not each.unchanged
+            each for each in self._watched.values() if each.cell.read() is not each.unchanged
         ]
-        return {each.first.node: each.slot.read() for each in changed if each.name is None}
+        return {each.first.node: each.cell.read() for each in changed if each.name is None}

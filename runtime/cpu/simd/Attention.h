@@ -6,10 +6,10 @@
 
 #pragma once
 
-#include "cpu/Blocking.h"
 #include "cpu/simd/Rows.h"
 #include "cpu/simd/Simd.h"
 #include "cpu/simd/Tiles.h"
+#include "gpipe/contract/CpuBlocking.h"
 
 namespace gpipe::runtime::cpu {
 namespace {
@@ -162,7 +162,7 @@ private:
   }
 
   /// Turns scores into weights. Where the maximum has risen, the sums so far shrink to match.
-  void weigh(gpipe_int vector, gpipe_int length, bool hasSums) {
+  void weigh(gpipe_int vector, gpipe_int length, bool hasAccumulators) {
     float *column = scores + vector * kLanes;
     Floats maximum = maxima[vector];
     for (gpipe_int key = 0; key < length; ++key) {
@@ -177,7 +177,7 @@ private:
     }
     maxima[vector] = maximum;
     totals[vector] = totals[vector] * shrink + total;
-    if (hasSums)
+    if (hasAccumulators)
       scaleOutputs(vector, shrink);
   }
 

@@ -1,12 +1,12 @@
-// Matrix products in float32. Weights, saved activations and sums have left the caches, so while
+// GEMMs in float32. Weights, saved activations and sums have left the caches, so while
 // one block multiplies, the next is fetched. For a weight's gradient oneDNN transposes `a` first,
 // which a kernel that broadcasts its elements has no need of.
 
 #pragma once
 
-#include "cpu/Blocking.h"
 #include "cpu/simd/Simd.h"
 #include "cpu/simd/Tiles.h"
+#include "gpipe/contract/CpuBlocking.h"
 
 namespace gpipe::runtime::cpu {
 namespace {
@@ -142,16 +142,16 @@ private:
     };
     forBlocks(0, columns.count, kPanel, [&](Block panel) {
       forBlocks(0, rows.count, kTileRows, [&](Block tile) {
-        Product own{.depth = summed.count,
-                    .a = firstOf(tile.first),
-                    .aRow = call.aTransposed ? 1 : a.leading,
-                    .aStep = call.aTransposed ? kSliver : 1,
-                    .b = panels + panel.first * summed.count,
-                    .bStep = kPanel,
-                    .c = call.c + (rows.first + tile.first) * call.cLeading + columns.first +
-                         panel.first,
-                    .cRow = call.cLeading,
-                    .adds = call.adds || summed.first > 0};
+        Gemm own{.depth = summed.count,
+                 .a = firstOf(tile.first),
+                 .aRow = call.aTransposed ? 1 : a.leading,
+                 .aStep = call.aTransposed ? kSliver : 1,
+                 .b = panels + panel.first * summed.count,
+                 .bStep = kPanel,
+                 .c = call.c + (rows.first + tile.first) * call.cLeading + columns.first +
+                      panel.first,
+                 .cRow = call.cLeading,
+                 .adds = call.adds || summed.first > 0};
         Prefetcher(own.c, tile.count, panel.count, call.cLeading, 1).advance();
         nextA.advance();
         nextB.advance();
@@ -163,18 +163,17 @@ private:
     });
   }
 
-  static void multiplyRagged(Product product, gpipe_int rows, gpipe_int columns) {
+  static void multiplyRagged(Gemm gemm, gpipe_int rows, gpipe_int columns) {
     float whole[kTileRows * kPanel];
-    Product own = product;
+    Gemm own = gemm;
     own.c = whole;
     own.cRow = kPanel;
     own.adds = false;
     multiply(own, rows, vectorsFor(columns));
     for (gpipe_int row = 0; row < rows; ++row)
       for (gpipe_int column = 0; column < columns; ++column) {
-        float &result = product.c[row * product.cRow + column];
-        result =
-            product.adds ? result + whole[row * kPanel + column] : whole[row * kPanel + column];
+        float &result = gemm.c[row * gemm.cRow + column];
+        result = gemm.adds ? result + whole[row * kPanel + column] : whole[row * kPanel + column];
       }
   }
 

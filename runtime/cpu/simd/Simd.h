@@ -1,4 +1,4 @@
-// The written kernels that need vector instructions. This folder is compiled once for each
+// The hand-written kernels that need vector instructions. This folder is compiled once for each
 // instruction set, and a program takes the one that it was compiled for.
 
 #pragma once
@@ -55,7 +55,7 @@ struct PoolWindow {
   gpipe_int count, channels;
 };
 
-/// Blocking.h has the sizes of their scratch memory.
+/// CpuBlocking.h has the sizes of their scratch memory.
 struct SimdKernels {
   /// For one head of queries.
   void (*attend)(const AttentionCall &call, gpipe_int sample, gpipe_int head, float *scratch);

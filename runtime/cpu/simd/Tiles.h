@@ -1,4 +1,4 @@
-// Products of matrices that are in the cache already, a tile of registers at a time.
+// GEMMs of matrices that are in the cache already, a tile of registers at a time.
 
 #pragma once
 
@@ -24,7 +24,7 @@ void forBlocks(gpipe_int first, gpipe_int end, gpipe_int most, Visit visit) {
 }
 
 /// c = a b, or c += a b. The rows of `b` and `c` are whole vectors, and `a` has any strides.
-struct Product {
+struct Gemm {
   gpipe_int depth;
   const float *a;
   gpipe_int aRow, aStep;
@@ -36,7 +36,7 @@ struct Product {
 };
 
 template <int Rows, int Vectors>
-void multiplyTile(const Product &p, const float *a, const float *b, float *c) {
+void multiplyTile(const Gemm &p, const float *a, const float *b, float *c) {
   Floats sums[Rows][Vectors] = {};
   gpipe_int aRow = p.aRow, aStep = p.aStep, bStep = p.bStep, cRow = p.cRow;
 #pragma GCC unroll kUnrolled
@@ -63,7 +63,7 @@ void multiplyTile(const Product &p, const float *a, const float *b, float *c) {
 
 /// Takes the rows in tiles of `Rows`, and what is left in a smaller one.
 template <int Rows, int Vectors>
-void multiplyColumn(const Product &p, gpipe_int rows, const float *a, const float *b, float *c) {
+void multiplyColumn(const Gemm &p, gpipe_int rows, const float *a, const float *b, float *c) {
   for (; rows >= Rows; rows -= Rows, a += Rows * p.aRow, c += Rows * p.cRow)
     multiplyTile<Rows, Vectors>(p, a, b, c);
   if constexpr (Rows > 1)
@@ -72,7 +72,7 @@ void multiplyColumn(const Product &p, gpipe_int rows, const float *a, const floa
 }
 
 template <int Vectors = kTileVectors>
-void multiply(const Product &p, gpipe_int rows, gpipe_int vectors, gpipe_int column = 0) {
+void multiply(const Gemm &p, gpipe_int rows, gpipe_int vectors, gpipe_int column = 0) {
   for (; vectors >= Vectors; vectors -= Vectors, column += Vectors * kLanes)
     multiplyColumn<kTileRows, Vectors>(p, rows, p.a, p.b + column, p.c + column);
   if constexpr (Vectors > 1)

@@ -3,10 +3,10 @@
 
 #pragma once
 
-#include "cpu/Blocking.h"
 #include "cpu/simd/Simd.h"
 #include "cpu/simd/Tiles.h"
 #include "cpu/simd/WinogradTransforms.h"
+#include "gpipe/contract/CpuBlocking.h"
 
 namespace gpipe::runtime::cpu {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "comm/Processes.h"
 #include "cuda/attention/Fused.h"
-#include "cuda/attention/Limits.h"
 #include "cuda/attention/Tiled.h"
+#include "gpipe/contract/CudaLimits.h"
 
 #include <algorithm>
 #include <mutex>

@@ -2,8 +2,8 @@
 
 #include "core/Operands.h"
 #include "cuda/attention/Bias.h"
-#include "cuda/attention/Limits.h"
 #include "cuda/attention/Tiled.h"
+#include "gpipe/contract/CudaLimits.h"
 
 #include <algorithm>
 #include <climits>

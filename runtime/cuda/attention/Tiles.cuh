@@ -65,7 +65,7 @@ struct Matrix {
 };
 
 /// Copies the first tile of `matrix`, and fills what lies beyond its edges with zeros.
-__device__ __forceinline__ void stage(Tile &tile, const Matrix &matrix) {
+__device__ __forceinline__ void loadTile(Tile &tile, const Matrix &matrix) {
   constexpr int kRowsAtOnce = kThreads / kLanes;
   int firstRow = static_cast<int>(threadIdx.x) / kLanes, column = 4 * lane();
   withElements(matrix.type, matrix.data, [&]<typename T>(const T *data) {
@@ -107,8 +107,8 @@ __device__ __forceinline__ void multiplyTransposed(Share &result, Factors &facto
       element = 0;
   for (int start = 0; start < a.columns; start += kTile) {
     __syncthreads();
-    stage(factors.left, a.from(0, start));
-    stage(factors.right, b.from(0, start));
+    loadTile(factors.left, a.from(0, start));
+    loadTile(factors.right, b.from(0, start));
     __syncthreads();
     int quads = rowOf(0) < a.rows ? (withinTile(a.columns - start) + 3) / 4 : 0;
 #pragma unroll 1
@@ -141,7 +141,7 @@ __device__ __forceinline__ void accumulate(Share (&sums)[Width], Factors &factor
   for (int part = 0; part < Width; ++part) {
     if (part > 0)
       __syncthreads();
-    stage(factors.right, b.from(0, part * kTile));
+    loadTile(factors.right, b.from(0, part * kTile));
     __syncthreads();
     bool needed = rowOf(0) < rows && part * kTile + 4 * lane() < b.columns;
     int quads = needed ? (withinTile(b.rows) + 3) / 4 : 0;

@@ -1,7 +1,7 @@
 // The convolutions that cuDNN refuses, by their definition. A thread sums one element.
 
 #include "core/Windows.h"
-#include "cuda/routines/Written.cuh"
+#include "cuda/routines/GridStride.cuh"
 
 namespace gpipe::runtime::cuda {
 namespace {

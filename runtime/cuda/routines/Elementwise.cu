@@ -1,7 +1,7 @@
 // The passes over a tensor that stand in where a library lacks an epilogue, a type or an
 // alignment.
 
-#include "cuda/routines/Written.cuh"
+#include "cuda/routines/GridStride.cuh"
 
 namespace gpipe::runtime::cuda {
 namespace {

@@ -1,6 +1,6 @@
 // Gathering a table's entries, and adding to them.
 
-#include "cuda/routines/Written.cuh"
+#include "cuda/routines/GridStride.cuh"
 
 #include <bit>
 

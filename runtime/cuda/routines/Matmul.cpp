@@ -12,8 +12,8 @@ namespace {
 /// A matmul's batch has two levels. cuBLASLt strides over the longer, and a loop over the other.
 int stridedLevel(const gpipe_matmul &p) { return p.batch[0] > p.batch[1] ? 0 : 1; }
 
-/// The products of the strided level, without the epilogue.
-Product productOf(const gpipe_routine &routine) {
+/// The GEMMs of the strided level, without the epilogue.
+Gemm gemmOf(const gpipe_routine &routine) {
   const gpipe_matmul &p = routine.matmul;
   int level = stridedLevel(p);
   auto describe = [&](int buffer, gpipe_int rows, gpipe_int columns, gpipe_int transposed,
@@ -37,15 +37,15 @@ Product productOf(const gpipe_routine &routine) {
 }
 
 /// A routine for each algorithm that the heuristics find, best first. If they find none, there is
-/// still one for a product without an epilogue.
+/// still one for a GEMM without an epilogue.
 std::vector<Routine> findAlgorithms(Libraries &libraries, const gpipe_routine &routine,
-                                    const Product &whole) {
+                                    const Gemm &whole) {
   // Some of cuBLASLt's kernels give each matrix a layer of the grid.
   constexpr gpipe_int kMostMatrices = 65535;
   constexpr int kTimedAlgorithms = 8;
-  std::vector<ProductPlan> plans;
+  std::vector<GemmPlan> plans;
   for (gpipe_int first = 0; first < whole.count; first += kMostMatrices) {
-    Product part = whole;
+    Gemm part = whole;
     part.count = std::min(whole.count - first, kMostMatrices);
     plans.emplace_back(libraries, part, libraries.options.autotune ? kTimedAlgorithms : 1,
                        libraries.options.workspaceLimit);
@@ -73,30 +73,30 @@ std::vector<Routine> findAlgorithms(Libraries &libraries, const gpipe_routine &r
   return routines;
 }
 
-/// Follows a routine that computes only the product with the matmul's epilogue, if it has one.
-Routine withEpilogue(Libraries &libraries, const gpipe_routine &routine, const Routine &product) {
+/// Follows a routine that computes only the GEMM with the matmul's epilogue, if it has one.
+Routine withEpilogue(Libraries &libraries, const gpipe_routine &routine, const Routine &gemm) {
   if (!routine.matmul.bias && routine.matmul.activation == GPIPE_NO_ACTIVATION)
-    return product;
-  return inSequence({product, prepareEpilogue(libraries.stream, routine)},
-                    product.method + ", separate epilogue");
+    return gemm;
+  return inSequence({gemm, prepareEpilogue(libraries.stream, routine)},
+                    gemm.method + ", separate epilogue");
 }
 
 } // namespace
 
 std::optional<Routine> preparePaddedMatmul(Libraries &libraries, const gpipe_routine &routine) {
   std::optional<Routine> padded =
-      preparePadded(libraries, productOf(routine), routine.operands.count - 1);
+      preparePadded(libraries, gemmOf(routine), routine.operands.count - 1);
   return padded ? withEpilogue(libraries, routine, *padded) : padded;
 }
 
 Routine prepareMatmul(Libraries &libraries, const gpipe_routine &routine) {
-  Product plain = productOf(routine), fused = plain;
+  Gemm plain = gemmOf(routine), fused = plain;
   fused.bias = routine.matmul.bias != 0;
   fused.activation = static_cast<gpipe_activation>(routine.matmul.activation);
   std::vector<Routine> candidates = findAlgorithms(libraries, routine, fused);
   if (candidates.empty())
-    for (const Routine &product : findAlgorithms(libraries, routine, plain))
-      candidates.push_back(withEpilogue(libraries, routine, product));
+    for (const Routine &gemm : findAlgorithms(libraries, routine, plain))
+      candidates.push_back(withEpilogue(libraries, routine, gemm));
   if (plain.count == 1 && gainsFromPadding(plain))
     if (std::optional<Routine> padded = preparePaddedMatmul(libraries, routine))
       candidates.insert(candidates.begin(), *padded);

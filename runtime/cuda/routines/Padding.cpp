@@ -1,8 +1,9 @@
-// The product is cut along its longest axis, into as few blocks as let each one's copies fit.
+// The GEMM is cut along its longest axis, into as few blocks as let each one's copies fit.
 
 #include "cuda/routines/Padding.h"
 
 #include "cuda/routines/Routines.h"
+#include "gpipe/contract/CudaLimits.h"
 
 #include <algorithm>
 #include <array>
@@ -15,14 +16,14 @@ enum Role : uint8_t { A, B, C };
 using Sizes = std::array<gpipe_int, 3>;
 
 constexpr std::array kRoles{A, B, C};
-constexpr std::array kMatrices{&Product::a, &Product::b, &Product::c};
+constexpr std::array kMatrices{&Gemm::a, &Gemm::b, &Gemm::c};
 
-Sizes sizesOf(const Product &p) {
+Sizes sizesOf(const Gemm &p) {
   return {p.c.rows, p.c.columns, p.a.transposed ? p.a.rows : p.a.columns};
 }
 
 /// The axes of a matrix's rows and columns, as it is stored.
-std::array<Axis, 2> axesOf(const Product &p, Role role) {
+std::array<Axis, 2> axesOf(const Gemm &p, Role role) {
   auto [rows, columns] = std::array<std::array<Axis, 2>, 3>{{{M, K}, {K, N}, {M, N}}}[role];
   return (p.*kMatrices[role]).transposed ? std::array{columns, rows} : std::array{rows, columns};
 }
@@ -33,9 +34,9 @@ bool isAligned(const Matrices &matrix) {
   return (matrix.offset | matrix.leading | matrix.columns) * bytesOfFloat(matrix.type) % 16 == 0;
 }
 
-/// The part of a product from `first` on along one axis.
+/// The part of a GEMM from `first` on along one axis.
 struct Block {
-  Block(const Product &whole, Axis cut, gpipe_int first, gpipe_int length)
+  Block(const Gemm &whole, Axis cut, gpipe_int first, gpipe_int length)
       : inPlace(whole), padded(whole) {
     Sizes sizes = sizesOf(whole), starts{};
     bool splitsSum = cut == K && length < sizes[K];
@@ -71,14 +72,14 @@ struct Block {
     }
   }
 
-  Product inPlace, padded;
+  Gemm inPlace, padded;
   /// Where in the workspace each matrix's copy is, if it has one.
   std::array<std::optional<size_t>, 3> copies;
   size_t bytes = 0;
   bool startsSum, endsSum;
 };
 
-std::vector<Block> cutToFit(const Product &whole, size_t bytes) {
+std::vector<Block> cutToFit(const Gemm &whole, size_t bytes) {
   constexpr gpipe_int kTile = 128;
   Sizes sizes = sizesOf(whole);
   auto cut = static_cast<Axis>(std::ranges::max_element(sizes) - sizes.begin());
@@ -94,8 +95,8 @@ std::vector<Block> cutToFit(const Product &whole, size_t bytes) {
 }
 
 Routine prepareBlock(Libraries &libraries, const Block &block, int resultBuffer) {
-  ProductPlan plan(libraries, block.padded, 1, libraries.options.workspaceLimit - block.bytes);
-  auto extentOf = [](const Product &p, Role role) {
+  GemmPlan plan(libraries, block.padded, 1, libraries.options.workspaceLimit - block.bytes);
+  auto extentOf = [](const Gemm &p, Role role) {
     const Matrices &matrix = p.*kMatrices[role];
     return MatrixExtent{matrix.type, matrix.rows, matrix.columns, matrix.leading};
   };
@@ -127,20 +128,17 @@ Routine prepareBlock(Libraries &libraries, const Block &block, int resultBuffer)
 
 } // namespace
 
-bool gainsFromPadding(const Product &p) {
-  // Each copied element takes part in at least as many products as the shortest side is long.
-  constexpr gpipe_int kShortestSide = 256, kFewestProducts = gpipe_int{1} << 30;
+bool gainsFromPadding(const Gemm &p) {
+
   Sizes sizes = sizesOf(p);
   return (is16Bit(p.a.type) || p.tf32) && !(isAligned(p.a) && isAligned(p.b) && isAligned(p.c)) &&
-         std::ranges::min(sizes) >= kShortestSide &&
-         sizes[M] * sizes[N] * sizes[K] >= kFewestProducts;
+         isWorthPadding(sizes[M], sizes[N], sizes[K]);
 }
 
-std::optional<Routine> preparePadded(Libraries &libraries, const Product &product,
-                                     int resultBuffer) {
+std::optional<Routine> preparePadded(Libraries &libraries, const Gemm &gemm, int resultBuffer) {
   // An eighth of the workspace is left for cuBLASLt.
   std::vector<Routine> blocks;
-  for (const Block &block : cutToFit(product, libraries.options.workspaceLimit / 8 * 7))
+  for (const Block &block : cutToFit(gemm, libraries.options.workspaceLimit / 8 * 7))
     blocks.push_back(prepareBlock(libraries, block, resultBuffer));
   if (blocks.empty())
     return std::nullopt;

@@ -1,7 +1,7 @@
 // Pools and their gradients. A thread takes one pack of one pixel's channels.
 
 #include "core/Windows.h"
-#include "cuda/routines/Written.cuh"
+#include "cuda/routines/GridStride.cuh"
 
 namespace gpipe::runtime::cuda {
 namespace {

@@ -31,7 +31,7 @@ Routine chooseAmong(Libraries &libraries, const gpipe_routine &routine,
 /// Runs routines in turn, on the same buffers and workspace.
 Routine inSequence(const std::vector<Routine> &routines, std::string method);
 
-// Written kernels. None uses atomics, so every sum has a fixed order.
+// Hand-written kernels. None uses atomics, so every sum has a fixed order.
 
 Routine prepareGather(cudaStream_t stream, const gpipe_routine &routine, int *badIndex);
 Routine prepareScatterAdd(cudaStream_t stream, const gpipe_routine &routine, int *badIndex);

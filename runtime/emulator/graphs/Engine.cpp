@@ -16,18 +16,18 @@ bool multiplies(const Operation &operation) {
   return operation.kind == Kind::Matmul || operation.kind == Kind::Attention;
 }
 
-/// A forward pass has two products, and a backward pass five.
+/// A forward pass has two GEMMs, and a backward pass five.
 bool isBackward(const Graph &graph) {
   return std::ranges::count_if(graph.operations, multiplies) > 2;
 }
 
-/// [samples, heads, queries, keys], from the first product of two tensors in memory.
+/// [samples, heads, queries, keys], from the first GEMM of two tensors in memory.
 Axes scoresOf(const Graph &graph) {
   auto first = std::ranges::find_if(graph.operations, [](const Operation &operation) {
     return multiplies(operation) && !operation.inputs[0].isVirtual &&
            !operation.inputs[1].isVirtual;
   });
-  limit(first != graph.operations.end(), "a product of q and k");
+  limit(first != graph.operations.end(), "a GEMM of q and k");
   Axes scores = first->outputs[0].sizes;
   if (first->kind == Kind::Attention)
     scores[3] = first->inputs[1].sizes[2];
@@ -46,7 +46,7 @@ void checkRows(const Tensor &tensor, int64_t mostDepth) {
   limit(tensor.alignment % 16 == 0, "tensors at multiples of 16 bytes");
 }
 
-void checkProduct(const Operation &operation, cudnnDataType_t type, int64_t mostDepth) {
+void checkGemm(const Operation &operation, cudnnDataType_t type, int64_t mostDepth) {
   for (size_t i = 0; i < (operation.kind == Kind::Attention ? 3 : 2); ++i)
     if (const Tensor &factor = operation.inputs[i]; !factor.isVirtual) {
       limit(factor.has16Bits() && factor.type == type, "float16 or bfloat16 throughout");
@@ -74,7 +74,7 @@ void checkEngineSupports(const Graph &graph) {
   cudnnDataType_t type = std::ranges::find_if(graph.operations, multiplies)->inputs[0].type;
   for (const Operation &operation : graph.operations)
     if (multiplies(operation))
-      checkProduct(operation, type, backward && gpu.major != 9 ? 128 : 256);
+      checkGemm(operation, type, backward && gpu.major != 9 ? 128 : 256);
   // Beside the 16-bit tensors, a bias among them, there are only scalars, lengths and statistics.
   for (const Tensor &tensor : graph.read)
     limit(tensor.type == type || (tensor.sizes[3] == 1 && (tensor.type == CUDNN_DATA_FLOAT ||

@@ -1,7 +1,7 @@
-// Stands in for cuBLASLt's products of column-major float matrices.
+// Stands in for cuBLASLt's GEMMs of column-major float matrices.
 //
-// Faults: `no-epilogue` makes the heuristics find nothing for a product with an epilogue, and
-// `no-matmul-algorithm` for any product.
+// Faults: `no-epilogue` makes the heuristics find nothing for a GEMM with an epilogue, and
+// `no-matmul-algorithm` for any GEMM.
 
 #include "emulator/Library.h"
 #include "emulator/Settings.h"
@@ -124,7 +124,7 @@ struct Matrices : Layout {
   std::byte *start;
 };
 
-struct Product {
+struct Gemm {
   Operation operation;
   Matrices a, b, d;
   float alpha = 1, beta = 0;
@@ -165,8 +165,8 @@ struct Product {
     int64_t part = roundsParts ? 8 : depth();
     for (int64_t first = 0; first < depth(); first += part) {
       addProduct(d.columns, d.rows, std::min(part, depth() - first),
-                 {&left[first * (operation.transposeB ? b.rows : 1)], b.rows}, operation.transposeB,
-                 {&right[first * d.rows], d.rows}, {sums.data(), d.rows});
+              {&left[first * (operation.transposeB ? b.rows : 1)], b.rows}, operation.transposeB,
+              {&right[first * d.rows], d.rows}, {sums.data(), d.rows});
       storeFloats(*d.format(), sums.data(), std::ssize(rounded), rounded.data());
       loadFloats(*d.format(), rounded.data(), std::ssize(rounded), sums.data());
     }
@@ -289,13 +289,13 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtMatrixLayout_t bDesc, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t dDesc,
     cublasLtMatmulPreference_t preference, int requestedAlgoCount,
     cublasLtMatmulHeuristicResult_t *heuristicResultsArray, int *returnAlgoCount) {
-  Product product{
+  Gemm gemm{
       stateOf<Operation>(operationDesc), {aDesc, nullptr}, {bDesc, nullptr}, {dDesc, nullptr}};
   *returnAlgoCount = 0;
-  if (cublasStatus_t status = product.validate(); status != CUBLAS_STATUS_SUCCESS)
+  if (cublasStatus_t status = gemm.validate(); status != CUBLAS_STATUS_SUCCESS)
     return status;
   // The real heuristics have two ways to say that they found nothing.
-  if (product.operation.hasEpilogue() && injects("no-epilogue"))
+  if (gemm.operation.hasEpilogue() && injects("no-epilogue"))
     return CUBLAS_STATUS_NOT_SUPPORTED;
   if (injects("no-matmul-algorithm"))
     return CUBLAS_STATUS_SUCCESS;
@@ -316,14 +316,14 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
                               cublasLtMatrixLayout_t cDesc, void *d, cublasLtMatrixLayout_t dDesc,
                               const cublasLtMatmulAlgo_t *algo, void *workspace,
                               size_t workspaceSizeInBytes, cudaStream_t stream) {
-  Product product{stateOf<Operation>(computeDesc),
-                  {aDesc, a},
-                  {bDesc, b},
-                  {dDesc, d},
-                  *static_cast<const float *>(alpha),
-                  *static_cast<const float *>(beta)};
-  const Operation &operation = product.operation;
-  if (cublasStatus_t status = product.validate(); status != CUBLAS_STATUS_SUCCESS)
+  Gemm gemm{stateOf<Operation>(computeDesc),
+            {aDesc, a},
+            {bDesc, b},
+            {dDesc, d},
+            *static_cast<const float *>(alpha),
+            *static_cast<const float *>(beta)};
+  const Operation &operation = gemm.operation;
+  if (cublasStatus_t status = gemm.validate(); status != CUBLAS_STATUS_SUCCESS)
     return status;
   if (c != d || cDesc != dDesc || (!algo && operation.hasEpilogue()))
     return CUBLAS_STATUS_NOT_SUPPORTED;
@@ -334,28 +334,28 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
     std::memcpy(static_cast<void *>(&promised), algo->data, sizeof(promised));
     if (workspaceSizeInBytes < promised.workspace)
       return CUBLAS_STATUS_INVALID_VALUE;
-    product.a.checkAlignment(promised.alignments[0]);
-    product.b.checkAlignment(promised.alignments[1]);
-    product.d.checkAlignment(std::max(promised.alignments[2], promised.alignments[3]));
-    product.roundsParts = product.d.type != CUDA_R_32F &&
-                          (promised.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) != 0;
+    gemm.a.checkAlignment(promised.alignments[0]);
+    gemm.b.checkAlignment(promised.alignments[1]);
+    gemm.d.checkAlignment(std::max(promised.alignments[2], promised.alignments[3]));
+    gemm.roundsParts = gemm.d.type != CUDA_R_32F &&
+                       (promised.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) != 0;
   }
 
   std::vector<Touch> touches;
-  product.a.listTouches(touches, /*writes=*/false);
-  product.b.listTouches(touches, /*writes=*/false);
-  product.d.listTouches(touches, /*writes=*/true);
+  gemm.a.listTouches(touches, /*writes=*/false);
+  gemm.b.listTouches(touches, /*writes=*/false);
+  gemm.d.listTouches(touches, /*writes=*/true);
   if (operation.has(CUBLASLT_EPILOGUE_BIAS))
     touches.push_back(
-        {operation.bias, static_cast<size_t>(product.d.rows * product.d.elementBytes()), false});
+        {operation.bias, static_cast<size_t>(gemm.d.rows * gemm.d.elementBytes()), false});
   if (workspaceSizeInBytes > 0)
     touches.push_back({workspace, workspaceSizeInBytes, true});
   enqueueCall(stream, "cublasLtMatmul", std::move(touches), [=] {
     count("matmul");
-    if (product.operation.hasEpilogue())
+    if (gemm.operation.hasEpilogue())
       count("matmul-epilogue");
     spoil(workspace, workspaceSizeInBytes);
-    product.run();
+    gemm.run();
   });
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -62,7 +62,7 @@ __device__ __forceinline__ Pack<T, Width> repeat(T value) {
   return pack;
 }
 
-/// The buffers of a bundle of kernels, as one parameter.
+/// The buffers of a fused launch of kernels, as one parameter.
 template <int Count>
 struct Buffers {
   struct AnyPointer {
@@ -101,7 +101,7 @@ __device__ __forceinline__ T reduceRow(T value) {
   return value;
 }
 
-/// One array for all of a bundle's kernels, which would otherwise each add their own.
+/// One array for all of a fused launch's kernels, which would otherwise each add their own.
 template <typename T>
 __device__ __forceinline__ T *sharedByColumns() {
   __shared__ T values[kBlockThreads * kWidestPack];
@@ -135,9 +135,9 @@ __device__ __forceinline__ void reduceColumns(Pack<T, Width> &values) {
 /// `Parts` blocks share the same columns. Each leaves its partial results, and whichever finishes
 /// last combines them all, in the order of the parts.
 template <int Columns, int Width, int Parts, int Reductions>
-class Meeting {
+class GridReduction {
 public:
-  __device__ Meeting(Scratch scratch, int tile)
+  __device__ GridReduction(Scratch scratch, int tile)
       : counter(scratch.counters + tile),
         partials(scratch.partials + tile * (Reductions * Parts * kValues) + threadIdx.x % Columns) {
   }

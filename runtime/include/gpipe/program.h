@@ -1,4 +1,4 @@
-// What the compiler hands the runtime: constant tables, and one function for each stage.
+// What the compiler hands the runtime: constant tables, and one function for each fragment.
 // Generated host code is C, and includes nothing else.
 
 #ifndef GPIPE_PROGRAM_H
@@ -114,7 +114,8 @@ typedef struct {
   GPIPE_LIST(gpipe_operand) operands;
   /// The most workspace that it may take.
   gpipe_int workspace_bytes;
-  /// What profiles call it, the same from one compile to the next. A bundle has its members' keys.
+  /// What profiles call it, the same from one compile to the next. A fused launch has its members'
+  /// keys.
   GPIPE_LIST(gpipe_text) keys;
 } gpipe_routine;
 
@@ -191,7 +192,7 @@ typedef struct {
 // Ranks.
 
 typedef struct gpipe_context gpipe_context;
-typedef void (*gpipe_stage)(gpipe_context *context, char *const *frame);
+typedef void (*gpipe_fragment)(gpipe_context *context, char *const *frame);
 
 typedef struct {
   int frame;
@@ -210,7 +211,7 @@ typedef struct {
 /// A trained weight's gradient is the sum of these float32 buffers, as the update finds them.
 typedef struct {
   const char *weight;
-  GPIPE_LIST(gpipe_buffer) sums;
+  GPIPE_LIST(gpipe_buffer) accumulators;
   /// Whether each replica has a different part of it.
   int is_sharded;
 } gpipe_gradient;
@@ -227,9 +228,9 @@ typedef struct {
 typedef struct {
   gpipe_collective_kind kind;
   GPIPE_LIST(gpipe_part) parts;
-  /// If they have bytes, the parts lie in `packed`. The float32 `sums` are rounded into that as
-  /// bfloat16 at the start, and widened again at the finish.
-  gpipe_buffer sums, packed;
+  /// If they have bytes, the parts lie in `packed`. The float32 `accumulators` are rounded into
+  /// that as bfloat16 at the start, and widened again at the finish.
+  gpipe_buffer accumulators, packed;
 } gpipe_collective;
 
 /// A transfer is posted and waited for. A collective is started and finished.
@@ -237,34 +238,34 @@ typedef enum { GPIPE_RUN, GPIPE_POST, GPIPE_WAIT, GPIPE_START, GPIPE_FINISH } gp
 
 typedef struct {
   gpipe_verb verb;
-  /// An index into the rank's stages, transfers or collectives.
+  /// An index into the rank's fragments, transfers or collectives.
   int subject;
   int micro_batch;
-  /// A run that collectives interrupt comes in pieces. Each makes the stage's launches from the
-  /// first up to, and without, the end. An end of 0 is that of the stage.
+  /// A run that collectives interrupt comes in pieces. Each makes the fragment's launches from the
+  /// first up to, and without, the end. An end of 0 is that of the fragment.
   int first_launch, end_launch;
 } gpipe_action;
 
 typedef struct {
   gpipe_int arena_bytes;
-  /// The sums over a step's micro-batches, which start at zero.
-  gpipe_int sums_offset, sums_bytes;
+  /// The accumulators over a step's micro-batches, which start at zero.
+  gpipe_int accumulator_offset, accumulator_bytes;
   /// For each micro-batch in turn, the offset of each frame.
   GPIPE_LIST(gpipe_int) frames;
   GPIPE_LIST(gpipe_resident) residents;
   GPIPE_LIST(gpipe_int) routines;
-  GPIPE_LIST(gpipe_stage) stages;
+  GPIPE_LIST(gpipe_fragment) fragments;
   GPIPE_LIST(gpipe_transfer) transfers;
   GPIPE_LIST(gpipe_action) actions;
-  /// For each stage: "forward", "recompute", "backward", "weight_gradient" or "update".
-  GPIPE_LIST(gpipe_text) stage_kinds;
+  /// For each fragment: "forward", "recompute", "backward", "weight_gradient" or "update".
+  GPIPE_LIST(gpipe_text) fragment_kinds;
   /// If `host_bytes` is not 0, this frame is not in the arena: it is host memory that the device
   /// reads and writes in place, the same for all micro-batches.
   int host_frame;
   gpipe_int host_bytes;
-  /// For each stage, its chunk of the model, and the predicted microseconds of one run.
-  GPIPE_LIST(gpipe_int) stage_chunks;
-  GPIPE_LIST(double) stage_us;
+  /// For each fragment, its chunk of the model, and the predicted microseconds of one run.
+  GPIPE_LIST(gpipe_int) fragment_chunks;
+  GPIPE_LIST(double) fragment_us;
   /// If not 0, all that the rank may allocate on its device: the arena, workspace and inputs.
   gpipe_int peak_bytes;
   /// Of the ranks that share a weight, only the first lists it.
@@ -281,8 +282,9 @@ typedef struct {
   GPIPE_LIST(gpipe_port) inputs, outputs;
   /// Those of one replica. All replicas share them.
   GPIPE_LIST(gpipe_rank) ranks;
-  /// Whether gradients are multiplied by the hyperparameter `loss_scale`, which the update stages
-  /// divide out again. If any rank's sums are not finite, no rank may launch its update.
+  /// Whether gradients are multiplied by the hyperparameter `loss_scale`, which the update
+  /// fragments divide out again. If any rank's accumulators are not finite, no rank may launch its
+  /// update.
   int scales_loss;
   /// The predicted microseconds of a step.
   double step_us;

@@ -40,7 +40,7 @@ pipe.kernel @rows space [6, 40] row_rank 1 {
 // CUDA-LABEL: columns(
 // CUDA: for (int r = lane; r < 100; r += 16) {
 // CUDA: reduceColumns<16, float, sum>(v1);
-// CUDA-NOT: Meeting
+// CUDA-NOT: GridReduction
 // CUDA: if (lane == 0)
 // CUDA-NEXT: store(b1 + i0, p2);
 
@@ -59,7 +59,7 @@ pipe.kernel @columns space [64, 100] row_rank 1 {
 // CUDA-LABEL: long_columns(
 // CUDA: load<8>(b0 + i0 + i1 * 64);
 // CUDA: float(p0[e])
-// CUDA: const Meeting<8, 8, 64, 1> meeting(scratch, tile);
+// CUDA: const GridReduction<8, 8, 64, 1> meeting(scratch, tile);
 // CUDA: __half(v1[e])
 
 // CPU-LABEL: func.func @long_columns

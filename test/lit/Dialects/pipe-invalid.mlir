@@ -32,12 +32,12 @@ pipe.program @infer micro_batch_size 1 {
 
 // -----
 pipe.program @forgotten_transfer micro_batch_size 1 attributes {ranks = 2 : i32} {
-  %a = pipe.stage forward on 0() : () -> tensor<4xf32> {
+  %a = pipe.fragment forward on 0() : () -> tensor<4xf32> {
     %x = nn.input data "x" : tensor<4xf32>
     pipe.yield %x : tensor<4xf32>
   }
   // expected-error @+1 {{on rank 1 has input 0 from rank 0 without a transfer}}
-  pipe.stage forward on 1(%a) : (tensor<4xf32>) -> () {
+  pipe.fragment forward on 1(%a) : (tensor<4xf32>) -> () {
   ^bb0(%x: tensor<4xf32>):
     pipe.yield
   }
@@ -45,7 +45,7 @@ pipe.program @forgotten_transfer micro_batch_size 1 attributes {ranks = 2 : i32}
 
 // -----
 pipe.program @transfer_to_itself micro_batch_size 1 attributes {ranks = 1 : i32} {
-  %a = pipe.stage forward on 0() : () -> tensor<4xf32> {
+  %a = pipe.fragment forward on 0() : () -> tensor<4xf32> {
     %x = nn.input data "x" : tensor<4xf32>
     pipe.yield %x : tensor<4xf32>
   }
@@ -56,14 +56,14 @@ pipe.program @transfer_to_itself micro_batch_size 1 attributes {ranks = 1 : i32}
 // -----
 pipe.program @unknown_action micro_batch_size 1 attributes {ranks = 1 : i32} {
   pipe.rank 0 {
-    // expected-error @+1 {{names no stage or transfer of rank 0}}
+    // expected-error @+1 {{names no fragment or transfer of rank 0}}
     pipe.run backward micro_batch 0
   }
 }
 
 // -----
 pipe.program @train micro_batch_size 1 attributes {ranks = 1 : i32, replicas = 2 : i32} {
-  pipe.stage update on 0() : () -> () {
+  pipe.fragment update on 0() : () -> () {
     %w = nn.weight trained "w" : tensor<300xf32>
     // expected-error @+1 {{does not cover its tensor with 2 replicas}}
     %0 = pipe.shard %w : tensor<300xf32> -> tensor<128xf32>
@@ -73,7 +73,7 @@ pipe.program @train micro_batch_size 1 attributes {ranks = 1 : i32, replicas = 2
 
 // -----
 pipe.program @train micro_batch_size 1 attributes {ranks = 1 : i32, replicas = 2 : i32} {
-  pipe.stage update on 0() : () -> () {
+  pipe.fragment update on 0() : () -> () {
     %w = nn.weight trained "w" : tensor<256xf32>
     %0 = pipe.shard %w alone : tensor<256xf32> -> tensor<128xf32>
     // expected-error @+1 {{must take shards of buffers that the rank holds whole}}

@@ -20,14 +20,14 @@ pipe.kernel @descend space [300] row_rank 0 {
 }
 
 pipe.program @train micro_batch_size 1 attributes {batch = 4, ranks = 2 : i32, replicas = 2 : i32} {
-  %a = pipe.stage forward on 0() : () -> !x {
+  %a = pipe.fragment forward on 0() : () -> !x {
     %w = nn.weight trained "tied" : !w
     %b = nn.weight trained "bias" : !b
     %0 = pipe.launch forward @f(%w, %b) {cost_us = 100.0} : (!w, !b) -> !x
     pipe.yield %0 : !x
   }
   %sent = pipe.transfer 0 to 1(%a) : !x
-  %y:2 = pipe.stage forward on 1(%sent) : (!x) -> (!x, !n) {
+  %y:2 = pipe.fragment forward on 1(%sent) : (!x) -> (!x, !n) {
   ^bb0(%x: !x):
     %w = nn.weight trained "tied" : !w
     %0 = pipe.launch forward @f(%x, %w) {cost_us = 100.0} : (!x, !w) -> !x
@@ -35,7 +35,7 @@ pipe.program @train micro_batch_size 1 attributes {batch = 4, ranks = 2 : i32, r
     pipe.yield %0, %1 : !x, !n
   }
   %count = pipe.transfer 1 to 0(%y#1) : !n
-  %g:2 = pipe.stage backward on 1(%y#0) : (!x) -> (!x, !w) {
+  %g:2 = pipe.fragment backward on 1(%y#0) : (!x) -> (!x, !w) {
   ^bb0(%x: !x):
     %0 = pipe.launch weight_gradient @f(%x) accumulates {nn.gradient_of = ["tied", 0]} : (!x) -> !w
     %1 = pipe.launch input_gradient @f(%x) {cost_us = 200.0} : (!x) -> !x
@@ -43,7 +43,7 @@ pipe.program @train micro_batch_size 1 attributes {batch = 4, ranks = 2 : i32, r
   }
   %returned = pipe.transfer 2 to 0(%g#0) : !x
   %last = pipe.transfer 3 to 0(%g#1) : !w
-  %h:2 = pipe.stage backward on 0(%returned) : (!x) -> (!w, !b) {
+  %h:2 = pipe.fragment backward on 0(%returned) : (!x) -> (!w, !b) {
   ^bb0(%x: !x):
     %0 = pipe.launch weight_gradient @f(%x) accumulates {nn.gradient_of = ["tied", 1]} : (!x) -> !w
     %1 = pipe.launch input_gradient @f(%x) {cost_us = 200.0} : (!x) -> !x
@@ -51,7 +51,7 @@ pipe.program @train micro_batch_size 1 attributes {batch = 4, ranks = 2 : i32, r
     pipe.yield %0, %2 : !w, !b
   }
   %first = pipe.transfer 4 to 1(%h#0) : !w
-  pipe.stage update on 0(%last, %h#0, %count, %h#1) : (!w, !w, !n, !b) -> () {
+  pipe.fragment update on 0(%last, %h#0, %count, %h#1) : (!w, !w, !n, !b) -> () {
   ^bb0(%one: !w, %other: !w, %n: !n, %small: !b):
     %v = nn.weight optimizer_state "velocity/tied" : !w
     %w = nn.weight trained "tied" : !w
@@ -60,7 +60,7 @@ pipe.program @train micro_batch_size 1 attributes {batch = 4, ranks = 2 : i32, r
     pipe.launch update @f(%small, %b) : (!b, !b) -> ()
     pipe.yield
   }
-  pipe.stage update on 1(%g#1, %first, %y#1) : (!w, !w, !n) -> () {
+  pipe.fragment update on 1(%g#1, %first, %y#1) : (!w, !w, !n) -> () {
   ^bb0(%one: !w, %other: !w, %n: !n):
     %v = nn.weight optimizer_state "velocity/tied" : !w
     %w = nn.weight trained "tied" : !w

@@ -6,7 +6,7 @@ pipe.library @f "matmul" {batch = array<i64: 1, 2>, m = 3} flops 0 bytes 0
 !kept = tensor<1024xf32>
 
 pipe.program @train micro_batch_size 1 attributes {ranks = 2 : i32, device = "cpu"} {
-  %a:2 = pipe.stage forward on 0() : () -> (!sent, !kept) {
+  %a:2 = pipe.fragment forward on 0() : () -> (!sent, !kept) {
     %x = nn.input data "x" {batch_axis = 0} : tensor<1x256xf32>
     %w = nn.weight trained "w\22*/" : !sent
     %0 = pipe.launch forward @f(%x, %w) : (tensor<1x256xf32>, !sent) -> !sent loc("first\0Anode\\")
@@ -15,23 +15,23 @@ pipe.program @train micro_batch_size 1 attributes {ranks = 2 : i32, device = "cp
     pipe.yield %2#0, %2#1 : !sent, !kept
   }
   %sent = pipe.transfer 0 to 1(%a#0) : !sent
-  %b = pipe.stage forward on 1(%sent) : (!sent) -> !sent {
+  %b = pipe.fragment forward on 1(%sent) : (!sent) -> !sent {
   ^bb0(%x: !sent):
     %0 = pipe.launch forward @f(%x) {cost_us = 100.0} : (!sent) -> !sent
     pipe.yield %0 : !sent
   }
-  %g = pipe.stage backward on 1(%b) : (!sent) -> !sent {
+  %g = pipe.fragment backward on 1(%b) : (!sent) -> !sent {
   ^bb0(%x: !sent):
     %0 = pipe.launch input_gradient @f(%x) {cost_us = 200.0} : (!sent) -> !sent
     pipe.yield %0 : !sent
   }
   %returned = pipe.transfer 1 to 0(%g) : !sent
-  %sum = pipe.stage backward on 0(%returned, %a#1) : (!sent, !kept) -> !sent {
+  %sum = pipe.fragment backward on 0(%returned, %a#1) : (!sent, !kept) -> !sent {
   ^bb0(%x: !sent, %kept: !kept):
     %0 = pipe.launch weight_gradient @f(%x, %kept) accumulates {cost_us = 200.0} : (!sent, !kept) -> !sent
     pipe.yield %0 : !sent
   }
-  pipe.stage update on 0(%sum) : (!sent) -> () {
+  pipe.fragment update on 0(%sum) : (!sent) -> () {
   ^bb0(%x: !sent):
     %w = nn.weight trained "w\22*/" : !sent
     pipe.launch update @f(%w, %x) : (!sent, !sent) -> ()

@@ -6,14 +6,14 @@ pipe.library @mask "matmul" {} flops 0 bytes 0
 
 // The skip goes straight to rank 2, and the constant mask is computed where it is read.
 // CHECK-LABEL: @skip
-// CHECK: %[[A:.*]] = pipe.stage forward on 0()
+// CHECK: %[[A:.*]] = pipe.fragment forward on 0()
 // CHECK: @mask
 // CHECK: %[[A1:.*]] = pipe.transfer 0 to 1(%[[A]])
 // CHECK: %[[A2:.*]] = pipe.transfer 1 to 2(%[[A]])
-// CHECK: %[[B:.*]] = pipe.stage forward on 1(%[[A1]])
+// CHECK: %[[B:.*]] = pipe.fragment forward on 1(%[[A1]])
 // CHECK-NOT: @mask
 // CHECK: %[[B2:.*]] = pipe.transfer 2 to 2(%[[B]])
-// CHECK: pipe.stage forward on 2(%[[B2]], %[[A2]])
+// CHECK: pipe.fragment forward on 2(%[[B2]], %[[A2]])
 // CHECK: @mask
 // CHECK: pipe.output
 pipe.program @skip micro_batch_size 1 attributes {ranks = 3 : i32} {
@@ -27,12 +27,12 @@ pipe.program @skip micro_batch_size 1 attributes {ranks = 3 : i32} {
 
 // Both holders of a weight get both of its accumulators, in the same order.
 // CHECK-LABEL: @tied
-// CHECK: %[[G1:.*]] = pipe.stage backward on 1
+// CHECK: %[[G1:.*]] = pipe.fragment backward on 1
 // CHECK: %[[G1_THERE:.*]] = pipe.transfer 1 to 0(%[[G1]])
-// CHECK: %[[G0:.*]] = pipe.stage backward on 0
+// CHECK: %[[G0:.*]] = pipe.fragment backward on 0
 // CHECK: %[[G0_THERE:.*]] = pipe.transfer 2 to 1(%[[G0]])
-// CHECK: pipe.stage update on 0(%[[G1_THERE]], %[[G0]])
-// CHECK: pipe.stage update on 1(%[[G1]], %[[G0_THERE]])
+// CHECK: pipe.fragment update on 0(%[[G1_THERE]], %[[G0]])
+// CHECK: pipe.fragment update on 1(%[[G1]], %[[G0_THERE]])
 pipe.program @tied micro_batch_size 1 attributes {ranks = 2 : i32} {
   %w = nn.weight trained "w" : !t
   %a = pipe.launch forward @f(%w) {rank = 0 : i32} : (!t) -> !t
@@ -74,7 +74,7 @@ pipe.program @too_far micro_batch_size 1 attributes {ranks = 2 : i32} {
 // -----
 // expected-error @+1 {{is partitioned already}}
 pipe.program @twice micro_batch_size 1 attributes {ranks = 1 : i32} {
-  pipe.stage forward on 0() : () -> () {
+  pipe.fragment forward on 0() : () -> () {
     pipe.yield
   }
 }

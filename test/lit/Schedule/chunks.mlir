@@ -28,7 +28,7 @@
 // NAMED-NOT: pipe.run recompute
 // FORM: the schedule '1f1b' has 1 chunk a stage, not 2
 // COUNT: the schedule has 2 micro-batches, and the batch has 3
-// LOST: overwrites frame {{.*}} of micro-batch 0 {{.*}} from the forward stage of chunk 0), which is still live
+// LOST: overwrites frame {{.*}} of micro-batch 0 {{.*}} from the forward fragment of chunk 0), which is still live
 
 pipe.library @f "matmul" {batch = array<i64: 1, 2>, m = 3} flops 0 bytes 0
 
@@ -39,30 +39,30 @@ pipe.program @train micro_batch_size 1 attributes {
   ranks = 2 : i32, device = "cpu", placement = array<i32: 0, 1, 1, 0>, batch = 2,
   recompute = "except-last", step_us = 7.0
 } {
-  %a:2 = pipe.stage forward on 0() : () -> (!t, !t) {
+  %a:2 = pipe.fragment forward on 0() : () -> (!t, !t) {
     %0 = pipe.launch forward @f() {cost_us = 10.0} : () -> !t
     %1 = pipe.launch forward @f(%0) : (!t) -> !t
     pipe.yield %0, %1 : !t, !t
   }
   %down = pipe.transfer 0 to 1(%a#1) {cost_us = 1.0} : !t
-  %b = pipe.stage forward on 1 chunk 2(%down) : (!t) -> !t {
+  %b = pipe.fragment forward on 1 chunk 2(%down) : (!t) -> !t {
   ^bb0(%x: !t):
     %0 = pipe.launch forward @f(%x) {cost_us = 10.0} : (!t) -> !t
     pipe.yield %0 : !t
   }
   %up = pipe.transfer 1 to 0(%b) {cost_us = 1.0} : !t
-  %c = pipe.stage forward on 0 chunk 3(%up) : (!t) -> !t {
+  %c = pipe.fragment forward on 0 chunk 3(%up) : (!t) -> !t {
   ^bb0(%x: !t):
     %0 = pipe.launch forward @f(%x) {cost_us = 10.0} : (!t) -> !t
     pipe.yield %0 : !t
   }
-  %restored = pipe.stage recompute on 0(%a#0) : (!t) -> !t {
+  %restored = pipe.fragment recompute on 0(%a#0) : (!t) -> !t {
   ^bb0(%original: !t):
     %0 = pipe.launch forward @f() {cost_us = 10.0} : () -> !t
     %1 = pipe.restore %0 or %original : !t
     pipe.yield %1 : !t
   }
-  %sum = pipe.stage weight_gradient on 0(%restored, %c) : (!t, !t) -> !t {
+  %accumulator = pipe.fragment weight_gradient on 0(%restored, %c) : (!t, !t) -> !t {
   ^bb0(%x: !t, %y: !t):
     %0 = pipe.launch weight_gradient @f(%x, %y) accumulates {cost_us = 10.0} : (!t, !t) -> !t
     pipe.yield %0 : !t

@@ -3,7 +3,7 @@
 // RUN: gpipe-opt --nn-precision=precision=bf16 "%t" | FileCheck "%s" --check-prefix=BF16
 // RUN: not gpipe-opt --nn-add-adapters=weights=bias "%s" 2>&1 | FileCheck "%s" --check-prefix=VECTOR
 
-// VECTOR: 'bias' is no weight of a product, a convolution or a lookup
+// VECTOR: 'bias' is no weight of a GEMM, a convolution or a lookup
 
 // No matrix that was frozen has a float32 copy, and what is looked up is widened.
 // BF16-NOT: nn.weight frozen "{{table|linear|filter}}"

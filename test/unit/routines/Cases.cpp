@@ -269,7 +269,7 @@ Case matmulCase(Random &random, const gpipe_matmul &p, gpipe_type inputs, gpipe_
         for (gpipe_int k = 0; k < p.k; ++k)
           sums.add(at, a[inA(matrix, row, k)] * b[inB(matrix, k, column)]);
   sums.addResult(call, random, result, p.accumulate, p.tf32);
-  // The product may be rounded before the epilogue, whose slope is below 1.2.
+  // The GEMM may be rounded before the epilogue, whose slope is below 1.2.
   for (size_t i = 0; i < call.expected.size() && (p.bias || p.activation); ++i) {
     double biased = call.expected[i] + bias[i % p.n];
     call.expected[i] = activate(biased, p.activation);

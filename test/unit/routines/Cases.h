@@ -53,7 +53,7 @@ testing::AssertionResult agrees(const Case &call, const Outcome &outcome);
 /// From `least` to `most`, inclusive.
 gpipe_int pick(Random &random, gpipe_int least, gpipe_int most);
 
-/// One product of matrices that fill their buffers.
+/// One GEMM of matrices that fill their buffers.
 gpipe_matmul plainMatmul(gpipe_int m, gpipe_int n, gpipe_int k, bool aTransposed = false,
                          bool bTransposed = false);
 /// With batches, offsets, gaps and transposes, but no epilogue.

@@ -19,7 +19,7 @@ Outcome runOnCuda(const Case &call, const PlatformOptions &options, const Prepar
 void expectRightBy(const Case &call, const Outcome &outcome, std::string_view prefix,
                    std::string_view suffix = "");
 
-/// Products with each combination of bias and activation, in each type.
+/// GEMMs with each combination of bias and activation, in each type.
 std::vector<Case> epilogueCases(Random &random);
 
 } // namespace gpipe::runtime::test

@@ -43,7 +43,7 @@ TEST(CudaRoutines, CommonLayersTakeTheLibrariesFastPaths) {
   }
 }
 
-TEST(CudaRoutines, PaddedProducts) {
+TEST(CudaRoutines, PaddedGemms) {
   Random random(8);
   auto pad = [](cuda::Libraries &libraries, const gpipe_routine &routine) {
     return cuda::preparePaddedMatmul(libraries, routine).value();
@@ -68,7 +68,7 @@ TEST(CudaRoutines, PaddedProducts) {
   }
 }
 
-TEST(CudaRoutines, OnlyLargeUnalignedProductsOnTensorCoresArePadded) {
+TEST(CudaRoutines, OnlyLargeUnalignedGemmsOnTensorCoresArePadded) {
   auto methodOf = [](gpipe_int tokens, gpipe_int words, gpipe_type type) {
     std::array<gpipe_operand, 3> operands{
         {{type, bytesOfFloat(type) * tokens * 768, GPIPE_READS},
@@ -111,7 +111,7 @@ TEST(CudaRoutines, DirectConvolutions) {
       }
 }
 
-/// A product and the three convolutions, in each type.
+/// A GEMM and the three convolutions, in each type.
 std::vector<Case> libraryCases(Random &random) {
   std::vector<Case> cases;
   for (gpipe_type type : kFloatTypes) {

@@ -15,7 +15,7 @@ struct Packed {
 
 constexpr unsigned kBlocks = 4;
 
-/// The sum of products, with a block for each. The last block to finish adds them up.
+/// The sum of GEMMs, with a block for each. The last block to finish adds them up.
 __global__ void dot(const float *a, const float *b, float *result, cuda::Scratch scratch) {
   scratch.partials[blockIdx.x] = a[blockIdx.x] * b[blockIdx.x];
   if (atomicAdd(scratch.counters, 1U) + 1 < kBlocks)
@@ -93,10 +93,10 @@ TEST(EmulatedRoutines, OnlyAutotuningMayGiveUpDeterminism) {
 
 TEST(EmulatedRoutines, Tf32LosesWhatFloat32Keeps) {
   Random random(5);
-  Case product = matmulCase(random, plainMatmul(8, 8, 8), GPIPE_F32, GPIPE_F32);
+  Case gemm = matmulCase(random, plainMatmul(8, 8, 8), GPIPE_F32, GPIPE_F32);
   Case convolution = convolutionCase(random, GPIPE_CONV, plainWindow(1, 4, 4, 5, 3, 1), GPIPE_F32);
-  product.parameters.matmul.tf32 = convolution.parameters.window.tf32 = true;
-  EXPECT_FALSE(agrees(product, run(product)));
+  gemm.parameters.matmul.tf32 = convolution.parameters.window.tf32 = true;
+  EXPECT_FALSE(agrees(gemm, run(gemm)));
   EXPECT_FALSE(agrees(convolution, run(convolution)));
 }
 

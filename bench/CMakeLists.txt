@@ -1,0 +1,6 @@
+add_executable(partition_speed EXCLUDE_FROM_ALL partition_speed.cpp)
+target_link_libraries(partition_speed PRIVATE gpipe_Solver)
+add_executable(schedule_bench EXCLUDE_FROM_ALL schedules.cpp)
+target_link_libraries(schedule_bench PRIVATE gpipe_Schedule)
+set_target_properties(partition_speed schedule_bench PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")

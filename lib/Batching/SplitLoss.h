@@ -1,0 +1,57 @@
+// Splits a loss that sums over the batch, so that micro-batches give the whole batch's.
+//
+// A sum over the batch is a count if nothing that trains leads to it, as for the number of valid
+// labels. Each micro-batch computes the counts over the whole step, from the data. Given those, the
+// loss must be affine in the other sums, and is then the mean of the micro-batches' estimates of
+// it.
+
+#pragma once
+
+#include "Batching/WholeBatch.h"
+
+namespace gpipe {
+
+struct GraphLoss {
+  /// The output that is the loss, or "" if none is.
+  std::string output;
+  /// If the graph is only a loss: its inputs that are a model's outputs.
+  std::vector<std::string> predictions;
+};
+
+class SplitLoss {
+public:
+  /// Studies a probe, which has several samples and has been tracked with its totals.
+  SplitLoss(nn::ModelOp probe, const TrackedBatch &tracked, const GraphLoss &loss);
+
+  /// The sum at which the samples really affect each other, as in a contrastive loss, or null.
+  mlir::Operation *mixer = nullptr;
+
+  /// Whether a value of the probe follows from a sum that trains, or from a count.
+  bool needsShares(mlir::Value value) const { return fromShares.contains(value); }
+  bool isCount(mlir::Value value) const { return fromCounts.contains(value); }
+  /// Whether each sum that trains is divided by a count.
+  bool dividesByCounts() const { return !counts.empty() && !undivided.contains(result); }
+
+  /// Rewrites `model`. `step` is the same for the import of the whole step, if there are several
+  /// pieces. Size factors are left to the caller.
+  void apply(nn::ModelOp model, const Counterparts &own, const Counterparts &step,
+             int64_t pieces) const;
+
+private:
+  bool visit(mlir::Operation *op);
+  bool isAffine(mlir::Operation *op);
+  bool isPlainTotal(mlir::Value value) const;
+  void countOverStep(const WholeBatch &batch, const Counterparts &own,
+                     const Counterparts &step) const;
+
+  const TrackedBatch &tracked;
+  const GraphLoss &loss;
+  mlir::Value result;
+  llvm::SmallVector<nn::ReduceOp> shares, counts;
+  llvm::DenseSet<mlir::Value> learnt, fromShares, fromCounts, undivided;
+  /// One sum over one count needs no more than both, and is exact over any number of batches.
+  bool isQuotient = false;
+  bool addsOtherTerms = false;
+};
+
+} // namespace gpipe

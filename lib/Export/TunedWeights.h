@@ -1,0 +1,35 @@
+// The values that a checkpoint gives a model's stored tensors.
+
+#pragma once
+
+#include "Onnx/OnnxFile.h"
+
+namespace gpipe {
+
+class TunedWeights {
+public:
+  /// Both must outlive this.
+  TunedWeights(const OnnxFile &model, const ArrayFile &weights);
+
+  bool changes(const std::string &name) const;
+  /// A tensor that changes, in the model's own type: the checkpoint's, with its adapter merged, or
+  /// the transpose of the weight that it is tied to.
+  Array get(const std::string &name) const;
+  /// The checkpoint's tensors that have no place in the model.
+  const std::vector<std::string> &strays() const { return unplaced; }
+
+private:
+  bool hasAdapter(const std::string &name) const;
+  bool hasOwnChange(const std::string &name) const;
+  Array withAdapter(const std::string &name, const Array &weight) const;
+
+  const OnnxFile &model;
+  const ArrayFile &weights;
+  std::map<std::string, std::string> originals;
+  /// For each weight that the checkpoint holds as one with another, that other.
+  std::map<std::string, std::string> merged;
+  std::set<std::string> repeated;
+  std::vector<std::string> unplaced;
+};
+
+} // namespace gpipe

@@ -1,0 +1,139 @@
+// Imports a model for each program that computes something else, and records what it found.
+
+#include "Frontend/ImportModel.h"
+
+#include "Frontend/BatchImporter.h"
+#include "Import/TrainingMode.h"
+#include "Onnx/GraphKey.h"
+#include "Support/Findings.h"
+#include "Support/Globs.h"
+
+using namespace mlir;
+
+namespace gpipe {
+namespace {
+
+class ModelImporter {
+public:
+  ModelImporter(MLIRContext &context, const OnnxFile &file, const Signature &signature,
+                const TrainingSelection &selection, const GraphLoss &loss, int64_t microBatchSize,
+                int64_t microBatches)
+      : stored(file, selection), source{context, file, stored, signature, loss.output}, loss(loss),
+        trains(selection.trains), microBatchSize(microBatchSize), microBatches(microBatches),
+        module(ModuleOp::create(UnknownLoc::get(&context))) {}
+
+  OwningOpRef<ModuleOp> run() && {
+    if (trains) {
+      notes.insert_range(stored.notes);
+      addModelsToTrain();
+    } else {
+      // A loss in a file of its own is part of training, though it has nothing that trains.
+      add(loss.predictions.empty() ? Purpose::Infer : Purpose::Train, names::kInfer);
+    }
+    recordFindings();
+    return std::move(module);
+  }
+
+private:
+  nn::ModelOp add(Purpose purpose, StringRef name) {
+    BatchedImport imported =
+        importBatched(source, purpose, loss, trains, microBatchSize, microBatches);
+    if (imported.mixer.empty())
+      imported.mixer = source.file.metadata(kWholeBatchKey);
+    if (imported.mixer.empty())
+      independent.push_back(name);
+    else if (!(*module)->hasAttr(nn::kSampleMixer))
+      (*module)->setAttr(nn::kSampleMixer, StringAttr::get(&source.context, imported.mixer));
+    notes.insert_range(imported.notes);
+    for (NamedAttribute finding : (*imported.module)->getDiscardableAttrs())
+      if (!(*module)->hasAttr(finding.getName()))
+        (*module)->setAttr(finding.getName(), finding.getValue());
+    nn::ModelOp model = imported.model();
+    model->remove();
+    return insert(model, name);
+  }
+
+  nn::ModelOp addCopy(nn::ModelOp original, StringRef name) {
+    if (llvm::is_contained(independent, original.getSymName()))
+      independent.push_back(name);
+    return insert(original.clone(), name);
+  }
+
+  nn::ModelOp insert(nn::ModelOp model, StringRef name) {
+    model.setSymName(name);
+    module->getBody()->push_front(model);
+    return model;
+  }
+
+  void addModelsToTrain() {
+    bool hasModes = dependsOnPurpose(source.file.model().graph()),
+         hasOwnLoss = !loss.output.empty();
+    nn::ModelOp train = add(Purpose::Train, names::kTrain);
+    if (hasOwnLoss)
+      lowerForEvaluation(hasModes ? add(Purpose::Eval, names::kEval)
+                                  : addCopy(train, names::kEval));
+    lowerForEvaluation(hasModes || hasOwnLoss ? add(Purpose::Infer, names::kInfer)
+                                              : addCopy(train, names::kInfer));
+    if (!hasOwnLoss && llvm::is_contained(independent, StringRef(names::kInfer)))
+      independent.push_back(names::kEval);
+    lowerForTraining(train, microBatches);
+    if ((*module)->hasAttr(kHasBatchNorm) && microBatches > 1)
+      notes.insert(concat("Warning: batch normalisation takes its statistics from each "
+                          "micro-batch of ",
+                          microBatchSize,
+                          ", so training differs from that on whole batches; "
+                          "--micro-batches 1 gives PyTorch's results."));
+  }
+
+  void recordFindings() {
+    Builder b(&source.context);
+    auto setList = [&](StringRef name, const auto &items) {
+      if (!items.empty())
+        (*module)->setAttr(name, b.getStrArrayAttr(llvm::to_vector_of<StringRef>(items)));
+    };
+    auto setNames = [&](StringRef name, const std::map<std::string, std::string> &names) {
+      NamedAttrList entries;
+      for (const auto &[key, value] : names)
+        if (!key.empty())
+          entries.append(key, b.getStringAttr(value));
+      if (!entries.empty())
+        (*module)->setAttr(name, entries.getDictionary(&source.context));
+    };
+    setList(kNotes, notes);
+    setList(kUnfrozen, stored.unfrozen);
+    if ((*module)->hasAttr(nn::kSampleMixer))
+      setList(nn::kIndependentModels, independent);
+    (*module)->setAttr(kGraphKey, b.getStringAttr(graphKey(source.file.model())));
+    setNames(kTiedWeights, stored.tiedWeights());
+    setNames(kOptionalWeights, stored.optionalWeights());
+  }
+
+  StoredTensors stored;
+  GraphSource source;
+  const GraphLoss &loss;
+  bool trains;
+  int64_t microBatchSize, microBatches;
+  OwningOpRef<ModuleOp> module;
+  llvm::SetVector<std::string, std::vector<std::string>, std::set<std::string>> notes;
+  /// The models whose samples do not affect each other.
+  SmallVector<StringRef> independent;
+};
+
+} // namespace
+
+OwningOpRef<ModuleOp> importOnnx(MLIRContext &context, const OnnxFile &file,
+                                 const Signature &signature, int64_t microBatchSize,
+                                 const TrainingSelection &selection, int64_t microBatches) {
+  return importWithLoss(context, file, signature, microBatchSize, selection, microBatches, {});
+}
+
+OwningOpRef<ModuleOp> importWithLoss(MLIRContext &context, const OnnxFile &file,
+                                     const Signature &signature, int64_t microBatchSize,
+                                     const TrainingSelection &selection, int64_t microBatches,
+                                     const GraphLoss &loss) {
+  context.loadDialect<nn::NNDialect>();
+  return ModelImporter(context, file, signature, selection, loss, microBatchSize, microBatches)
+      .run();
+}
+
+} // namespace gpipe

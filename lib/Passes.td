@@ -1,0 +1,305 @@
+// The compiler's passes, in order. `--gpipe-pipeline` runs those that suit its target, but not the
+// last, which is the CPU's own.
+
+#ifndef GPIPE_PASSES
+#define GPIPE_PASSES
+
+include "mlir/Pass/PassBase.td"
+
+def AddAdaptersPass : Pass<"nn-add-adapters", "mlir::ModuleOp"> {
+  let summary = "Gives weights low-rank adapters (LoRA), and freezes all else";
+  let description = [{
+    Every use of a weight `W` sees `W + scale * B A`, where `B` and `A` are new trained weights and
+    the scale is a frozen one. A GEMM or a lookup goes through the two factors in turn, so
+    nothing of the weight's size is computed. Any other use, such as a convolution, reads the sum.
+    Running statistics still change. `--gpipe-pipeline` does not run this pass.
+  }];
+  let options = [
+    ListOption<"weights", "weights", "std::string", "The names of the weights to adapt">,
+    ListOption<"keep", "keep", "std::string", "The names of weights that go on training in full">,
+    Option<"rank", "rank", "int64_t", "8", "The size of the axis between the factors">
+  ];
+}
+
+def RecognizePass : Pass<"nn-recognize", "nn::ModelOp"> {
+  let summary = "Finds composite ops that exporters spell out";
+  let description = [{
+    Turns `where(isnan(softmax(x)), 0, softmax(x))`, PyTorch's attention over rows that may be
+    wholly masked, into a safe softmax. That keeps one tensor for the backward pass instead of two,
+    and gives such rows a gradient of zero instead of NaN.
+  }];
+}
+
+def SinkTransposesPass : Pass<"nn-sink-transposes", "nn::ModelOp"> {
+  let summary = "Keeps images channels-last from one convolution or pool to the next";
+  let description = [{
+    Moves the transpose that follows a convolution or pool past elementwise ops, pads and
+    concatenations, until it cancels the one before the next. A filter that is only ever read
+    transposed is stored that way.
+  }];
+}
+
+def AttachLossPass : Pass<"nn-attach-loss", "mlir::ModuleOp"> {
+  let summary = "Derives the models `@eval` and `@train` from `@infer`";
+  let description = [{
+    Both output the sum of the loss and the count that it averages over, so that the step divides
+    once, however its samples are split. Samples that pad a short batch add to neither.
+  }];
+  let options = [
+    Option<"loss", "loss", "std::string", [{"cross-entropy"}],
+           "cross-entropy, causal-lm, mse, bce or output:NAME">];
+}
+
+def BoundIndicesPass : Pass<"nn-bound-indices", "nn::ModelOp"> {
+  let summary = "Notes on each input of indices, such as tokens, the size of its table";
+  let description = [{
+    The runtime then finds one that is out of range before the first step, and names its sample. An
+    input counts only if all its elements reach a lookup unchanged, so no valid data is refused.
+  }];
+}
+
+def FoldScalesPass : Pass<"nn-fold-scales", "nn::ModelOp"> {
+  let summary = "Moves a trained scale for each channel into the weights of the GEMM before it";
+  let description = [{
+    These are batch normalisations with running statistics, and layer scales. The scale's gradient
+    then comes from that of the scaled weights, so the backward pass does not keep the GEMM's
+    result. It applies to `@train`, where the weights train too and are at most half of the result.
+  }];
+}
+
+def MultiplyPatchesPass : Pass<"nn-multiply-patches", "nn::ModelOp"> {
+  let summary = "Turns convolutions whose windows tile the image into GEMMs";
+  let description = [{
+    These are pointwise convolutions, patch embeddings, and transposed convolutions with a stride of
+    their size. A GEMM reads its filter in place, and adds to its gradient in place.
+  }];
+}
+
+def RecognizeAttentionPass : Pass<"nn-recognize-attention", "nn::ModelOp"> {
+  let summary = "Turns a softmax between two GEMMs into `nn.attention`";
+  let description = [{
+    Scales become an attribute, masks one bias, and repeated key heads shared ones. A mask that is
+    provably causal needs no bias. In `@train`, an attention whose bias trains stays as it is.
+
+    A `select` of -1e9 or less counts as a mask. That changes only the gradient of a row that is
+    wholly masked by a finite value, which becomes that of an added mask.
+  }];
+  let options = [Option<"printScans", "print-scans", "bool", "false",
+                        "Remark on each mask that is scanned to see whether it is causal">];
+}
+
+def AutodiffPass : Pass<"nn-autodiff", "nn::ModelOp"> {
+  let summary = "Adds the backward pass to `@train`";
+  let description = [{
+    Tags each op with its phase and origin, and fixes the order of every sum. Each use of a weight
+    gets an accumulator of its own, so that no later choice of stages can change a result. Each
+    trained weight that the loss depends on ends in an `nn.descend`, and the others are frozen. The
+    gradient of a final cross-entropy is part of the forward pass, where it shares a kernel with the
+    loss. No `nn.detach` or `nn.custom_gradient` is left.
+  }];
+  let options = [Option<"scaleLoss", "scale-loss", "bool", "false",
+                        "Multiply gradients by `loss_scale` until the update">];
+}
+
+def FormEpiloguesPass : Pass<"nn-form-epilogues", "nn::ModelOp"> {
+  let summary = "Moves a bias and an activation into the GEMM before them";
+  let description = [{
+    A value that the backward pass reads stays a value, so it ends the epilogue. A ReLU stays
+    apart, since cuBLASLt's turns NaN into 0.
+  }];
+}
+
+def RecomputeElementwisePass : Pass<"nn-recompute-elementwise", "nn::ModelOp"> {
+  let summary = "Keeps one tensor for the backward pass of an activation, not each step of it";
+  let description = [{
+    Where the backward pass reads a value that is an elementwise function of a single large tensor,
+    it computes the value again. The extra arithmetic fuses into the kernel that needs it.
+  }];
+}
+
+def ApplyOptimizerPass : Pass<"nn-apply-optimizer", "nn::ModelOp"> {
+  let summary = "Expands each `nn.descend` into an optimizer's formula";
+  let options = [
+    Option<"optimizer", "optimizer", "std::string", [{"adamw"}],
+           "sgd, adam, adamw, lamb, lion, rmsprop or adagrad">];
+}
+
+def DecomposePass : Pass<"nn-decompose", "nn::ModelOp"> {
+  let summary = "Expands softmax, normalize, cross-entropy and concat into primitives";
+}
+
+def LegalizeViewsPass : Pass<"nn-legalize-views", "nn::ModelOp"> {
+  let summary = "Makes every operand something that its reader can address with strides";
+  let description = [{
+    Moves reduced axes last, turns a transposed GEMM into the GEMM of transposes, and
+    inserts a copy wherever a view is beyond a kernel or a library call.
+  }];
+}
+
+def PrecisionPass : Pass<"nn-precision", "nn::ModelOp"> {
+  let summary = "Chooses which tensors are stored in 16 bits";
+  let description = [{
+    Contractions read and write 16 bits, and an elementwise op keeps them if all of its large inputs
+    have them. Weights, accumulators, exponentials, outputs and anything that they join stay float32. A
+    contraction reads a rounded copy of a weight, which the update writes too.
+  }];
+  let options = [Option<"precision", "precision", "std::string", [{"f32"}], "f32, tf32, bf16 or f16">];
+}
+
+def FusePass : Pass<"nn-fuse", "mlir::ModuleOp"> {
+  let summary = "Turns each model into a program of launches";
+  let description = [{
+    Elementwise ops, pads and row reductions of one phase join the kernel of their first reader.
+    A kernel without rows moves up into the last that it waits for, if it can. Equal kernels and
+    library calls are shared.
+  }];
+  let options = [Option<"perNode", "per-node", "bool", "false",
+                        "Give each ONNX node kernels of its own, as an eager framework does">];
+  let dependentDialects = ["pipe::PipeDialect", "mlir::arith::ArithDialect",
+                           "mlir::math::MathDialect"];
+}
+
+def PrintCostsPass : Pass<"pipe-print-costs", "mlir::ModuleOp"> {
+  let summary = "Prints each launch's predicted time on each device";
+  let description = [{
+    The table goes to standard error, with tabs between its columns: the program, the phase, the
+    routine, the operations of contractions, the bytes moved, and the microseconds on each device.
+  }];
+  let options = [Option<"devices", "devices", "std::string", "\"H100\"", "As for `--devices`">];
+}
+
+def PlanPass : Pass<"pipe-plan", "mlir::ModuleOp"> {
+  let summary = "Costs each launch, and searches cuts, schedule and recomputation";
+  let description = [{
+    Each backward launch goes with the forward launch that it stems from. The partitioner places
+    these units so that the slowest stage is as fast as it can be, and the simulator picks the
+    fastest candidate that fits. The answer is recorded on the program and its launches.
+  }];
+  let options = [
+    Option<"stages", "stages", "int", "1", "The number of ranks">,
+    Option<"atMost", "at-most", "bool", "false", "Use fewer ranks if there are too few kernels">,
+    Option<"device", "device", "std::string", [{"cpu"}], "The runtime to plan for: cpu or gpu">,
+    Option<"devices", "devices", "std::string", "", "As for `--devices`; by default this host">,
+    Option<"memory", "memory", "int64_t", "0", "Bytes a rank; its device's if 0">,
+    Option<"batch", "batch", "int64_t", "0", "Samples a step; one micro-batch if 0">,
+    Option<"schedule", "schedule", "std::string", "",
+           "auto or a schedule's name; without one, the order is left to --pipe-schedule">,
+    Option<"chunks", "chunks", "int", "0", "Chunks a rank; the schedule's own number if 0">,
+    Option<"recompute", "recompute", "std::string", [{"auto"}], "auto, never, always or except-last">,
+    Option<"offloadOptimizer", "offload-optimizer", "bool", "false",
+           "Optimizer state takes no device memory">,
+    Option<"replicas", "replicas", "int", "1", "Copies of the pipeline">,
+    Option<"shardOptimizer", "shard-optimizer", "bool", "false",
+           "Each replica holds a share of the optimizer state">,
+    Option<"reduceInBf16", "reduce-in-bf16", "bool", "false", "Gradients travel in bf16">,
+    Option<"printEstimates", "print-estimates", "bool", "false",
+           "Remark on what the planner expects the later passes to build">
+  ];
+}
+
+def RecomputePass : Pass<"pipe-recompute", "pipe::ProgramOp"> {
+  let summary = "Copies into the backward pass the launches whose results the plan does not keep";
+  let description = [{
+    A copy stands before its first reader, so only what that needs is live. If the program's
+    `recompute` is "always" or "except-last", the copies form a fragment of their own instead, which
+    can run while the rank waits for its gradient. Random numbers follow from counters, so dropout
+    repeats exactly, and a launch that accumulates is never copied.
+  }];
+}
+
+def PartitionPass : Pass<"pipe-partition", "pipe::ProgramOp"> {
+  let summary = "Groups launches into fragments, joined by transfers";
+  let description = [{
+    A value goes straight from its producer to each rank that reads it. Inputs, weights and what
+    is computed from constants are repeated instead. Each rank that holds a shared weight receives
+    all of its accumulators and applies the same update.
+  }];
+}
+
+def ShardOptimizerPass : Pass<"pipe-shard-optimizer", "mlir::ModuleOp"> {
+  let summary = "Has each replica update only its own shard of each large weight";
+  let description = [{
+    It acts on programs with `replicas` and `shards_optimizer`. A weight's update kernels shrink to
+    one shard, and so do its optimizer state and the transfers of its gradients. A norm over the
+    weight, as in LAMB, gets an all-reduce of its partial sums. A weight stays whole if it is small,
+    or if its update is not of that form.
+  }];
+}
+
+def FuseHorizontallyPass : Pass<"pipe-fuse-horizontally", "mlir::ModuleOp"> {
+  let summary = "Makes one launch of neighbouring kernels that are independent, for CUDA";
+  let description = [{
+    Kernels on weights alone move to the start of their fragment, and those that only add to accumulators move on to the next kernel. A fragment's whole optimizer step is thus one launch.
+  }];
+}
+
+def ReplicatePass : Pass<"pipe-replicate", "pipe::ProgramOp"> {
+  let summary = "Adds the collectives that keep a program's `replicas` equal";
+  let description = [{
+    Each fragment's accumulators are packed into buckets, in the order in which they become
+    complete. A bucket is all-reduced, or reduce-scattered if they are sharded, on the rank that
+    adds them up, so a tied weight's holders all see the same bits. An update ends by gathering the
+    sharded weights that other fragments read.
+  }];
+  let options = [Option<"bucketBytes", "bucket-bytes", "int64_t", "0",
+                        "The size at which a bucket is full; if 0, it follows from the fragment's">];
+}
+
+def SchedulePass : Pass<"pipe-schedule", "pipe::ProgramOp"> {
+  let summary = "Orders each rank's runs";
+  let description = [{
+    It follows the program's `actions`. Without them it builds `schedule` for the program's
+    placement and costs. A fragment that does not exist gets no run.
+  }];
+  let options = [
+    Option<"schedule", "schedule", "std::string", [{"1f1b"}],
+           "gpipe, 1f1b, interleaved, zero-bubble, zb-v, v-half or v-min">,
+    Option<"batch", "batch", "int64_t", "0",
+           "Samples a step; if 0, the program's, or else one micro-batch">
+  ];
+}
+
+def OrderTransfersPass : Pass<"pipe-order-transfers", "pipe::ProgramOp"> {
+  let summary = "Places each rank's sends, receives and waits";
+  let description = [{
+    All ranks post transfers in one global order, that of their predicted times. The
+    earliest unfinished transfer can therefore always proceed, even unbuffered: no deadlock is
+    possible, however wrong the prediction.
+
+    With replicas, that order ends in each rank's collectives, and then the transfers of their accumulators.
+    A collective that follows all of its rank's other transfers starts within its fragment's last run.
+  }];
+}
+
+def AllocatePass : Pass<"pipe-allocate", "pipe::ProgramOp"> {
+  let summary = "Gives every buffer an offset in its rank's arena";
+  let description = [{
+    Buffers that the same actions touch share a frame, and each micro-batch's copy of a frame
+    lives from the first of those actions to the last. Within a fragment's own scratch frame, a
+    buffer lives until its last reader.
+  }];
+}
+
+def VerifyPass : Pass<"pipe-verify", "pipe::ProgramOp"> {
+  let summary = "Proves that an allocated program cannot hang or overwrite live data";
+  let description = [{
+    It changes nothing. Every rank's list must finish with unbuffered sends and one communication
+    stream a rank, each run must happen once and have its inputs, messages must pair up in order,
+    type and size, and no byte of an arena may be reused while it is live. With replicas, each accumulator must be reduced once, after its last term and before it is read. No rank may exceed its
+    `memory_bytes`.
+  }];
+}
+
+def VectorizeKernelsPass : Pass<"pipe-vectorize-kernels", "mlir::ModuleOp"> {
+  let summary = "Replaces a module's contents by its kernels, as vector loops for the CPU";
+  let description = [{
+    Each kernel becomes a function of its buffers and of a range of independent items, which the
+    runtime shares among a stage's threads. Vectors run along the row, or, if most loads are
+    contiguous across rows, along the last axis outside it.
+  }];
+  let dependentDialects = ["mlir::arith::ArithDialect", "mlir::func::FuncDialect",
+                           "mlir::LLVM::LLVMDialect", "mlir::scf::SCFDialect",
+                           "mlir::vector::VectorDialect"];
+}
+
+#endif // GPIPE_PASSES

@@ -1,0 +1,64 @@
+// A fused program as the planner sees it: costs and sizes, with no IR.
+
+#pragma once
+
+#include "Schedule/Schedule.h"
+
+namespace gpipe {
+
+struct KernelGraph {
+  struct Buffer {
+    enum class Role : uint8_t {
+      /// One for each micro-batch: a kernel's result, or an input if it has no producer.
+      Value,
+      /// A sum over the step.
+      Accumulator,
+      /// A weight, a constant or optimizer state.
+      Resident
+    };
+    Role role = Role::Value;
+    /// On the device, and in a transfer. The first is aligned, and 0 for offloaded state.
+    int64_t bytes = 0, sentBytes = 0;
+    /// What a rank that reads this input holds of it for the whole step.
+    int64_t stagedBytes = 0;
+    int producer = -1;
+    std::vector<int> readers;
+  };
+
+  struct Kernel {
+    /// Forward, backward or update.
+    RunKind kind = RunKind::Forward;
+    /// Kernels of a unit stay in one chunk. A kernel without one is repeated where it is needed: it
+    /// computes from constants alone, or is part of an update.
+    int unit = -1;
+    /// By kind of device, in microseconds.
+    std::vector<double> time;
+    std::vector<int> inputs, results;
+    int64_t workspaceBytes = 0;
+    bool isWeightGradient = false, isLibraryCall = false, accumulates = false;
+    /// Whether a CPU rank that waits can take half of it.
+    bool isShared = false;
+  };
+
+  /// In an order in which they can run.
+  std::vector<Kernel> kernels;
+  std::vector<Buffer> buffers;
+  /// A unit is a forward kernel with the backward kernels that stem from it.
+  int units = 1;
+  bool trains = false;
+
+  /// The unit whose kernel writes a buffer, or -1.
+  int unitOf(int buffer) const {
+    return buffers[buffer].producer < 0 ? -1 : kernels[buffers[buffer].producer].unit;
+  }
+
+  /// Whether a buffer can be freed after the forward pass and computed again.
+  bool isRecomputable(int buffer) const {
+    if (unitOf(buffer) < 0)
+      return false;
+    const Kernel &producer = kernels[buffers[buffer].producer];
+    return producer.kind == RunKind::Forward && !producer.accumulates;
+  }
+};
+
+} // namespace gpipe

@@ -1,0 +1,13 @@
+// Reduces a launch to what the cost model needs to know of it.
+
+#pragma once
+
+#include "Cost/Workload.h"
+#include "pipe/Pipe.h"
+
+namespace gpipe {
+
+/// The same for all launches of one routine, so callers cache it.
+Workload describeLaunch(pipe::LaunchOp launch, pipe::Routine routine);
+
+} // namespace gpipe

@@ -1,0 +1,114 @@
+// Packs each fragment's accumulators into buckets, and adds the collectives that keep replicas
+// equal.
+
+#include "Passes.h"
+#include "Sharding/Buckets.h"
+#include "Support/Autodiff.h"
+#include "Support/Packing.h"
+
+#include "mlir/IR/Builders.h"
+
+#include <map>
+
+using namespace mlir;
+
+namespace gpipe {
+#define GEN_PASS_DEF_REPLICATEPASS
+#include "gpipe/Passes.h.inc"
+
+namespace {
+
+using pipe::CollectiveKind;
+using pipe::LaunchOp;
+
+struct Bucket {
+  SmallVector<Value> buffers;
+  int64_t bytes = 0;
+
+  void add(Value buffer) {
+    buffers.push_back(buffer);
+    bytes += alignBuffer(pipe::heldBytes(buffer));
+  }
+};
+
+/// Adds the collective where `builder` stands, and empties the bucket.
+void close(Bucket &bucket, ImplicitLocOpBuilder &builder, CollectiveKind kind, bool rounds) {
+  if (bucket.buffers.empty())
+    return;
+  Type packed;
+  if (rounds)
+    packed = RankedTensorType::get({bucket.bytes / int64_t{sizeof(float)}}, builder.getBF16Type());
+  auto collective = builder.create<pipe::CollectiveOp>(packed, 0, kind, bucket.buffers);
+  for (Value buffer : bucket.buffers)
+    if (auto shard = buffer.getDefiningOp<pipe::ShardOp>(); shard && collective.isBucket())
+      shard->moveBefore(collective);
+  builder.setInsertionPointAfter(collective);
+  bucket = {};
+}
+
+void reduceAccumulators(pipe::FragmentOp fragment, bool roundsGradients, int64_t bucketBytes) {
+  auto launches = llvm::filter_to_vector(fragment.getOps<LaunchOp>(), [](LaunchOp launch) {
+    return launch.getAccumulates() && nn::sizeOf(launch.getResults().back()) > 0;
+  });
+  if (bucketBytes <= 0) {
+    int64_t total = 0;
+    for (LaunchOp launch : launches)
+      total += pipe::heldBytes(launch.getResults().back());
+    bucketBytes = fullBucketBytes(total);
+  }
+
+  ImplicitLocOpBuilder builder(fragment.getLoc(), fragment.getContext());
+  // The open ones, by how they travel: the kind, and whether rounded.
+  std::map<std::pair<CollectiveKind, bool>, Bucket> buckets;
+  for (LaunchOp launch : launches) {
+    Value accumulator = launch.getResults().back();
+    pipe::ShardOp shard = pipe::shardTakenFrom(accumulator);
+    CollectiveKind kind = shard ? CollectiveKind::ReduceScatter : CollectiveKind::AllReduce;
+    bool rounds = roundsGradients && launch->hasAttr(kGradientOf);
+    Bucket &bucket = buckets[{kind, rounds}];
+    bucket.add(shard ? shard.getResult() : accumulator);
+    if (bucket.bytes < bucketBytes)
+      continue;
+    builder.setInsertionPointAfter(pipe::fusedWith(launch).back());
+    close(bucket, builder, kind, rounds);
+  }
+  builder.setInsertionPoint(fragment.getBody()->getTerminator());
+  for (auto &[way, bucket] : buckets)
+    close(bucket, builder, way.first, way.second);
+}
+
+void gatherWeights(pipe::FragmentOp update) {
+  Bucket bucket;
+  for (auto shard : update.getOps<pipe::ShardOp>())
+    if (!shard.getAlone())
+      bucket.add(shard);
+  auto builder = ImplicitLocOpBuilder::atBlockTerminator(update.getLoc(), update.getBody());
+  close(bucket, builder, CollectiveKind::AllGather, /*rounds=*/false);
+}
+
+struct Replicate : impl::ReplicatePassBase<Replicate> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    pipe::ProgramOp program = getOperation();
+    if (program.getReplicaCount() == 1)
+      return markAllAnalysesPreserved();
+    pipe::ProgramIndex index(program);
+    bool isFlat = program.getOps<pipe::FragmentOp>().empty();
+    if (isFlat ||
+        llvm::any_of(index.collectives, [](pipe::CollectiveOp x) { return x.isBucket(); })) {
+      program.emitOpError(isFlat ? "has no fragments; run --pipe-partition first"
+                                 : "is replicated already");
+      return signalPassFailure();
+    }
+    for (auto fragment : program.getOps<pipe::FragmentOp>())
+      if (fragment.getKind() == pipe::FragmentKind::Update)
+        gatherWeights(fragment);
+      else
+        reduceAccumulators(fragment, program.getReducesInBf16(), bucketBytes);
+    pipe::numberCollectives(program);
+  }
+};
+
+} // namespace
+} // namespace gpipe

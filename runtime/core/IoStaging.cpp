@@ -1,0 +1,115 @@
+#include "core/IoStaging.h"
+
+#include <cstring>
+#include <utility>
+
+namespace gpipe::runtime {
+
+IoStaging::PortBuffers::PortBuffers(const gpipe_port &port, const gpipe_pipeline &pipeline,
+                                    Platform &platform)
+    : tensors(port.batch_axis >= 0 ? pipeline.micro_batches : 1),
+      tensorBytes(typeOf(port.tensor).byteCount()),
+      host(platform.allocateHost(tensors * tensorBytes)) {
+  std::memset(host.get(), 0, tensors * tensorBytes);
+}
+
+IoStaging::IoStaging(const gpipe_pipeline &pipeline, int replica, const PortSet &ports,
+                     Platform &platform, Device &device)
+    : pipeline(pipeline), replica(replica), device(device), isDirect(platform.isHost()) {
+  if (isDirect)
+    return;
+  for (int output : ports.outputs)
+    outputs.try_emplace(output, pipeline.outputs.items[output], pipeline, platform);
+  for (int input : ports.inputs) {
+    const gpipe_port &port = pipeline.inputs.items[input];
+    PortBuffers &buffers = inputs.try_emplace(input, port, pipeline, platform).first->second;
+    if (port.source == GPIPE_HYPERPARAMETER)
+      continue;
+    size_t bytes = buffers.tensors * buffers.tensorBytes;
+    buffers.next = device.allocate(bytes);
+    buffers.current = device.allocate(bytes);
+    uploads.push_back({buffers.next.get(), buffers.host.get(), bytes});
+    moves.push_back({buffers.current.get(), buffers.next.get(), bytes});
+  }
+}
+
+void IoStaging::open(int64_t newBatch, const Feed &newFeed) {
+  batch = newBatch;
+  feed = &newFeed;
+  if (hostBatch != batch) {
+    readBatch(batch);
+    refill();
+    device.synchronize();
+  }
+  readHyperparameters();
+}
+
+void IoStaging::readHyperparameters() const {
+  for (const auto &[input, buffers] : inputs)
+    if (!buffers.current)
+      fill(input, batch);
+}
+
+void IoStaging::readNext() {
+  if (feed->readsAhead)
+    readBatch(batch + 1);
+  else // The next step may bring another batch under this one's number.
+    hostBatch = -1;
+}
+
+void IoStaging::readBatch(int64_t wanted) {
+  if (hostBatch == wanted)
+    return;
+  hostBatch = wanted;
+  isUploaded = false;
+  for (const auto &[input, buffers] : inputs)
+    if (buffers.current)
+      fill(input, wanted);
+}
+
+void IoStaging::fill(int input, int64_t wanted) const {
+  const PortBuffers &buffers = inputs.at(input);
+  for (int microBatch = 0; microBatch < buffers.tensors; ++microBatch)
+    feed->read(input, inFeed(wanted, microBatch), buffers.onHost(microBatch));
+}
+
+void IoStaging::refill() {
+  if (std::exchange(isUploaded, true))
+    return;
+  device.prefetch(uploads);
+  device.copy(moves);
+}
+
+std::optional<Copy> IoStaging::read(int input, int microBatch, void *buffer) const {
+  if (isDirect) {
+    feed->read(input, inFeed(batch, microBatch), static_cast<std::byte *>(buffer));
+    return std::nullopt;
+  }
+  const PortBuffers &buffers = inputs.at(input);
+  const Memory &memory = buffers.current ? buffers.current : buffers.host;
+  return Copy{buffer, memory.get() + buffers.offsetOf(microBatch), buffers.tensorBytes};
+}
+
+std::optional<Copy> IoStaging::write(int output, int microBatch, const void *buffer) const {
+  if (isDirect) {
+    handOver(output, microBatch, buffer);
+    return std::nullopt;
+  }
+  const PortBuffers &buffers = outputs.at(output);
+  return Copy{buffers.onHost(microBatch), buffer, buffers.tensorBytes};
+}
+
+void IoStaging::deliver(const std::set<int> &written, int microBatch) const {
+  if (!isDirect)
+    for (int output : written)
+      handOver(output, microBatch, outputs.at(output).onHost(microBatch));
+}
+
+void IoStaging::handOver(int output, int microBatch, const void *tensor) const {
+  // Without a batch axis, only the step's last value counts, and all replicas have the same.
+  if (pipeline.outputs.items[output].batch_axis >= 0 ||
+      (replica == 0 && microBatch + 1 == pipeline.micro_batches))
+    feed->write(output, inFeed(batch, microBatch), static_cast<const std::byte *>(tensor));
+}
+
+} // namespace gpipe::runtime

@@ -1,0 +1,77 @@
+// How a rank's fragments get their inputs, and hand over their outputs.
+
+#pragma once
+
+#include "core/Device.h"
+#include "core/Feed.h"
+
+#include <map>
+#include <optional>
+#include <set>
+
+namespace gpipe::runtime {
+
+/// Inputs and outputs, by their numbers in the pipeline.
+struct PortSet {
+  std::set<int> inputs, outputs;
+};
+
+/// On the host, the feed reads and writes the arena itself, and this holds no memory. A device gets
+/// a step's batch at addresses that never change, so that recorded runs can read it, and the next
+/// batch lands beside it while the step computes.
+class IoStaging {
+public:
+  IoStaging(const gpipe_pipeline &pipeline, int replica, const PortSet &ports, Platform &platform,
+            Device &device);
+
+  /// Starts a step, while the device is at rest. `feed` must last until it ends.
+  void open(int64_t batch, const Feed &feed);
+  /// Reads the hyperparameters again, likewise at rest.
+  void readHyperparameters() const;
+
+  // These return the copy that the device must make, if there is one.
+
+  std::optional<Copy> read(int input, int microBatch, void *buffer) const;
+  std::optional<Copy> write(int output, int microBatch, const void *buffer) const;
+
+  /// Hands over what a run wrote, once the device has finished it.
+  void deliver(const std::set<int> &written, int microBatch) const;
+
+  /// Reads the next batch into host memory, unless that is done or the feed cannot.
+  void readNext();
+  /// Uploads a newly read batch at once, and puts it in place after the work so far.
+  void refill();
+
+private:
+  /// A port's tensors for one step.
+  struct PortBuffers {
+    PortBuffers(const gpipe_port &port, const gpipe_pipeline &pipeline, Platform &platform);
+
+    size_t offsetOf(int microBatch) const { return microBatch % tensors * tensorBytes; }
+    std::byte *onHost(int microBatch) const { return host.get() + offsetOf(microBatch); }
+
+    int tensors;
+    size_t tensorBytes;
+    /// Outputs have only the first. So have hyperparameters, which can depend on the previous step.
+    Memory host, next, current;
+  };
+
+  MicroBatch inFeed(int64_t inBatch, int microBatch) const {
+    return {inBatch, replica * pipeline.micro_batches + microBatch};
+  }
+  void readBatch(int64_t wanted);
+  void fill(int input, int64_t wanted) const;
+  void handOver(int output, int microBatch, const void *tensor) const;
+
+  const gpipe_pipeline &pipeline;
+  int replica;
+  Device &device;
+  bool isDirect;
+  std::map<int, PortBuffers> inputs, outputs;
+  std::vector<Copy> uploads, moves;
+  const Feed *feed = nullptr;
+  int64_t batch = -1, hostBatch = -1;
+  bool isUploaded = false;
+};
+
+} // namespace gpipe::runtime

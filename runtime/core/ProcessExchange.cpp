@@ -1,0 +1,161 @@
+#include "core/ProcessExchange.h"
+
+#include "comm/Processes.h"
+#include "comm/Texts.h"
+#include "core/Job.h"
+
+#include <utility>
+
+namespace gpipe::runtime {
+namespace {
+
+/// Asks for no resident, and ends the serving.
+constexpr int kDismissal = -1;
+
+template <typename Value>
+Call sendValue(const Value &value, int peer) {
+  return Call::send(&value, sizeof(value), DataType::U8, peer);
+}
+
+template <typename Value>
+Value receiveValue(Communicator &communicator, int peer) {
+  Value value{};
+  communicator.run(Call::receive(&value, sizeof(value), DataType::U8, peer));
+  return value;
+}
+
+} // namespace
+
+ProcessExchange::ProcessExchange(Session &session) : session(session) {
+  agreeOnProgram(session.program);
+  checkProcessCount(session.program, session.pipeline);
+  processes = Processes::current()->world().split(0, 0);
+  if (session.observers.trace) // Hosts share no clock, but all are here at about the same time.
+    session.observers.trace->restartClock();
+}
+
+std::vector<GradientSummary> ProcessExchange::share(const GradientSummary &own) {
+  Packet packet;
+  packet.put(own.overflowed);
+  for (const auto &[weight, squaredNorm] : own.squaredNorms) {
+    packet.putText(weight);
+    packet.put(squaredNorm);
+  }
+  std::vector<GradientSummary> all;
+  for (const std::string &text : gatherTexts(*processes, packet.bytes, /*forAll=*/true)) {
+    PacketReader reader{text};
+    all.push_back({reader.take<bool>()});
+    while (!reader.rest.empty()) {
+      std::string weight(reader.takeText());
+      all.back().squaredNorms[weight] = reader.take<double>();
+    }
+  }
+  return all;
+}
+
+Feed ProcessExchange::withholdingOutputs(const Feed &feed) {
+  Feed withholding = feed;
+  withholding.write = [this](int output, MicroBatch microBatch, const std::byte *tensor) {
+    outbox.put(output);
+    outbox.put(microBatch);
+    outbox.putText({reinterpret_cast<const char *>(tensor),
+                    typeOf(session.pipeline.outputs.items[output].tensor).byteCount()});
+  };
+  return withholding;
+}
+
+ProcessExchange::BatchReport ProcessExchange::takeReport(int64_t batch) {
+  auto &[trace, profile] = session.observers;
+  Packet observations;
+  if (rank() > 0 && rank() < worldSize(session.pipeline)) {
+    observations.putText(trace ? trace->takeEvents(rank()) : "");
+    observations.putText(profile ? profile->packRank(rank()) : "");
+  }
+  return {batch, std::exchange(outbox, {}).bytes, observations.bytes};
+}
+
+int ProcessExchange::deliver(const BatchReport &report, const Feed &feed) {
+  Packet packet;
+  packet.put(report.batch);
+  packet.put(signalOfThisProcess());
+  packet.bytes += report.outputs;
+  bool forAll = session.pipeline.name != names::kInfer;
+  std::vector<std::string> texts = gatherTexts(*processes, packet.bytes, forAll);
+  int signal = 0;
+  for (int sender = 0; sender < std::ssize(texts); ++sender) {
+    PacketReader reader{texts[sender]};
+    if (auto batch = reader.take<int64_t>(); batch != report.batch)
+      throw Error("rank ", sender, " is at step ", batch + 1, ", and rank ", rank(), " at step ",
+                  report.batch + 1, "; all hosts must see the same checkpoint");
+    signal = std::max(signal, reader.take<int>());
+    writeOutputs(reader, feed);
+  }
+  if (!forAll)
+    processes->run(Call::broadcast(&signal, &signal, 1, DataType::I32, 0));
+  if (session.options.timesWork)
+    observe(report.observations);
+  return signal;
+}
+
+void ProcessExchange::writeOutputs(PacketReader outputs, const Feed &feed) const {
+  while (!outputs.rest.empty()) {
+    auto output = outputs.take<int>();
+    auto microBatch = outputs.take<MicroBatch>();
+    std::string aligned(outputs.takeText());
+    feed.write(output, microBatch, reinterpret_cast<const std::byte *>(aligned.data()));
+  }
+}
+
+void ProcessExchange::observe(const std::string &observations) {
+  auto &[trace, profile] = session.observers;
+  std::vector<std::string> texts = gatherTexts(*processes, observations, /*forAll=*/false);
+  for (int sender = 0; sender < std::ssize(texts); ++sender) {
+    if (texts[sender].empty())
+      continue;
+    PacketReader reader{texts[sender]};
+    std::string_view events = reader.takeText(), tallies = reader.takeText();
+    if (trace)
+      trace->addEvents(sender, events);
+    if (profile)
+      profile->unpackRank(sender, tallies);
+  }
+}
+
+void ProcessExchange::onLeader(const std::function<void()> &body,
+                               const std::function<Bytes(int)> &fetchOwn) {
+  if (isServed)
+    return body();
+  if (rank() > 0) {
+    for (int resident = 0; (resident = receiveValue<int>(*processes, 0)) != kDismissal;) {
+      Bytes contents = fetchOwn(resident);
+      processes->run(sendValue(contents.size(), 0));
+      processes->run(Call::send(contents.data(), contents.size(), DataType::U8, 0));
+    }
+    return;
+  }
+  isServed = true;
+  body();
+  isServed = false;
+  for (int follower = 1; follower < processes->size(); ++follower)
+    processes->run(sendValue(kDismissal, follower));
+}
+
+Bytes ProcessExchange::fetch(int holder, int resident, const std::function<Bytes(int)> &fetchOwn) {
+  if (isServed && holder == rank())
+    return fetchOwn(resident);
+  if (isServed) {
+    processes->run(sendValue(resident, holder));
+    auto size = receiveValue<size_t>(*processes, holder);
+    return Bytes::make(size, [&](std::byte *bytes) {
+      processes->run(Call::receive(bytes, size, DataType::U8, holder));
+    });
+  }
+  Bytes own = holder == rank() ? fetchOwn(resident) : Bytes();
+  size_t size = own.size();
+  processes->run(Call::broadcast(&size, &size, sizeof(size), DataType::U8, holder));
+  return Bytes::make(size, [&](std::byte *bytes) {
+    processes->run(Call::broadcast(own.data(), bytes, size, DataType::U8, holder));
+  });
+}
+
+} // namespace gpipe::runtime

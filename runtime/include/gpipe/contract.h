@@ -1,0 +1,11 @@
+// All that the compiler and the runtime must agree on. It is the only header of the runtime that
+// the compiler includes, apart from the file formats.
+
+#pragma once
+
+#include "gpipe/contract/CpuBlocking.h"
+#include "gpipe/contract/CudaLimits.h"
+#include "gpipe/contract/Names.h"
+#include "gpipe/contract/NcclBuffers.h"
+#include "gpipe/launch.h"
+#include "gpipe/program.h"

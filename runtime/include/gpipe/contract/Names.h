@@ -1,0 +1,39 @@
+// The names by which the runtime finds things in a program's tables.
+
+#pragma once
+
+#include <string_view>
+
+namespace gpipe::names {
+
+// Pipelines, which are named after the commands that run them.
+inline constexpr std::string_view kInfer = "infer", kEval = "eval", kTrain = "train";
+
+// The outputs of a pipeline with a loss. The loss is the sum over the count, and likewise the
+// accuracy.
+inline constexpr std::string_view kLossSum = "loss_sum", kLossCount = "loss_count",
+                                  kCorrectSum = "correct_sum";
+
+// Arrays of the data, as Hugging Face names them.
+inline constexpr std::string_view kLabels = "labels", kTokens = "input_ids",
+                                  kMask = "attention_mask";
+
+// The optimizers' hyperparameters.
+inline constexpr std::string_view kLearningRate = "learning_rate", kMomentum = "momentum",
+                                  kNesterov = "nesterov", kAlpha = "alpha", kEpsilon = "epsilon",
+                                  kBeta1 = "beta1", kBeta2 = "beta2",
+                                  kBiasCorrection1 = "bias_correction1",
+                                  kBiasCorrection2 = "bias_correction2";
+/// The name of a weight follows.
+inline constexpr std::string_view kWeightDecayOf = "weight_decay/";
+/// Optimizer state, which a slash and the name of a weight follow.
+inline constexpr std::string_view kMomentumBuffer = "momentum_buffer";
+
+/// What gradients are multiplied by, where 16 bits might flush them to zero.
+inline constexpr std::string_view kLossScale = "loss_scale";
+/// The norm of all gradient accumulators, and the most that the gradient's may be.
+inline constexpr std::string_view kAccumulatorNorm = "accumulator_norm", kClipNorm = "clip_norm";
+/// Two random words for each sample, or for the whole step.
+inline constexpr std::string_view kSampleKeys = "sample_keys", kStepKey = "step_key";
+
+} // namespace gpipe::names

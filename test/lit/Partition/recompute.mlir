@@ -1,0 +1,48 @@
+// RUN: gpipe-opt "%s" --pipe-recompute | FileCheck "%s"
+// RUN: gpipe-opt "%s" --pipe-recompute --pipe-partition --pipe-schedule="schedule=gpipe batch=3" \
+// RUN:   --pipe-order-transfers --pipe-allocate | FileCheck "%s" --check-prefix=STAGES
+// RUN: not gpipe-opt "%s" --pipe-partition 2>&1 | FileCheck "%s" --check-prefix=EARLY
+
+pipe.library @first "matmul" {m = 1} flops 0 bytes 0
+pipe.library @second "matmul" {m = 2} flops 0 bytes 0
+pipe.library @gradient "matmul" {m = 3} flops 0 bytes 0
+
+!t = tensor<64xf32>
+
+// A copy stands before its first reader, and reads what is kept or copied.
+// CHECK-LABEL: @lazy
+// CHECK: %[[KEPT:.*]] = pipe.launch forward @first
+// CHECK-NEXT: pipe.launch forward @second
+// CHECK-NEXT: %[[LAST:.*]] = pipe.launch forward @second
+// CHECK-NEXT: %[[G:.*]] = pipe.launch input_gradient @gradient(%[[LAST]])
+// CHECK-NEXT: %[[AGAIN:.*]] = pipe.launch forward @second(%[[KEPT]]) {rank = 0 : i32, fragment = 1 : i32}
+// CHECK-NEXT: pipe.launch weight_gradient @gradient(%[[G]], %[[AGAIN]])
+// EARLY: recomputes results; run --pipe-recompute first
+pipe.program @lazy micro_batch_size 1 attributes {ranks = 1 : i32, recompute = "auto"} {
+  %x = nn.input data "x" : !t
+  %0 = pipe.launch forward @first(%x) {rank = 0 : i32} : (!t) -> !t
+  %1 = pipe.launch forward @second(%0) {rank = 0 : i32, recomputes = array<i32: 0>} : (!t) -> !t
+  %2 = pipe.launch forward @second(%1) {rank = 0 : i32} : (!t) -> !t
+  %3 = pipe.launch input_gradient @gradient(%2) {rank = 0 : i32} : (!t) -> !t
+  %4 = pipe.launch weight_gradient @gradient(%3, %1) accumulates {rank = 0 : i32} : (!t, !t) -> !t
+}
+
+// CHECK-LABEL: @except_last
+// CHECK: %[[ORIGINAL:.*]] = pipe.launch forward @first
+// CHECK-NEXT: %[[AGAIN:.*]] = pipe.launch forward @first
+// CHECK-NEXT: %[[EITHER:.*]] = pipe.restore %[[AGAIN]] or %[[ORIGINAL]]
+// CHECK-NEXT: pipe.launch weight_gradient @gradient(%[[EITHER]])
+
+// Frame 3 has the restored value, and frame 4 its original. They meet in the last micro-batch.
+// STAGES-LABEL: @except_last
+// STAGES: pipe.launch forward @first{{.*}} array<i64: 4, 0>
+// STAGES: pipe.fragment recompute
+// STAGES: pipe.launch forward @first{{.*}} array<i64: 3, 0>
+// STAGES: frames = dense<{{.*}}, [0, 0, {{[0-9]+}}, [[SAME:[0-9]+]], [[SAME]], {{[0-9]+}}, {{[0-9]+}}]]>
+// STAGES: pipe.run recompute micro_batch 1
+// STAGES-NOT: pipe.run recompute
+pipe.program @except_last micro_batch_size 1 attributes {ranks = 1 : i32, recompute = "except-last"} {
+  %x = nn.input data "x" : !t
+  %0 = pipe.launch forward @first(%x) {rank = 0 : i32, recomputes = array<i32: 0>} : (!t) -> !t
+  %1 = pipe.launch weight_gradient @gradient(%0) accumulates {rank = 0 : i32} : (!t) -> !t
+}
