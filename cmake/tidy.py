@@ -1,6 +1,7 @@
 """Runs clang-tidy on every C++ file of a build: python tidy.py BUILD_FOLDER CACHE_FOLDER.
 
-A file that passed is not checked again until it, a header that it includes, its flags or the
+It checks what the build compiles, so a folder that is built as one unit is parsed once. A file
+that passed is not checked again until it, a header that it includes, its flags or the
 checks change.
 """
 
@@ -85,7 +86,7 @@ def check(entry: dict[str, str], cache: Path, preludes: Preludes) -> bool:
     if "cmake_pch" in entry["command"]:
         flags += ("-DTIDY_WITH_MLIR",)
     prelude = [] if entry["file"].endswith(".c") else preludes.flags_to_use(flags)
-    tidy = ["clang-tidy", "--quiet", entry["file"], "--", *flags, *prelude]
+    tidy = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", entry["file"], "--", *flags, *prelude]
     result = subprocess.run(tidy, capture_output=True, text=True)
     if result.returncode == 0:
         stamp.touch()
@@ -94,10 +95,20 @@ def check(entry: dict[str, str], cache: Path, preludes: Preludes) -> bool:
     return result.returncode == 0
 
 
+def is_unity(file: Path) -> bool:
+    return file.parent.name == "Unity"
+
+
+def is_ours(file: Path, build: Path) -> bool:
+    return is_unity(file) or not file.is_relative_to(build)
+
+
 def main(build: Path, cache: Path) -> int:
     cache.mkdir(parents=True, exist_ok=True)
     entries = json.loads((build / "compile_commands.json").read_text())
-    ours = [entry for entry in entries if not Path(entry["file"]).is_relative_to(build)]
+    # The largest go first, so that no core is left alone with one at the end.
+    ours = [entry for entry in entries if is_ours(Path(entry["file"]), build)]
+    ours.sort(key=lambda entry: not is_unity(Path(entry["file"])))
     with TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         preludes = Preludes(Path(folder))
         passed = list(pool.map(lambda entry: check(entry, cache, preludes), ours))

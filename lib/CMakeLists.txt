@@ -37,7 +37,7 @@ gpipe_library(Sharding USES Support LINK gpipe_pipe MLIRPass)
 gpipe_library(Schedule USES Support LINK gpipe_pipe MLIRPass)
 gpipe_library(Memory USES Routines)
 gpipe_library(Verify USES Support LINK gpipe_pipe MLIRPass)
-gpipe_library(Plan USES Fusion Memory Partition Schedule Sharding Solver Verify)
+gpipe_library(Plan USES Fusion Memory Partition Schedule Sharding Solver)
 
 # From a planned program to text and code.
 gpipe_library(Report USES Plan)
@@ -52,6 +52,6 @@ if(NOT LLVM_LINK_LLVM_DYLIB)
   target_link_libraries(gpipe_Codegen PUBLIC ${code_generator})
 endif()
 
-gpipe_library(Pipeline USES Autodiff Codegen Frontend Plan)
+gpipe_library(Pipeline USES Autodiff Codegen Frontend Plan Verify)
 gpipe_library(Driver USES Pipeline Report LINK MLIRParser)
-gpipe_library(Calibrate PLAIN USES Driver)
+gpipe_library(Calibrate USES Driver)

@@ -6,6 +6,37 @@
 
 include "mlir/Pass/PassBase.td"
 
+def RebatchPass : Pass<"nn-rebatch", "mlir::ModuleOp"> {
+  let summary = "Gives imported models another number of samples";
+  let description = [{
+    A model of one sample is mapped over the batch. In a larger one, the batch is followed from the
+    inputs by each op's dimension rule, and its axes are resized; that fails where samples mix. The
+    importer does this for a file with a fixed batch, so `--gpipe-pipeline` does not.
+  }];
+  let options = [
+    Option<"size", "size", "int64_t", "1", "The samples of a micro-batch">,
+    Option<"weights", "weights", "std::string", "",
+           "The ONNX file, whose tensors may prove to be the same for each sample">
+  ];
+}
+
+def PrintDimensionRulesPass : Pass<"nn-print-dimension-rules", "mlir::ModuleOp"> {
+  let summary = "Prints how the axes of each op's operands and results relate";
+  let description = [{
+    A line on standard error reads like einsum: `nn.matmul [a b] [b c] -> [a c] a=2 b=3:contracted c=4`.
+    Each letter is a factor, which is independent unless it says otherwise.
+  }];
+}
+
+def LowerModesPass : Pass<"nn-lower-modes", "mlir::ModuleOp"> {
+  let summary = "Expands `nn.dropout` and `nn.batch_norm` into what each model computes";
+  let description = [{
+    In `@train`, masks are hashed from the samples' keys, statistics are the micro-batch's, and each
+    buffer is assigned once a step. Beside `@train`, the other models drop nothing and use the
+    running statistics. Without it, batch normalisation is as ONNX defines it.
+  }];
+}
+
 def AddAdaptersPass : Pass<"nn-add-adapters", "mlir::ModuleOp"> {
   let summary = "Gives weights low-rank adapters (LoRA), and freezes all else";
   let description = [{
@@ -151,7 +182,7 @@ def FusePass : Pass<"nn-fuse", "mlir::ModuleOp"> {
   let description = [{
     Elementwise ops, pads and row reductions of one phase join the kernel of their first reader.
     A kernel without rows moves up into the last that it waits for, if it can. Equal kernels and
-    library calls are shared.
+    library calls are shared, and so is the `pipe.global` of each weight.
   }];
   let options = [Option<"perNode", "per-node", "bool", "false",
                         "Give each ONNX node kernels of its own, as an eager framework does">];
@@ -173,28 +204,14 @@ def PlanPass : Pass<"pipe-plan", "mlir::ModuleOp"> {
   let description = [{
     Each backward launch goes with the forward launch that it stems from. The partitioner places
     these units so that the slowest stage is as fast as it can be, and the simulator picks the
-    fastest candidate that fits. The answer is recorded on the program and its launches.
+    fastest candidate that fits. The answer is recorded on the program and its launches. `@infer`
+    and `@eval` are cut where `@train` is, so that all three share its weights.
+
+    Its options are the flags of `gpipe-compile` without their dashes, as in `stages=2 batch=8
+    schedule=zb-v`, and `cuda` is short for `target=cuda`. Without `stages` there is one, and without
+    `batch` one micro-batch. If they start with `print-estimates`, it remarks on what it expects the
+    later passes to build.
   }];
-  let options = [
-    Option<"stages", "stages", "int", "1", "The number of ranks">,
-    Option<"atMost", "at-most", "bool", "false", "Use fewer ranks if there are too few kernels">,
-    Option<"device", "device", "std::string", [{"cpu"}], "The runtime to plan for: cpu or gpu">,
-    Option<"devices", "devices", "std::string", "", "As for `--devices`; by default this host">,
-    Option<"memory", "memory", "int64_t", "0", "Bytes a rank; its device's if 0">,
-    Option<"batch", "batch", "int64_t", "0", "Samples a step; one micro-batch if 0">,
-    Option<"schedule", "schedule", "std::string", "",
-           "auto or a schedule's name; without one, the order is left to --pipe-schedule">,
-    Option<"chunks", "chunks", "int", "0", "Chunks a rank; the schedule's own number if 0">,
-    Option<"recompute", "recompute", "std::string", [{"auto"}], "auto, never, always or except-last">,
-    Option<"offloadOptimizer", "offload-optimizer", "bool", "false",
-           "Optimizer state takes no device memory">,
-    Option<"replicas", "replicas", "int", "1", "Copies of the pipeline">,
-    Option<"shardOptimizer", "shard-optimizer", "bool", "false",
-           "Each replica holds a share of the optimizer state">,
-    Option<"reduceInBf16", "reduce-in-bf16", "bool", "false", "Gradients travel in bf16">,
-    Option<"printEstimates", "print-estimates", "bool", "false",
-           "Remark on what the planner expects the later passes to build">
-  ];
 }
 
 def RecomputePass : Pass<"pipe-recompute", "pipe::ProgramOp"> {
@@ -219,7 +236,7 @@ def PartitionPass : Pass<"pipe-partition", "pipe::ProgramOp"> {
 def ShardOptimizerPass : Pass<"pipe-shard-optimizer", "mlir::ModuleOp"> {
   let summary = "Has each replica update only its own shard of each large weight";
   let description = [{
-    It acts on programs with `replicas` and `shards_optimizer`. A weight's update kernels shrink to
+    It acts on programs with replicas and `shards_optimizer`. A weight's update kernels shrink to
     one shard, and so do its optimizer state and the transfers of its gradients. A norm over the
     weight, as in LAMB, gets an all-reduce of its partial sums. A weight stays whole if it is small,
     or if its update is not of that form.
@@ -234,7 +251,7 @@ def FuseHorizontallyPass : Pass<"pipe-fuse-horizontally", "mlir::ModuleOp"> {
 }
 
 def ReplicatePass : Pass<"pipe-replicate", "pipe::ProgramOp"> {
-  let summary = "Adds the collectives that keep a program's `replicas` equal";
+  let summary = "Adds the collectives that keep a program's replicas equal";
   let description = [{
     Each fragment's accumulators are packed into buckets, in the order in which they become
     complete. A bucket is all-reduced, or reduce-scattered if they are sharded, on the rank that
@@ -248,11 +265,11 @@ def ReplicatePass : Pass<"pipe-replicate", "pipe::ProgramOp"> {
 def SchedulePass : Pass<"pipe-schedule", "pipe::ProgramOp"> {
   let summary = "Orders each rank's runs";
   let description = [{
-    It follows the program's `actions`. Without them it builds `schedule` for the program's
-    placement and costs. A fragment that does not exist gets no run.
+    It follows the program's `schedule`. Given a name, or without one, it builds that for the
+    program's placement and costs. A fragment that does not exist gets no run.
   }];
   let options = [
-    Option<"schedule", "schedule", "std::string", [{"1f1b"}],
+    Option<"schedule", "schedule", "std::string", "",
            "gpipe, 1f1b, interleaved, zero-bubble, zb-v, v-half or v-min">,
     Option<"batch", "batch", "int64_t", "0",
            "Samples a step; if 0, the program's, or else one micro-batch">
@@ -271,22 +288,26 @@ def OrderTransfersPass : Pass<"pipe-order-transfers", "pipe::ProgramOp"> {
   }];
 }
 
-def AllocatePass : Pass<"pipe-allocate", "pipe::ProgramOp"> {
-  let summary = "Gives every buffer an offset in its rank's arena";
+def AllocatePass : Pass<"pipe-allocate", "mlir::ModuleOp"> {
+  let summary = "Gives every buffer an address: in its rank's store, or in its arena";
   let description = [{
+    The store has the globals of the main program, once for all programs. Another program gets a
+    copy in its arena of a global that the rank lacks, or holds only a shard of.
+
     Buffers that the same actions touch share a frame, and each micro-batch's copy of a frame
     lives from the first of those actions to the last. Within a fragment's own scratch frame, a
     buffer lives until its last reader.
   }];
 }
 
-def VerifyPass : Pass<"pipe-verify", "pipe::ProgramOp"> {
+def VerifyPass : Pass<"pipe-verify", "mlir::ModuleOp"> {
   let summary = "Proves that an allocated program cannot hang or overwrite live data";
   let description = [{
     It changes nothing. Every rank's list must finish with unbuffered sends and one communication
     stream a rank, each run must happen once and have its inputs, messages must pair up in order,
-    type and size, and no byte of an arena may be reused while it is live. With replicas, each accumulator must be reduced once, after its last term and before it is read. No rank may exceed its
-    `memory_bytes`.
+    type and size, and no byte of an arena may be reused while it is live. With replicas, each accumulator must be reduced once, after its last term and before it is read. Only the main program
+    may write a global, once on each rank and after its last read, and all programs must agree on
+    where it is. No rank may exceed its `memory_bytes`, whichever program runs.
   }];
 }
 

@@ -9,11 +9,13 @@ endfunction()
 
 add_executable(compiler_tests
   unit/ClusterTest.cpp unit/CpuCostTest.cpp unit/GpuModelTest.cpp unit/PackingTest.cpp
-  unit/PartitionTest.cpp unit/PlannerTest.cpp unit/ReportTest.cpp unit/SavedPlanTest.cpp
-  unit/ScheduleCsvTest.cpp unit/ScheduleTest.cpp unit/TransfersTest.cpp unit/VerifierTest.cpp)
+  unit/PartitionTest.cpp unit/PassOptionsTest.cpp unit/PlannerTest.cpp unit/ReportTest.cpp
+  unit/SavedPlanTest.cpp unit/ScheduleCsvTest.cpp unit/ScheduleTest.cpp unit/SearchTest.cpp
+  unit/TransfersTest.cpp unit/VerifierTest.cpp)
 target_compile_definitions(compiler_tests PRIVATE
   GPIPE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/unit/data")
-target_link_libraries(compiler_tests PRIVATE gpipe_Report GTest::gmock GTest::gtest_main)
+target_link_libraries(compiler_tests PRIVATE
+  gpipe_Pipeline gpipe_Report MLIRParser GTest::gmock GTest::gtest_main)
 target_precompile_headers(compiler_tests PRIVATE <gmock/gmock.h> <filesystem> <random>)
 set(unit_tests compiler_tests)
 

@@ -1,4 +1,4 @@
-#include "Passes.h"
+#include "Pipeline/Pipeline.h"
 
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 

@@ -16,6 +16,7 @@ int main(int argc, char **argv) {
   steps->require_option(1);
   for (auto [flag, translation, summary] : {
            std::tuple{"--import-onnx", Translation::ImportOnnx, "An ONNX model to the nn dialect"},
+           {"--parse-onnx-text", Translation::ParseOnnxText, "ONNX's text format to an ONNX file"},
            {"--emit-host", Translation::EmitHost, "Allocated programs to C that calls the runtime"},
            {"--emit-cuda", Translation::EmitCuda, "Kernels to CUDA C++"},
            {"--emit-cpu-object", Translation::EmitCpuObject,

@@ -15,7 +15,7 @@ from gpipe_fit.model import Array
 from gpipe_reference.tools import BIN, run
 
 # What eager PyTorch does too: nothing is fused across nodes, and nothing is computed twice.
-SIMPLIFY = ["--canonicalize", "--cse", "--nn-recognize"]
+SIMPLIFY = ["--nn-lower-modes", "--canonicalize", "--cse", "--nn-recognize"]
 TRAIN = ["--nn-attach-loss=loss=mse", "--nn-autodiff", "--nn-apply-optimizer=optimizer=sgd"]
 LOWER = ["--nn-decompose", "--cse", "--nn-legalize-views", "--nn-fuse=per-node"]
 

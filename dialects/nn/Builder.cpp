@@ -79,6 +79,27 @@ Value Builder::reapply(Operation *elementwise, ValueRange operands) {
   return fold(copy);
 }
 
+Value Builder::reapplyTransposed(Operation *op, ValueRange operands, Ints permutation) {
+  Operation *copy = builder.clone(*op);
+  copy->setOperands(operands);
+  Value result = copy->getResult(0);
+  result.setType(typeOf(result).clone(permute(shapeOf(result), permutation)));
+  llvm::cast<RemapsAxes>(copy).remapAxes(permutation);
+  tag(copy);
+  return fold(copy);
+}
+
+Value Builder::alongChannels(Value vector, Value image) {
+  Shape shape(rankOf(image), 1);
+  shape[1] = shapeOf(image)[1];
+  return reshape(vector, shape);
+}
+
+Value Builder::scaleToUnitVariance(Value centred, Value variance, double epsilon) {
+  Value deviation = unary(UnaryKind::Sqrt, add(alongChannels(variance, centred), epsilon));
+  return mul(centred, div(1, deviation));
+}
+
 Value Builder::viewLike(Value view, Value tensor) {
   Operation *op = view.getDefiningOp();
   if (!isView(op))

@@ -54,6 +54,8 @@ public:
   /// Repeats an elementwise op on other operands, whose shape may differ from the original's.
   Value reapply(mlir::Operation *elementwise, mlir::ValueRange operands);
 
+  /// Repeats an op that `RemapsAxes` on `operands`, which are its own transposed by `permutation`.
+  Value reapplyTransposed(mlir::Operation *op, mlir::ValueRange operands, Ints permutation);
   /// Repeats the views that lead to `view` on `tensor`, in place of the tensor beneath them.
   Value viewLike(Value view, Value tensor);
 
@@ -104,6 +106,14 @@ public:
   Value meanOfRows(Value input);
   Value sumAll(Value input);
   Value matmul(Value lhs, Value rhs);
+
+  /// `vector`, shaped to broadcast along axis 1 of `image`.
+  Value alongChannels(Value vector, Value image);
+  /// Divides by the deviation, given a vector of the variances of axis 1.
+  Value scaleToUnitVariance(Value centred, Value variance, double epsilon);
+  Value normalizeChannels(Value image, Value mean, Value variance, double epsilon) {
+    return scaleToUnitVariance(sub(image, alongChannels(mean, image)), variance, epsilon);
+  }
 
 private:
   Value fold(mlir::Operation *op);

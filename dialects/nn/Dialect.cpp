@@ -19,10 +19,6 @@ using namespace mlir;
 
 namespace gpipe::nn {
 
-static constexpr StringLiteral kPhaseTag = "nn.phase";
-static constexpr StringLiteral kOriginTag = "nn.origin";
-static constexpr StringLiteral kStorageTag = "nn.storage";
-
 void NNDialect::initialize() {
   addAttributes<
 #define GET_ATTRDEF_LIST
@@ -62,6 +58,17 @@ SmallVector<OpOperand *> readersOf(Value tensor) {
   return readers;
 }
 
+SmallVector<Operation *> modeDependentOps(ModelOp model) {
+  return llvm::filter_to_vector(llvm::make_pointer_range(*model.getBody()), dependsOnMode);
+}
+
+void setSampleStride(Operation *op, int64_t stride) {
+  if (auto dropout = dyn_cast<DropoutOp>(op))
+    dropout.setSampleStride(stride);
+  else
+    cast<BatchNormOp>(op).setSampleStride(stride);
+}
+
 OutputOp findOutput(ModelOp model, StringRef name) {
   for (auto output : model.getOps<OutputOp>())
     if (output.getName() == name)
@@ -70,31 +77,31 @@ OutputOp findOutput(ModelOp model, StringRef name) {
 }
 
 Phase phaseOf(Operation *op) {
-  auto tag = op->getAttrOfType<StringAttr>(kPhaseTag);
-  return tag ? symbolizePhase(tag).value_or(Phase::Forward) : Phase::Forward;
+  auto tag = kPhase.of(op);
+  return tag ? symbolizePhase(tag).value() : Phase::Forward;
 }
 
 void setPhase(Operation *op, Phase phase) {
   if (phase == Phase::Forward)
-    op->removeAttr(kPhaseTag);
+    kPhase.removeFrom(op);
   else
-    op->setAttr(kPhaseTag, StringAttr::get(op->getContext(), stringifyPhase(phase)));
+    kPhase.set(op, StringAttr::get(op->getContext(), stringifyPhase(phase)));
 }
 
 std::optional<int64_t> originOf(Operation *op) {
-  if (auto tag = op->getAttrOfType<IntegerAttr>(kOriginTag))
+  if (auto tag = kOrigin.of(op))
     return tag.getInt();
   return std::nullopt;
 }
 
 void setOrigin(Operation *op, int64_t origin) {
-  op->setAttr(kOriginTag, mlir::Builder(op->getContext()).getI64IntegerAttr(origin));
+  kOrigin.set(op, mlir::Builder(op->getContext()).getI64IntegerAttr(origin));
 }
 
 Type storageOf(Value value) {
   Value tensor = viewedTensor(value);
   Operation *op = tensor.getDefiningOp();
-  auto tag = op ? op->getAttrOfType<TypeAttr>(kStorageTag) : nullptr;
+  auto tag = op ? kStorage.of(op) : nullptr;
   auto attention = dyn_cast_if_present<AttentionOp>(op);
   if (!tag || !isFloat(tensor) || (attention && tensor == attention.getStatistics()))
     return elementOf(tensor);
@@ -103,9 +110,9 @@ Type storageOf(Value value) {
 
 void setStorage(Operation *op, Type element) {
   if (element.isF32())
-    op->removeAttr(kStorageTag);
+    kStorage.removeFrom(op);
   else
-    op->setAttr(kStorageTag, TypeAttr::get(element));
+    kStorage.set(op, TypeAttr::get(element));
 }
 
 SmallVector<StringRef> nodeNames(Location location) {

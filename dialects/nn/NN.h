@@ -3,6 +3,9 @@
 #pragma once
 
 #include "gpipe/contract.h"
+#include "nn/Annotations.h"
+#include "nn/DimensionRule.h"
+#include "nn/Traits.h"
 
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/IR/BuiltinOps.h"
@@ -29,15 +32,10 @@ namespace gpipe::nn {
 
 using Shape = llvm::SmallVector<int64_t>;
 
-/// On a module whose samples affect each other: a phrase that says where, such as "node 'mean'".
-/// Its batches are neither split nor padded.
-inline constexpr llvm::StringLiteral kSampleMixer = "nn.sample_mixer";
-
-/// On a module with that attribute: the names of the models that it does not concern.
-inline constexpr llvm::StringLiteral kIndependentModels = "nn.independent";
-
-/// On a contraction whose float32 operands may be rounded to TF32.
-inline constexpr llvm::StringLiteral kTf32 = "nn.tf32";
+/// A loss of this name, followed by an output's, is one that the model computes.
+inline constexpr llvm::StringLiteral kOutputLoss = "output:";
+/// A loss of this name is the first output of the model `kLossModel`.
+inline constexpr llvm::StringLiteral kGraphLoss = "graph", kLossModel = "loss";
 
 inline mlir::RankedTensorType typeOf(mlir::Value tensor) {
   return llvm::cast<mlir::RankedTensorType>(tensor.getType());
@@ -66,22 +64,25 @@ inline Shape axisRange(int64_t first, int64_t end) {
   return llvm::to_vector(llvm::seq(first, end));
 }
 
-inline bool isView(mlir::Operation *op) {
-  return llvm::isa_and_present<ReshapeOp, TransposeOp, BroadcastOp, SliceOp>(op);
+// These take null too.
+inline bool isSource(mlir::Operation *op) { return op && op->hasTrait<traits::Source>(); }
+inline bool isView(mlir::Operation *op) { return op && op->hasTrait<traits::View>(); }
+inline bool isElementwise(mlir::Operation *op) { return op && op->hasTrait<traits::Elementwise>(); }
+inline bool isFusable(mlir::Operation *op) { return op && op->hasTrait<traits::Fusable>(); }
+inline bool isLibraryCall(mlir::Operation *op) { return op && op->hasTrait<traits::LibraryCall>(); }
+inline bool isContraction(mlir::Operation *op) { return op && op->hasTrait<traits::Contraction>(); }
+inline bool dependsOnMode(mlir::Operation *op) {
+  return op && op->hasTrait<traits::DependsOnMode>();
 }
-inline bool isElementwise(mlir::Operation *op) {
-  return llvm::isa_and_present<UnaryOp, BinaryOp, CompareOp, SelectOp, CastOp>(op);
+
+inline DimensionRule dimensionRuleOf(mlir::Operation *op) {
+  return llvm::cast<HasDimensionRule>(op).getDimensionRule();
 }
-inline bool isContraction(mlir::Operation *op) {
-  return llvm::isa_and_present<MatmulOp, LinearOp, AttentionOp, AttentionGradOp, ConvOp,
-                               ConvInputGradOp, ConvFilterGradOp>(op);
-}
-inline bool isLibraryCall(mlir::Operation *op) {
-  return llvm::isa_and_present<PoolOp, PoolGradOp, GatherOp, ScatterAddOp>(op) || isContraction(op);
-}
-inline bool isSource(mlir::Operation *op) {
-  return llvm::isa_and_present<ConstantOp, IotaOp, WeightOp, InputOp>(op);
-}
+
+/// The dropouts and batch normalisations, in the model's order.
+llvm::SmallVector<mlir::Operation *> modeDependentOps(ModelOp model);
+/// For one of those.
+void setSampleStride(mlir::Operation *op, int64_t stride);
 
 /// The tensor whose memory `value` views, which is `value` itself unless it is a view.
 mlir::Value viewedTensor(mlir::Value value);

@@ -14,8 +14,12 @@ def NN_Dialect : Dialect {
   let description = [{
     A model, its backward pass and its optimizer step, at the shapes of one micro-batch.
     Broadcasts and casts are always explicit, and axes are never negative.
+
+    Every op but the model has a dimension rule, which `--nn-print-dimension-rules` shows.
+    `Annotations.h` declares the attributes that start with `nn.`, and any other is an error.
   }];
   let hasConstantMaterializer = 1;
+  let hasOperationAttrVerify = 1;
   let useDefaultAttributePrinterParser = 1;
 }
 
@@ -59,6 +63,14 @@ def NN_InputSource : NN_Enum<"InputSource", "where the runtime finds an input", 
   ["Data", "data"], ["SampleWeights", "sample_weights"], ["Hyperparameter", "hyperparameter"],
   ["WholeBatch", "whole_batch"]]>;
 
+def NN_Fallback : NN_Enum<"Fallback", "what stands in for an input that the data lacks", [
+  ["Ones", "ones"], ["Positions", "positions"], ["Tokens", "tokens"]]> {
+  let genSpecializedAttr = 0;
+}
+def NN_FallbackAttr : EnumAttr<NN_Dialect, NN_Fallback, "fallback"> {
+  let assemblyFormat = "`<` $value `>`";
+}
+
 def NN_Phase : NN_Enum<"Phase", "part of a training step", [
   ["Forward", "forward"], ["InputGradient", "input_gradient"],
   ["WeightGradient", "weight_gradient"], ["Update", "update"]]>;
@@ -77,6 +89,43 @@ def NN_WindowAttr : AttrDef<NN_Dialect, "Window"> {
     `<` `size` `[` $size `]` `strides` `[` $strides `]` `dilations` `[` $dilations `]`
     `padding` `[` $padding `]` `>`
   }];
+}
+
+def NN_GradientOfAttr : AttrDef<NN_Dialect, "GradientOf"> {
+  let mnemonic = "gradient_of";
+  let summary = "Marks the gradient accumulator of one use of a trained weight";
+  let parameters = (ins "::mlir::StringAttr":$weight, "int64_t":$use);
+  let assemblyFormat = "`<` $weight `,` $use `>`";
+}
+
+// Traits.h says what each means.
+class NN_Trait<string name> : NativeOpTrait<name> {
+  let cppNamespace = "::gpipe::nn::traits";
+}
+foreach name = ["OnlyDeclaredAttributes", "Source", "View", "Elementwise", "Fusable", "LibraryCall",
+                "Contraction", "DependsOnMode"] in
+  def NN_ # name : NN_Trait<name>;
+
+def NN_HasDimensionRule : OpInterface<"HasDimensionRule"> {
+  let cppNamespace = "::gpipe::nn";
+  let description = "An op that says how the axes of its operands and results relate.";
+  let methods = [
+    InterfaceMethod<"See DimensionRule.h.", "::gpipe::nn::DimensionRule", "getDimensionRule">
+  ];
+}
+
+def NN_RemapsAxes : OpInterface<"RemapsAxes"> {
+  let cppNamespace = "::gpipe::nn";
+  let description = [{
+    An op whose tensors all have one rank, and may have any. So its axes can be reordered, and
+    others added, as long as an op over rows keeps its last.
+  }];
+  let methods = [
+    InterfaceMethod<[{
+      Rewrites the attributes that name axes, for tensors whose axis `i` was axis `sources[i]`, or
+      is new if that is `kNewAxis`.
+    }], "void", "remapAxes", (ins "::llvm::ArrayRef<int64_t>":$sources), "", "return;">
+  ];
 }
 
 def NN_Differentiable : OpInterface<"Differentiable"> {

@@ -10,7 +10,13 @@ include "mlir/IR/SymbolInterfaces.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
-class NN_Op<string mnemonic, list<Trait> traits = []> : Op<NN_Dialect, mnemonic, traits>;
+// An op without a rule in DimensionRules.cpp does not link.
+class NN_Op<string mnemonic, list<Trait> traits = []>
+    : Op<NN_Dialect, mnemonic,
+         traits # [NN_OnlyDeclaredAttributes, DeclareOpInterfaceMethods<NN_HasDimensionRule>]>;
+
+// For an op with attributes that name axes.
+defvar NN_NamesAxes = DeclareOpInterfaceMethods<NN_RemapsAxes, ["remapAxes"]>;
 
 // A pure function with a gradient rule and a verifier.
 class NN_MathOp<string mnemonic, list<Trait> traits = []>
@@ -22,18 +28,24 @@ class NN_MathOp<string mnemonic, list<Trait> traits = []>
 // The model, and what enters and leaves it
 //===------------------------------------------------------------------------------------------===//
 
-def NN_ModelOp : NN_Op<"model", [IsolatedFromAbove, NoRegionArguments, NoTerminator, SingleBlock,
-                                 Symbol]> {
+def NN_ModelOp : Op<NN_Dialect, "model", [IsolatedFromAbove, NoRegionArguments, NoTerminator,
+                                          SingleBlock, Symbol, NN_OnlyDeclaredAttributes]> {
   let summary = "What a program computes for one of its commands: infer, eval or train";
+  let description = "`micro_batches` are those of a step over all replicas, which buffers average over.";
   let arguments = (ins SymbolNameAttr:$sym_name,
-                       ConfinedAttr<I64Attr, [IntPositive]>:$micro_batch_size);
+                       ConfinedAttr<I64Attr, [IntPositive]>:$micro_batch_size,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$micro_batches);
+  let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "int64_t":$microBatchSize), [{
+    build($_builder, $_state, name, microBatchSize, ::mlir::IntegerAttr());
+  }]>];
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
     $sym_name `micro_batch_size` $micro_batch_size attr-dict-with-keyword $bodyRegion
   }];
 }
 
-def NN_ConstantOp : NN_Op<"constant", [ConstantLike, Pure, AllTypesMatch<["value", "result"]>]> {
+def NN_ConstantOp : NN_Op<"constant", [NN_Source,
+    ConstantLike, Pure, AllTypesMatch<["value", "result"]>]> {
   let summary = "A small or uniform tensor, held in the IR";
   let arguments = (ins ElementsAttr:$value);
   let results = (outs NN_Tensor:$result);
@@ -41,27 +53,28 @@ def NN_ConstantOp : NN_Op<"constant", [ConstantLike, Pure, AllTypesMatch<["value
   let hasFolder = 1;
 }
 
-def NN_IotaOp : NN_Op<"iota", [Pure]> {
+def NN_IotaOp : NN_Op<"iota", [NN_Source, Pure]> {
   let summary = "The vector 0, 1, 2, ...";
   let results = (outs 1DTensorOf<[I32, I64]>:$result);
   let assemblyFormat = "attr-dict `:` type($result)";
 }
 
-def NN_WeightOp : NN_Op<"weight", [Pure]> {
+def NN_WeightOp : NN_Op<"weight", [NN_Source, Pure]> {
   let summary = "A stored tensor, by name; its contents stay outside the IR";
   let description = [{
     It has the value that it had when the step began. With a `permutation`, the runtime transposes
     the tensor by it on loading, and back on saving. A `rounded` weight is the copy in 16 bits of
-    the weight with its name.
+    the weight with its name. A 16-bit `--nn-precision` keeps only that copy of a `roundable` one.
+    `--nn-fuse` makes a `pipe.global` of it.
   }];
   let arguments = (ins NN_WeightRole:$role, StrAttr:$name,
-                       OptionalAttr<DenseI64ArrayAttr>:$permutation);
+                       OptionalAttr<DenseI64ArrayAttr>:$permutation, UnitAttr:$roundable);
   let results = (outs NN_StoredTensor:$result);
   let assemblyFormat = "$role $name (`transposed` $permutation^)? attr-dict `:` type($result)";
   let hasVerifier = 1;
 }
 
-def NN_InputOp : NN_Op<"input", [Pure]> {
+def NN_InputOp : NN_Op<"input", [NN_Source, Pure]> {
   let summary = "A tensor that the runtime supplies";
   let description = [{
     * `data` is an array of the user's data. With a `batch_axis`, it is this micro-batch's
@@ -71,13 +84,22 @@ def NN_InputOp : NN_Op<"input", [Pure]> {
     * `hyperparameter` is a scalar that holds for one step, such as `learning_rate`.
     * `whole_batch` stacks the data of that name, or without a name the sample weights, of all
       micro-batches of the step and all replicas. `piece_axis` is the `batch_axis` of each.
+
+    | Attribute | Meaning |
+    |---|---|
+    | `declared` | The element type in files, as in "u1", where it is not the one that is computed in |
+    | `fallback` | What stands in for an input that the data may lack |
+    | `entries`, `lookup` | Every element is an index into this many entries, which that node looks up |
+    | `preset` | A hyperparameter's value if the user gives none |
   }];
   let arguments = (ins NN_InputSource:$source, StrAttr:$name, OptionalAttr<I64Attr>:$batch_axis,
                        OptionalAttr<I64Attr>:$classes,
-                       OptionalAttr<I64Attr>:$piece_axis);
+                       OptionalAttr<I64Attr>:$piece_axis, OptionalAttr<StrAttr>:$declared,
+                       OptionalAttr<NN_FallbackAttr>:$fallback, OptionalAttr<I64Attr>:$entries,
+                       OptionalAttr<StrAttr>:$lookup, OptionalAttr<F64Attr>:$preset);
   let builders = [OpBuilder<(ins "::mlir::Type":$type, "InputSource":$source,
       "::llvm::StringRef":$name, "::mlir::IntegerAttr":$batchAxis, "::mlir::IntegerAttr":$classes), [{
-    build($_builder, $_state, type, source, name, batchAxis, classes, nullptr);
+    build($_builder, $_state, type, source, name, batchAxis, classes, {}, {}, {}, {}, {}, {});
   }]>];
   let results = (outs NN_Tensor:$result);
   let assemblyFormat = "$source $name attr-dict `:` type($result)";
@@ -86,7 +108,13 @@ def NN_InputOp : NN_Op<"input", [Pure]> {
 
 def NN_OutputOp : NN_Op<"output"> {
   let summary = "A tensor that the runtime collects";
-  let arguments = (ins StrAttr:$name, NN_Tensor:$value, OptionalAttr<I64Attr>:$batch_axis);
+  let description = "`declared` is as for an input.";
+  let arguments = (ins StrAttr:$name, NN_Tensor:$value, OptionalAttr<I64Attr>:$batch_axis,
+                       OptionalAttr<StrAttr>:$declared);
+  let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "::mlir::Value":$value,
+                                 "::mlir::IntegerAttr":$batchAxis), [{
+    build($_builder, $_state, name, value, batchAxis, ::mlir::StringAttr());
+  }]>];
   let assemblyFormat = "$name $value attr-dict `:` type($value)";
   let hasVerifier = 1;
 }
@@ -95,12 +123,48 @@ def NN_OutputOp : NN_Op<"output"> {
 // Training
 //===------------------------------------------------------------------------------------------===//
 
-def NN_AccumulateOp : NN_Op<"accumulate", [Pure, AllTypesMatch<["input", "result"]>]> {
+def NN_AccumulateOp : NN_Op<"accumulate", [NN_Fusable,
+    Pure, AllTypesMatch<["input", "result"]>]> {
   let summary = "The sum of a value over a step's micro-batches, in their order";
   let description = "Only ops of the update phase may use the result.";
-  let arguments = (ins NN_FloatTensor:$input);
+  let arguments = (ins NN_FloatTensor:$input, OptionalAttr<NN_GradientOfAttr>:$gradient_of);
+  let builders = [OpBuilder<(ins "::mlir::Value":$input), [{
+    build($_builder, $_state, input.getType(), input, GradientOfAttr());
+  }]>];
   let results = (outs NN_FloatTensor:$result);
   let assemblyFormat = "$input attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def NN_DropoutOp : NN_Op<"dropout", [NN_DependsOnMode, AllTypesMatch<["input", "result"]>,
+    TypesMatchWith<"mask is a boolean for each element", "input", "mask",
+                   "::gpipe::nn::withBooleanElements($_self)">]> {
+  let summary = "In training, zeroes a random `ratio` of the elements and scales up the rest";
+  let description = [{
+    A sample's mask follows from its place in the whole batch, so the op must know where the samples
+    are: element `i` belongs to sample `i / sample_stride % micro_batch_size`. A `seeded` dropout's
+    author expects one particular mask. Two dropouts of one value differ, so the op is not pure.
+  }];
+  let arguments = (ins NN_FloatTensor:$input, F64Attr:$ratio, UnitAttr:$seeded,
+                       OptionalAttr<I64Attr>:$sample_stride);
+  let results = (outs Res<NN_FloatTensor, "", [MemAlloc]>:$result, NN_BoolTensor:$mask);
+  let assemblyFormat = "$input `ratio` $ratio attr-dict `:` type($input)";
+  let hasVerifier = 1;
+}
+
+def NN_BatchNormOp : NN_Op<"batch_norm", [NN_DependsOnMode, Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "Normalises each channel of axis 1: in training, by the micro-batch's statistics";
+  let description = [{
+    `running` is empty, or the running mean and variance, whose `next` values are the further
+    results. A third operand there is a scalar that takes the place of `momentum`. `sample_stride`
+    is as for `dropout`, and tells padding from real samples.
+  }];
+  let arguments = (ins NN_FloatTensor:$input, Variadic<NN_FloatTensor>:$running, F32Attr:$epsilon,
+                       F32Attr:$momentum, OptionalAttr<I64Attr>:$sample_stride);
+  let results = (outs NN_FloatTensor:$result, Variadic<NN_FloatTensor>:$next);
+  let assemblyFormat = [{
+    $input (`running` $running^)? attr-dict `:` functional-type(operands, results)
+  }];
   let hasVerifier = 1;
 }
 
@@ -151,7 +215,8 @@ def NN_DescendOp : NN_Op<"descend", [AllTypesMatch<["weight", "gradient"]>]> {
   let hasVerifier = 1;
 }
 
-def NN_AssignOp : NN_Op<"assign", [SameVariadicOperandSize, SameTypeOperands]> {
+def NN_AssignOp : NN_Op<"assign", [NN_Fusable,
+    SameVariadicOperandSize, SameTypeOperands]> {
   let summary = "Gives stored tensors their values for the next step, all at once";
   let arguments = (ins Variadic<NN_Tensor>:$weights, Variadic<NN_Tensor>:$values);
   let assemblyFormat = "`(` $weights `)` `=` `(` $values `)` attr-dict `:` type(operands)";
@@ -164,7 +229,8 @@ def NN_AssignOp : NN_Op<"assign", [SameVariadicOperandSize, SameTypeOperands]> {
 
 let hasFolder = 1 in {
 
-def NN_UnaryOp : NN_MathOp<"unary", [AllTypesMatch<["input", "result"]>]> {
+def NN_UnaryOp : NN_MathOp<"unary", [NN_Elementwise, NN_Fusable, NN_RemapsAxes,
+    AllTypesMatch<["input", "result"]>]> {
   let summary = "Applies a function to each element";
   let description = "`round` goes to the even neighbour. `copy` makes a view contiguous.";
   let arguments = (ins NN_UnaryKind:$kind, NN_Tensor:$input);
@@ -172,7 +238,8 @@ def NN_UnaryOp : NN_MathOp<"unary", [AllTypesMatch<["input", "result"]>]> {
   let assemblyFormat = "$kind $input attr-dict `:` type($result)";
 }
 
-def NN_BinaryOp : NN_MathOp<"binary", [AllTypesMatch<["lhs", "rhs", "result"]>]> {
+def NN_BinaryOp : NN_MathOp<"binary", [NN_Elementwise, NN_Fusable, NN_RemapsAxes,
+    AllTypesMatch<["lhs", "rhs", "result"]>]> {
   let summary = "Applies a function to each pair of elements";
   let description = [{
     Integers wrap; their division truncates, and gives 0 for a divisor of 0. `max` and `min`
@@ -183,7 +250,8 @@ def NN_BinaryOp : NN_MathOp<"binary", [AllTypesMatch<["lhs", "rhs", "result"]>]>
   let assemblyFormat = "$kind $lhs `,` $rhs attr-dict `:` type($result)";
 }
 
-def NN_CompareOp : NN_Op<"compare", [Pure, SameTypeOperands,
+def NN_CompareOp : NN_Op<"compare", [NN_Elementwise, NN_Fusable, NN_RemapsAxes,
+    Pure, SameTypeOperands,
     TypesMatchWith<"result is a boolean for each element", "lhs", "result",
                    "::gpipe::nn::withBooleanElements($_self)">]> {
   let summary = "Compares each pair of elements; with a NaN, only `ne` holds";
@@ -192,7 +260,8 @@ def NN_CompareOp : NN_Op<"compare", [Pure, SameTypeOperands,
   let assemblyFormat = "$predicate $lhs `,` $rhs attr-dict `:` type($lhs)";
 }
 
-def NN_SelectOp : NN_MathOp<"select", [AllTypesMatch<["on_true", "on_false", "result"]>,
+def NN_SelectOp : NN_MathOp<"select", [NN_Elementwise, NN_Fusable, NN_RemapsAxes,
+    AllTypesMatch<["on_true", "on_false", "result"]>,
     TypesMatchWith<"condition is a boolean for each element", "result", "condition",
                    "::gpipe::nn::withBooleanElements($_self)">]> {
   let summary = "Takes each element from one of two tensors";
@@ -202,7 +271,8 @@ def NN_SelectOp : NN_MathOp<"select", [AllTypesMatch<["on_true", "on_false", "re
   let hasVerifier = 0;
 }
 
-def NN_CastOp : NN_Op<"cast", [Pure, SameOperandsAndResultShape]> {
+def NN_CastOp : NN_Op<"cast", [NN_Elementwise, NN_Fusable, NN_RemapsAxes,
+    Pure, SameOperandsAndResultShape]> {
   let summary = "Changes the element type; floats truncate, and all but zero is true";
   let arguments = (ins NN_Tensor:$input);
   let results = (outs NN_Tensor:$result);
@@ -213,43 +283,48 @@ def NN_CastOp : NN_Op<"cast", [Pure, SameOperandsAndResultShape]> {
 // Moving elements. The first four are views: they become strides, and copy nothing.
 //===------------------------------------------------------------------------------------------===//
 
-class NN_RearrangeOp<string mnemonic, dag attributes = (ins), string format = "">
-    : NN_MathOp<mnemonic, [SameOperandsAndResultElementType]> {
+class NN_RearrangeOp<string mnemonic, list<Trait> traits, dag attributes = (ins), string format = "">
+    : NN_MathOp<mnemonic, traits # [SameOperandsAndResultElementType]> {
   let arguments = !con((ins NN_Tensor:$input), attributes);
   let results = (outs NN_Tensor:$result);
   let assemblyFormat = "$input " # format # " attr-dict `:` type($input) `->` type($result)";
 }
 
-def NN_ReshapeOp : NN_RearrangeOp<"reshape"> {
+def NN_ReshapeOp : NN_RearrangeOp<"reshape", [NN_View]> {
   let summary = "The same elements, in row-major order, under another shape";
 }
 
-def NN_TransposeOp : NN_RearrangeOp<"transpose", (ins DenseI64ArrayAttr:$permutation),
+def NN_TransposeOp : NN_RearrangeOp<"transpose", [NN_View, NN_NamesAxes],
+    (ins DenseI64ArrayAttr:$permutation),
                                     "$permutation"> {
   let summary = "Result axis `i` is input axis `permutation[i]`";
 }
 
-def NN_BroadcastOp : NN_RearrangeOp<"broadcast"> {
+def NN_BroadcastOp : NN_RearrangeOp<"broadcast", [NN_View, NN_RemapsAxes]> {
   let summary = "Repeats axes of size 1; the rank stays the same";
 }
 
-def NN_SliceOp : NN_RearrangeOp<"slice", (ins DenseI64ArrayAttr:$starts, DenseI64ArrayAttr:$steps),
+def NN_SliceOp : NN_RearrangeOp<"slice", [NN_View, NN_NamesAxes],
+    (ins DenseI64ArrayAttr:$starts, DenseI64ArrayAttr:$steps),
                                 "`starts` $starts `steps` $steps"> {
   let summary = "Result position `i` is input position `start + i * step`, on each axis";
 }
 
-def NN_PadOp : NN_RearrangeOp<"pad", (ins DenseI64ArrayAttr:$before), "`before` $before"> {
+def NN_PadOp : NN_RearrangeOp<"pad", [NN_Fusable, NN_NamesAxes],
+    (ins DenseI64ArrayAttr:$before), "`before` $before"> {
   let summary = "Surrounds a tensor with zeros";
 }
 
-def NN_ConcatOp : NN_MathOp<"concat", [SameOperandsAndResultElementType]> {
+def NN_ConcatOp : NN_MathOp<"concat", [NN_NamesAxes,
+    SameOperandsAndResultElementType]> {
   let summary = "Joins tensors along an axis";
   let arguments = (ins Variadic<NN_Tensor>:$inputs, I64Attr:$axis);
   let results = (outs NN_Tensor:$result);
   let assemblyFormat = "$inputs `axis` $axis attr-dict `:` type($inputs) `->` type($result)";
 }
 
-def NN_GatherOp : NN_MathOp<"gather", [AllElementTypesMatch<["table", "result"]>]> {
+def NN_GatherOp : NN_MathOp<"gather", [NN_LibraryCall,
+    AllElementTypesMatch<["table", "result"]>]> {
   let summary = "Replaces an axis of `table` by the entries that `indices` names";
   let description = "Negative indices count from the end. One out of range is an error at run time.";
   let arguments = (ins NN_Tensor:$table, NN_IndexTensor:$indices, I64Attr:$axis);
@@ -259,7 +334,8 @@ def NN_GatherOp : NN_MathOp<"gather", [AllElementTypesMatch<["table", "result"]>
   }];
 }
 
-def NN_ReduceOp : NN_MathOp<"reduce", [SameOperandsAndResultElementType]> {
+def NN_ReduceOp : NN_MathOp<"reduce", [NN_Fusable, NN_RemapsAxes,
+    SameOperandsAndResultElementType]> {
   let summary = "Combines elements along each axis that has size 1 in the result";
   let description = "Tied extremes share the gradient equally, as in PyTorch's `amax`.";
   let arguments = (ins NN_Reduction:$kind, NN_Tensor:$input);
@@ -280,7 +356,7 @@ def NN_FlatIndexOp : NN_Op<"flat_index", [Pure, SameOperandsAndResultType]> {
   let assemblyFormat = "$coordinates `in` $shape attr-dict `:` type($result)";
 }
 
-def NN_ScatterAddOp : NN_MathOp<"scatter_add"> {
+def NN_ScatterAddOp : NN_MathOp<"scatter_add", [NN_LibraryCall]> {
   let summary = "The adjoint of `gather`: adds entries into zeros, in the order of `indices`";
   let arguments = (ins NN_FloatTensor:$updates, NN_IndexTensor:$indices, I64Attr:$axis);
   let results = (outs NN_FloatTensor:$result);
@@ -293,14 +369,15 @@ def NN_ScatterAddOp : NN_MathOp<"scatter_add"> {
 // Library calls. Images are [batch, space..., channels]; filters [outputs, space..., inputs].
 //===------------------------------------------------------------------------------------------===//
 
-def NN_MatmulOp : NN_MathOp<"matmul"> {
+def NN_MatmulOp : NN_MathOp<"matmul", [NN_LibraryCall, NN_Contraction]> {
   let summary = "Multiplies the matrices in the last two axes; the other axes must be equal";
   let arguments = (ins NN_FloatTensor:$lhs, NN_FloatTensor:$rhs);
   let results = (outs NN_FloatTensor:$result);
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type(operands) `->` type($result)";
 }
 
-def NN_LinearOp : NN_Op<"linear", [Pure]> {
+def NN_LinearOp : NN_Op<"linear", [NN_LibraryCall,
+    NN_Contraction, Pure]> {
   let summary = "A `matmul`, plus a bias for each column, through an activation";
   let description = "It is formed after autodiff. `gelu` is the approximation by tanh.";
   let arguments = (ins NN_FloatTensor:$lhs, NN_FloatTensor:$rhs, Optional<NN_FloatTensor>:$bias,
@@ -314,7 +391,7 @@ def NN_LinearOp : NN_Op<"linear", [Pure]> {
 
 defvar NN_AttentionAttributes = (ins F32Attr:$scale, UnitAttr:$causal, UnitAttr:$safe);
 
-def NN_AttentionOp : NN_MathOp<"attention"> {
+def NN_AttentionOp : NN_MathOp<"attention", [NN_LibraryCall, NN_Contraction]> {
   let summary = "softmax(scale * query key' + bias) value, without keeping the scores";
   let description = [{
     Tensors are [samples, positions, heads, depth], and the bias is [samples, queries, heads, keys].
@@ -330,7 +407,8 @@ def NN_AttentionOp : NN_MathOp<"attention"> {
   }];
 }
 
-def NN_AttentionGradOp : NN_Op<"attention_grad", [Pure, AllTypesMatch<["query", "query_gradient"]>,
+def NN_AttentionGradOp : NN_Op<"attention_grad", [NN_LibraryCall, NN_Contraction,
+    Pure, AllTypesMatch<["query", "query_gradient"]>,
     AllTypesMatch<["key", "key_gradient"]>, AllTypesMatch<["value", "value_gradient"]>,
     AllTypesMatch<["output", "gradient"]>]> {
   let summary = "The gradients of `attention`'s query, key and value";
@@ -348,7 +426,8 @@ def NN_AttentionGradOp : NN_Op<"attention_grad", [Pure, AllTypesMatch<["query", 
 }
 
 // The three convolution ops each compute one of input, filter and output from the other two.
-class NN_ConvolutionOp<string mnemonic, dag operands> : NN_MathOp<mnemonic> {
+class NN_ConvolutionOp<string mnemonic, dag operands>
+    : NN_MathOp<mnemonic, [NN_LibraryCall, NN_Contraction]> {
   let arguments = !con(operands, (ins NN_WindowAttr:$window, I64Attr:$groups));
   let results = (outs NN_FloatTensor:$result);
   let assemblyFormat = [{
@@ -370,7 +449,7 @@ def NN_ConvFilterGradOp
   let summary = "The adjoint of `conv` in its filter";
 }
 
-def NN_PoolOp : NN_MathOp<"pool"> {
+def NN_PoolOp : NN_MathOp<"pool", [NN_LibraryCall]> {
   let summary = "The sum or maximum of each window; the result's shape says how many there are";
   let description = "The first of tied maxima gets the gradient, as in PyTorch.";
   let arguments = (ins NN_Reduction:$kind, NN_FloatTensor:$input, NN_WindowAttr:$window);
@@ -378,7 +457,8 @@ def NN_PoolOp : NN_MathOp<"pool"> {
   let assemblyFormat = "$kind $input $window attr-dict `:` type($input) `->` type($result)";
 }
 
-def NN_PoolGradOp : NN_Op<"pool_grad", [Pure, AllTypesMatch<["input", "result"]>]> {
+def NN_PoolGradOp : NN_Op<"pool_grad", [NN_LibraryCall,
+    Pure, AllTypesMatch<["input", "result"]>]> {
   let summary = "The gradient of `pool`'s input";
   let arguments = (ins NN_Reduction:$kind, NN_FloatTensor:$input, NN_FloatTensor:$gradient,
                        NN_WindowAttr:$window);
@@ -394,14 +474,16 @@ def NN_PoolGradOp : NN_Op<"pool_grad", [Pure, AllTypesMatch<["input", "result"]>
 // those of their parts; `--nn-decompose` expands them after autodiff.
 //===------------------------------------------------------------------------------------------===//
 
-def NN_SoftmaxOp : NN_MathOp<"softmax", [AllTypesMatch<["input", "result"]>]> {
+def NN_SoftmaxOp : NN_MathOp<"softmax", [NN_RemapsAxes,
+    AllTypesMatch<["input", "result"]>]> {
   let summary = "Softmax; with `safe`, a row of minus infinity gives zeros instead of NaN";
   let arguments = (ins NN_FloatTensor:$input, UnitAttr:$safe);
   let results = (outs NN_FloatTensor:$result);
   let assemblyFormat = "(`safe` $safe^)? $input attr-dict `:` type($result)";
 }
 
-def NN_NormalizeOp : NN_MathOp<"normalize", [AllTypesMatch<["input", "result"]>]> {
+def NN_NormalizeOp : NN_MathOp<"normalize", [NN_RemapsAxes,
+    AllTypesMatch<["input", "result"]>]> {
   let summary = "Gives each row mean 0 and variance 1";
   let description = "`scale`, the reciprocal of the deviation, is for the gradient rule alone.";
   let arguments = (ins NN_FloatTensor:$input, F32Attr:$epsilon);
@@ -409,7 +491,8 @@ def NN_NormalizeOp : NN_MathOp<"normalize", [AllTypesMatch<["input", "result"]>]
   let assemblyFormat = "$input `epsilon` $epsilon attr-dict `:` type($result) `,` type($scale)";
 }
 
-def NN_CrossEntropyOp : NN_MathOp<"cross_entropy", [AllTypesMatch<["loss", "log_sum_exp"]>]> {
+def NN_CrossEntropyOp : NN_MathOp<"cross_entropy", [NN_RemapsAxes,
+    AllTypesMatch<["loss", "log_sum_exp"]>]> {
   let summary = "Minus the log-probability of each row's label; 0 where the label is negative";
   let description = "`log_sum_exp` is for the gradient rule alone.";
   let arguments = (ins NN_FloatTensor:$logits, NN_IndexTensor:$labels);

@@ -166,7 +166,11 @@ LogicalResult WeightOp::verify() {
   return permutation ? verifyPermutation(*this, permutation, getResult()) : success();
 }
 
-LogicalResult InputOp::verify() { return verifyAxis(*this, getBatchAxis(), getResult()); }
+LogicalResult InputOp::verify() {
+  if (getEntries().has_value() != getLookup().has_value())
+    return emitOpError("needs both entries and their lookup, or neither");
+  return verifyAxis(*this, getBatchAxis(), getResult());
+}
 LogicalResult OutputOp::verify() { return verifyAxis(*this, getBatchAxis(), getValue()); }
 
 LogicalResult AccumulateOp::verify() {
@@ -174,6 +178,21 @@ LogicalResult AccumulateOp::verify() {
     if (phaseOf(reader->getOwner()) != Phase::Update)
       return emitOpError("is used before the update phase, when the sum is not complete");
   return success();
+}
+
+LogicalResult DropoutOp::verify() {
+  double ratio = getRatio().convertToDouble();
+  return ratio >= 0 && ratio <= 1 ? success() : emitOpError("needs a ratio from 0 to 1");
+}
+
+LogicalResult BatchNormOp::verify() {
+  OperandRange statistics = getRunning().take_front(2);
+  if (rankOf(getInput()) < 2 || statistics.size() == 1 || getRunning().size() > 3 ||
+      statistics.getTypes() != getNext().getTypes())
+    return emitOpError("needs an axis of channels, and both running statistics or neither");
+  return success(llvm::all_of(statistics, [&](Value vector) {
+    return succeeded(verifyShape(*this, "statistics", vector, shapeOf(getInput())[1]));
+  }));
 }
 
 LogicalResult CustomGradientOp::verify() {

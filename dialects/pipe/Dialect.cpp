@@ -18,9 +18,6 @@ using namespace mlir;
 
 namespace gpipe::pipe {
 
-/// A frame and an offset for each result.
-static constexpr StringLiteral kAddressesTag = "pipe.addresses";
-
 void PipeDialect::initialize() {
   addAttributes<
 #define GET_ATTRDEF_LIST
@@ -42,10 +39,16 @@ FragmentKind LaunchOp::getFragmentKind() {
   return getFragment().value_or(fragmentKindOf(getPhase()));
 }
 
+PlanAttr ProgramOp::getPlanOrDefault() {
+  return getPlanAttr()
+             ? getPlanAttr()
+             : PlanAttr::get(getContext(), Target::Cpu, {}, Recompute::Auto, false, false, false);
+}
+
 std::vector<int> ProgramOp::getRanksOfChunks() {
-  if (std::optional<ArrayRef<int>> placement = getPlacement())
-    return placement->vec();
-  auto ranks = llvm::seq(getRanks().value_or(0));
+  if (DenseI32ArrayAttr placement = getPlanOrDefault().getPlacement())
+    return placement.asArrayRef().vec();
+  auto ranks = llvm::seq(getStageCount());
   return {ranks.begin(), ranks.end()};
 }
 
@@ -93,7 +96,9 @@ int64_t heldBytes(Value value) {
   ShardOp shard = shardTakenFrom(definition);
   if (!shard)
     return nn::bytesOf(definition);
-  int shards = shard.getAlone() ? 1 : shard->getParentOfType<ProgramOp>().getReplicaCount();
+  int shards = shard.getAlone()
+                   ? 1
+                   : shard->getParentOfType<ProgramOp>().getMeshAttr().sizeOf(shard.getAxis());
   return shards * nn::bytesOf(shard.getResult());
 }
 
@@ -132,23 +137,53 @@ AccessAttr accessOf(Operation *op) {
 
 std::optional<Address> addressOf(Value value) {
   OpResult definition = definitionOf(value);
-  auto addresses = definition.getOwner()->getAttrOfType<DenseI64ArrayAttr>(kAddressesTag);
-  size_t first = size_t{2} * definition.getResultNumber();
-  if (!addresses || addresses.asArrayRef().size() < first + 2)
+  ArrayAttr addresses = kAddresses.of(definition.getOwner());
+  if (!addresses)
     return std::nullopt;
-  return Address{addresses[first], addresses[first + 1]};
+  auto address = cast<AddressAttr>(addresses[definition.getResultNumber()]);
+  return Address{address.getFrame(), address.getOffset()};
 }
 
 void setAddress(OpResult definition, Address address) {
   Operation *op = definition.getOwner();
-  SmallVector<int64_t> addresses;
-  if (auto known = op->getAttrOfType<DenseI64ArrayAttr>(kAddressesTag))
-    llvm::append_range(addresses, known.asArrayRef());
-  addresses.resize(size_t{2} * op->getNumResults());
-  size_t first = size_t{2} * definition.getResultNumber();
-  addresses[first] = address.frame;
-  addresses[first + 1] = address.offset;
-  op->setAttr(kAddressesTag, DenseI64ArrayAttr::get(op->getContext(), addresses));
+  Attribute own = AddressAttr::get(op->getContext(), address.frame, address.offset);
+  SmallVector<Attribute> addresses(op->getNumResults(), own);
+  if (ArrayAttr known = kAddresses.of(op))
+    llvm::copy(known, addresses.begin());
+  addresses[definition.getResultNumber()] = own;
+  kAddresses.set(op, ArrayAttr::get(op->getContext(), addresses));
+}
+
+LogicalResult PipeDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
+  bool suits = false;
+  if (auto list = dyn_cast<ArrayAttr>(attribute.getValue());
+      list && attribute.getName() == kAddresses.name)
+    suits = list.size() == op->getNumResults() && llvm::all_of(list, llvm::IsaPred<AddressAttr>);
+  else if (attribute.getName() == kItems.name || attribute.getName() == kElements.name)
+    suits = isa<IntegerAttr>(attribute.getValue());
+  if (suits)
+    return success();
+  return op->emitOpError() << "cannot have " << attribute.getName().strref() << " = "
+                           << attribute.getValue();
+}
+
+ProgramOp mainProgramOf(ModuleOp module) {
+  if (auto train = module.lookupSymbol<ProgramOp>(names::kTrain))
+    return train;
+  auto programs = module.getOps<ProgramOp>();
+  return programs.empty() ? nullptr : *programs.begin();
+}
+
+std::vector<int64_t> peakBytesOf(ModuleOp module) {
+  // The main program's store is there whichever runs.
+  std::vector<int64_t> stores;
+  for (auto rank : mainProgramOf(module).getOps<RankOp>())
+    stores.push_back(rank.getPeakBytes() - rank.getTransientBytes());
+  std::vector<int64_t> peaks = stores;
+  for (auto program : module.getOps<ProgramOp>())
+    for (auto [rank, store, peak] : llvm::zip(program.getOps<RankOp>(), stores, peaks))
+      peak = std::max(peak, store + rank.getTransientBytes());
+  return peaks;
 }
 
 void numberCollectives(ProgramOp program) {

@@ -65,14 +65,7 @@ LogicalResult ReduceOp::verify() {
 }
 
 LogicalResult LibraryOp::verify() {
-  if (!isIdentifier(getSymName()) || !isIdentifier(getFunction()))
-    return emitOpError("must be named by C identifiers");
-  for (NamedAttribute parameter : getParameters())
-    if (!isIdentifier(parameter.getName()) ||
-        !isa<IntegerAttr, FloatAttr, DenseI64ArrayAttr, StringAttr>(parameter.getValue()))
-      return emitOpError() << "has parameter " << parameter.getName()
-                           << ", which is not a named number, list of integers or string";
-  return success();
+  return isIdentifier(getSymName()) ? success() : emitOpError("must be named by a C identifier");
 }
 
 LogicalResult LaunchOp::verify() {
@@ -80,6 +73,13 @@ LogicalResult LaunchOp::verify() {
   for (int result : recomputes)
     if (getAccumulates() || result < 0 || result >= static_cast<int>(getNumResults()))
       return emitOpError() << "cannot compute result " << result << " again";
+  if (getGradientOf() && !getAccumulates())
+    return emitOpError("has no accumulator to be a gradient");
+  ArrayRef<int> writes = getWrites().value_or(ArrayRef<int>());
+  for (int input : writes)
+    if (getPhase() != nn::Phase::Update || input < 0 || input >= std::ssize(getInputs()))
+      return emitOpError() << "cannot write input " << input
+                           << "; only an update writes, to its own inputs";
   if (!getJoins())
     return success();
   if (!isa_and_present<LaunchOp>((*this)->getPrevNode()))
@@ -98,6 +98,14 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
     return emitOpError() << "names " << getRoutineAttr() << ", which is not a routine";
   if (getAccumulates() && getResults().empty())
     return emitOpError("has no result to accumulate");
+  ArrayRef<int> writes = getWrites().value_or(ArrayRef<int>());
+  for (int input : writes) {
+    auto use = definitionOf(getInputs()[input]).getDefiningOp<UseOp>();
+    auto global =
+        use ? symbols.lookupNearestSymbolFrom<GlobalOp>(use, use.getGlobalAttr()) : nullptr;
+    if (!global || global.getRole() == nn::WeightRole::Frozen)
+      return emitOpError("can only write a global that is not frozen");
+  }
   auto kernel = dyn_cast<KernelOp>(*routine);
   auto next = dyn_cast_if_present<LaunchOp>((*this)->getNextNode());
   if (!kernel && (getJoins() || (next && next.getJoins())))
@@ -110,6 +118,10 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
       buffers.push_back(MemRefType::get(nn::sizeOf(tensor), nn::elementOf(tensor)));
   if (!llvm::equal(buffers, kernel.getBody()->getArgumentTypes()))
     return emitOpError() << "does not match the buffers of " << getRoutineAttr();
+  for (int input : llvm::seq<int>(getInputs().size()))
+    if (writesBuffer(kernel, input) != llvm::is_contained(writes, input))
+      return emitOpError() << "and " << getRoutineAttr() << " disagree on whether it writes input "
+                           << input;
   return success();
 }
 

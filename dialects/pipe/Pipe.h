@@ -17,10 +17,33 @@ struct Work {
 /// What a kernel's body sees of an element of `buffer`.
 mlir::Type scalarTypeOf(mlir::Type buffer);
 
+bool isLibraryCallAttr(mlir::Attribute attribute);
+
 } // namespace gpipe::pipe
 
+// clang-format off
 #include "pipe/Dialect.h.inc"
 #include "pipe/Enums.h.inc"
+#include "pipe/Target.h"
+// clang-format on
+
+namespace gpipe::pipe {
+
+/// An entry of a `ScheduleAttr`. A rank's runs follow each other.
+struct ScheduledRun {
+  int rank;
+  FragmentKind kind;
+  int chunk, microBatch;
+
+  bool operator==(const ScheduledRun &) const = default;
+  // NOLINTNEXTLINE(readability-identifier-naming): LLVM looks for this name.
+  friend llvm::hash_code hash_value(const ScheduledRun &run) {
+    return llvm::hash_combine(run.rank, run.kind, run.chunk, run.microBatch);
+  }
+};
+
+} // namespace gpipe::pipe
+
 #include "pipe/Interfaces.h.inc"
 #define GET_ATTRDEF_CLASSES
 #include "pipe/Attributes.h.inc"
@@ -35,7 +58,7 @@ FragmentKind fragmentKindOf(nn::Phase phase);
 int homeRank(mlir::Value value);
 
 /// Follows a value through fragments, `pipe.restore` and `pipe.shard` to the op that writes its
-/// buffer: a launch, a transfer, or an input, weight or constant.
+/// buffer: a launch, a transfer, or an input, a global or a constant.
 mlir::OpResult definitionOf(mlir::Value value);
 
 /// The value as it was sent, if it was received from another rank, and otherwise itself.
@@ -62,17 +85,31 @@ bool writesBuffer(KernelOp kernel, unsigned number);
 /// The index map of a load, a store or an index op; null for other ops.
 AccessAttr accessOf(mlir::Operation *op);
 
-/// Where a buffer lives: a frame of its rank's arena, and bytes into it.
+/// Where a buffer lives: a frame of its rank, and bytes into it.
 struct Address {
   int64_t frame = 0;
   int64_t offset = 0;
 };
-inline constexpr int64_t kResidentFrame = 0;
-inline constexpr int64_t kAccumulatorFrame = 1;
 
-/// Reads and writes the `pipe.addresses` attribute of the op that defines a buffer.
+/// On an op that defines buffers: an `AddressAttr` for each result.
+inline constexpr nn::Annotation<mlir::ArrayAttr> kAddresses{"pipe.addresses"};
+/// On a vectorised kernel: the number of its independent items, and of the points in its space.
+inline constexpr nn::Annotation<mlir::IntegerAttr> kItems{"pipe.items"}, kElements{"pipe.elements"};
+
+/// These read and write the `kAddresses` of the op that defines a buffer.
 std::optional<Address> addressOf(mlir::Value value);
 void setAddress(mlir::OpResult definition, Address address);
+
+/// Whether an op names a tensor that no launch of a pass computes: a global or a constant.
+inline bool isResident(mlir::Operation *op) {
+  return llvm::isa_and_present<UseOp, nn::ConstantOp>(op);
+}
+
+/// The program that trains, or else the first. It owns the globals. Null if there is none.
+ProgramOp mainProgramOf(mlir::ModuleOp module);
+
+/// By rank, the memory that an allocated module takes on its device, whichever program runs.
+std::vector<int64_t> peakBytesOf(mlir::ModuleOp module);
 
 /// Numbers a program's collectives in order.
 void numberCollectives(ProgramOp program);

@@ -9,7 +9,8 @@ include "mlir/IR/SymbolInterfaces.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
-class Pipe_Op<string mnemonic, list<Trait> traits = []> : Op<Pipe_Dialect, mnemonic, traits>;
+class Pipe_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Pipe_Dialect, mnemonic, traits # [NN_OnlyDeclaredAttributes]>;
 
 def Pipe_Count : ConfinedAttr<I32Attr, [IntNonNegative]> {
   let returnType = "int";
@@ -93,13 +94,44 @@ def Pipe_ReduceOp : Pipe_KernelBodyOp<"reduce", [Pure, AllTypesMatch<["input", "
 def Pipe_LibraryOp : Pipe_Op<"library", [Symbol, DeclareOpInterfaceMethods<Pipe_Routine>]> {
   let summary = "A call into the target's libraries";
   let description = [{
-    `function` and the keys of `parameters` are the names that the runtime's `program.h` uses.
     `flops` and `bytes` are what one call computes and moves.
   }];
-  let arguments = (ins SymbolNameAttr:$sym_name, StrAttr:$function, DictionaryAttr:$parameters,
-                       I64Attr:$flops, I64Attr:$bytes);
-  let assemblyFormat = "$sym_name $function $parameters `flops` $flops `bytes` $bytes attr-dict";
+  let arguments = (ins SymbolNameAttr:$sym_name, Pipe_LibraryCall:$parameters, I64Attr:$flops,
+                       I64Attr:$bytes);
+  let assemblyFormat = "$sym_name `flops` $flops `bytes` $bytes `=` $parameters attr-dict";
   let hasVerifier = 1;
+}
+
+//===------------------------------------------------------------------------------------------===//
+// State, shared by all of a module's programs
+//===------------------------------------------------------------------------------------------===//
+
+def Pipe_GlobalOp : Pipe_Op<"global", [Symbol]> {
+  let summary = "A weight, a buffer or optimizer state, which lasts from step to step";
+  let description = [{
+    `role`, `tensor_name` and `permutation` are as for `nn.weight`. A rank holds it once, however many
+    programs use it there. One program alone may write it: in a rank's update, once, after its last
+    read.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, NN_WeightRole:$role, StrAttr:$tensor_name,
+                       OptionalAttr<DenseI64ArrayAttr>:$permutation,
+                       TypeAttrOf<NN_StoredTensor>:$type);
+  let assemblyFormat = [{
+    $sym_name $role $tensor_name (`transposed` $permutation^)? `of` $type attr-dict
+  }];
+  let hasVerifier = 1;
+}
+
+def Pipe_UseOp : Pipe_Op<"use", [Pure, NN_Source, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "The buffer of a global, with the value that it had when the step began";
+  let arguments = (ins FlatSymbolRefAttr:$global);
+  let results = (outs NN_StoredTensor:$result);
+  let assemblyFormat = "$global attr-dict `:` type($result)";
+  let extraClassDeclaration = [{
+    GlobalOp lookUp(const ::mlir::SymbolTable &symbols) {
+      return symbols.lookup<GlobalOp>(getGlobalAttr().getAttr());
+    }
+  }];
 }
 
 //===------------------------------------------------------------------------------------------===//
@@ -111,42 +143,16 @@ def Pipe_ProgramOp : Pipe_Op<"program", [IsolatedFromAbove, NoRegionArguments, N
   let summary = "An `nn.model` after fusion";
   let description = [{
     It holds launches until `--pipe-partition`, then fragments and transfers, and from
-    `--pipe-schedule` on also one `pipe.rank` for each rank. `--pipe-plan` records its decisions in
-    the optional attributes. Times are predictions, in microseconds.
-
-    | Attribute | Meaning |
-    |---|---|
-    | `device` | Which runtime the memory is counted for: "cpu" or "gpu" |
-    | `devices`, `memory_bytes` | Each rank's device and its cap |
-    | `batch` | Samples a step, over all replicas |
-    | `replicas` | Copies of the pipeline, which all run these ranks. Without it, there is one |
-    | `replicas_adjacent` | Devices are numbered stage by stage, instead of replica by replica |
-    | `shards_optimizer`, `reduces_in_bf16` | How replicas combine their gradients |
-    | `offloads_optimizer` | The optimizer's state is in host memory |
-    | `collective_us` | By rank: what that adds to a step, beyond what the backward pass hides |
-    | `links` | Source, target, latency and bytes a microsecond, for each pair of ranks in use |
-    | `placement` | The rank of each chunk, in forward order. Without it, each rank has one |
-    | `actions` | The schedule, as CSV |
-    | `kernel_chunks`, `recomputed` | The planner's own numbers for its cuts and the values that it recomputes |
-    | `reasons` | Sentences that explain the choices |
-    | `candidates` | What was tried: `schedule`, `recompute`, `micro_batch_size` and, if it fits, `step_us` |
+    `--pipe-schedule` on also one `pipe.rank` for each rank. `--pipe-plan` sets the attributes.
+    `batch` is the samples of a step, over all replicas, and `devices` are by rank.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, I64Attr:$micro_batch_size,
-                       OptionalAttr<Pipe_Count>:$ranks, OptionalAttr<StrAttr>:$device,
-                       OptionalAttr<F64Attr>:$bottleneck_us, OptionalAttr<F64Attr>:$lower_bound_us,
-                       OptionalAttr<StrAttr>:$schedule, OptionalAttr<I64Attr>:$batch,
-                       OptionalAttr<F64Attr>:$step_us, OptionalAttr<StrArrayAttr>:$devices,
-                       OptionalAttr<DenseI64ArrayAttr>:$memory_bytes,
-                       OptionalAttr<TypedArrayAttrBase<DenseF64ArrayAttr, "rows of floats">>:$links,
-                       OptionalAttr<DenseI32ArrayAttr>:$placement, OptionalAttr<StrAttr>:$actions,
-                       OptionalAttr<StrAttr>:$recompute,
-                       OptionalAttr<DenseI32ArrayAttr>:$kernel_chunks,
-                       OptionalAttr<DenseI64ArrayAttr>:$recomputed,
-                       OptionalAttr<StrArrayAttr>:$reasons, OptionalAttr<DictArrayAttr>:$candidates,
-                       OptionalAttr<Pipe_Count>:$replicas, UnitAttr:$replicas_adjacent,
-                       UnitAttr:$shards_optimizer, UnitAttr:$reduces_in_bf16,
-                       UnitAttr:$offloads_optimizer,
-                       OptionalAttr<DenseF64ArrayAttr>:$collective_us);
+                       OptionalAttr<I64Attr>:$batch, OptionalAttr<Pipe_MeshAttr>:$mesh,
+                       OptionalAttr<Pipe_PlanAttr>:$plan, OptionalAttr<Pipe_ScheduleAttr>:$schedule,
+                       OptionalAttr<TypedArrayAttrBase<Pipe_DeviceAttr, "devices">>:$devices,
+                       OptionalAttr<TypedArrayAttrBase<Pipe_LinkAttr, "links">>:$links,
+                       OptionalAttr<Pipe_PredictionAttr>:$prediction,
+                       OptionalAttr<Pipe_SearchAttr>:$search, UnitAttr:$transfers_ordered);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "int64_t":$microBatchSize), [{
     $_state.getOrAddProperties<Properties>().sym_name = $_builder.getStringAttr(name);
@@ -158,12 +164,17 @@ def Pipe_ProgramOp : Pipe_Op<"program", [IsolatedFromAbove, NoRegionArguments, N
     $sym_name `micro_batch_size` $micro_batch_size attr-dict-with-keyword $bodyRegion
   }];
   let extraClassDeclaration = [{
-    int getReplicaCount() { return static_cast<int>(getReplicas().value_or(1)); }
+    /// 0 until it is planned.
+    int getStageCount() { return getMesh() ? getMesh()->sizeOf(Axis::Stage) : 0; }
+    int getReplicaCount() { return getMesh() ? getMesh()->sizeOf(Axis::Data) : 1; }
+    /// `plan`, or one for the CPU that asks for nothing.
+    PlanAttr getPlanOrDefault();
+    const TargetInfo &getTarget() { return infoOf(getPlanOrDefault().getTarget()); }
     /// Each replica's micro-batches in a step. The last may be partly or wholly padding.
     int getMicroBatches() {
       return ::llvm::divideCeil(getBatch().value_or(1), getMicroBatchSize() * getReplicaCount());
     }
-    /// `placement`, or what stands for it.
+    /// The plan's `placement`, or what stands for it.
     std::vector<int> getRanksOfChunks();
   }];
   let hasRegionVerifier = 1;
@@ -173,33 +184,37 @@ def Pipe_LaunchOp : Pipe_Op<"launch", [DeclareOpInterfaceMethods<SymbolUserOpInt
   let summary = "Runs a routine, whose buffers are the inputs and then the results";
   let description = [{
     With `accumulates`, the last result is an accumulator: it starts at zero, and each
-    micro-batch's launch adds to it. A launch without results writes to weights among its inputs.
+    micro-batch's launch adds to it. If that is a gradient, `gradient_of` says whose. `writes` lists
+    the inputs that it changes in place, which are globals.
     `origins` are the forward ops that it stems from. A launch that `joins` the one before it is
     independent of it, and both are one launch on the device: a fused launch.
 
     `--pipe-plan` sets the rest. A launch without a `rank` is repeated wherever it is needed. Its
-    `chunk` is by default the rank's number, and its `fragment` that of its phase. `recomputes` lists the
-    results that are computed again instead of kept for the backward pass.
+    `chunk` is by default the rank's number, and its `fragment` that of its phase. `recomputes` lists
+    the results that are computed again instead of kept for the backward pass. A launch that is
+    repeated on devices that differ has `costs_by_rank`.
   }];
   let arguments = (ins NN_Phase:$phase, FlatSymbolRefAttr:$routine, Variadic<NN_StoredTensor>:$inputs,
                        UnitAttr:$accumulates, OptionalAttr<DenseI64ArrayAttr>:$origins,
                        OptionalAttr<Pipe_Count>:$rank, OptionalAttr<F64Attr>:$cost_us,
                        UnitAttr:$joins, OptionalAttr<Pipe_Count>:$chunk,
                        OptionalAttr<Pipe_FragmentKind>:$fragment, OptionalAttr<DenseI32ArrayAttr>:$recomputes,
-                       OptionalAttr<I64Attr>:$workspace_bytes);
+                       OptionalAttr<DenseI32ArrayAttr>:$writes,
+                       OptionalAttr<NN_GradientOfAttr>:$gradient_of,
+                       OptionalAttr<DenseF64ArrayAttr>:$costs_by_rank);
   let results = (outs Variadic<NN_StoredTensor>:$results);
   let builders = [OpBuilder<(ins "::mlir::TypeRange":$results, "::gpipe::nn::Phase":$phase,
                                  "::llvm::StringRef":$routine, "::mlir::ValueRange":$inputs,
                                  "bool":$accumulates, "::mlir::DenseI64ArrayAttr":$origins), [{
     build($_builder, $_state, results, phase, routine, inputs, accumulates, origins, {}, {}, false,
-          {}, {}, {}, {});
+          {}, {}, {}, {}, {}, {});
   }]>];
   let extraClassDeclaration = [{
     /// The kind of fragment that it belongs in.
     FragmentKind getFragmentKind();
   }];
   let assemblyFormat = [{
-    $phase $routine `(` $inputs `)` (`accumulates` $accumulates^)? attr-dict
+    $phase $routine `(` $inputs `)` (`accumulates` $accumulates^)? (`writes` $writes^)? attr-dict
     `:` functional-type($inputs, $results)
   }];
   let hasVerifier = 1;
@@ -220,7 +235,7 @@ def Pipe_RestoreOp : Pipe_Op<"restore", [AllTypesMatch<["again", "original", "re
 def Pipe_OutputOp : Pipe_Op<"output"> {
   let summary = "Hands a buffer to the runtime, as a tensor of the given shape";
   let arguments = (ins NN_Phase:$phase, StrAttr:$name, NN_StoredTensor:$value, DenseI64ArrayAttr:$shape,
-                       OptionalAttr<I64Attr>:$batch_axis);
+                       OptionalAttr<I64Attr>:$batch_axis, OptionalAttr<StrAttr>:$declared);
   let assemblyFormat = "$phase $name $value `as` $shape attr-dict `:` type($value)";
   let hasVerifier = 1;
 }
@@ -273,36 +288,38 @@ def Pipe_TransferOp : Pipe_Op<"transfer", [HasParent<"ProgramOp">,
   let hasVerifier = 1;
 }
 
-//===------------------------------------------------------------------------------------------===//
-// Replicas
+//===------------------------------------------------------------------------------------------===// Work across an axis of the mesh
 //===------------------------------------------------------------------------------------------===//
 
 def Pipe_ShardOp : Pipe_Op<"shard", [HasParent<"FragmentOp">]> {
-  let summary = "This replica's share of a weight or of an accumulator, in place";
+  let summary = "This rank's share of a global or of an accumulator, in place";
   let description = [{
-    The whole is flattened, padded with zeros, and cut into one shard for each replica. With `alone`,
+    The whole is flattened, padded with zeros, and cut into one shard for each rank on `axis`. With `alone`,
     the rank holds none of the other shards.
   }];
-  let arguments = (ins NN_StoredTensor:$whole, UnitAttr:$alone);
+  let arguments = (ins NN_StoredTensor:$whole, Pipe_Axis:$axis, UnitAttr:$alone);
   let results = (outs NN_StoredTensor:$result);
-  let assemblyFormat = "$whole (`alone` $alone^)? attr-dict `:` type($whole) `->` type($result)";
+  let assemblyFormat = [{
+    $whole `over` $axis (`alone` $alone^)? attr-dict `:` type($whole) `->` type($result)
+  }];
   let hasVerifier = 1;
 }
 
 def Pipe_CollectiveOp : Pipe_Op<"collective", [HasParent<"FragmentOp">]> {
-  let summary = "Combines buffers with those of the same rank in all replicas, in place, once a step";
+  let summary = "Combines buffers with those of the other ranks on `axis`, in place, once a step";
   let description = [{
     It stands at the earliest place where it can start, in the fragment's last run. The rank's actions
     say when it does. An `all_reduce` sums its buffers. The other kinds take shards: `reduce_scatter`
-    sums each replica's own shard, and `all_gather` fills in the others.
+    sums each rank's own shard, and `all_gather` fills in the others.
 
     Accumulators form a bucket, which is one range of memory. With a result, the bucket is
     rounded into that to travel, and widened again afterwards.
   }];
-  let arguments = (ins Pipe_Count:$id, Pipe_CollectiveKind:$kind, Variadic<NN_StoredTensor>:$buffers);
+  let arguments = (ins Pipe_Count:$id, Pipe_CollectiveKind:$kind, Pipe_Axis:$axis,
+                       Variadic<NN_StoredTensor>:$buffers);
   let results = (outs Optional<StaticShapeTensorOf<[BF16]>>:$packed);
   let assemblyFormat = [{
-    $id $kind `(` $buffers `)` attr-dict `:` type($buffers) (`in` type($packed)^)?
+    $id $kind `over` $axis `(` $buffers `)` attr-dict `:` type($buffers) (`in` type($packed)^)?
   }];
   let extraClassDeclaration = [{
     bool isBucket();
@@ -320,29 +337,34 @@ def Pipe_RankOp : Pipe_Op<"rank", [NoRegionArguments, NoTerminator, SingleBlock,
                                    HasParent<"ProgramOp">]> {
   let summary = "What one rank does in a step, in order";
   let description = [{
-    `--pipe-allocate` sets the attributes. `frames` has a row a micro-batch, with the offset of
-    each frame in the arena. Frame 0 holds weights and constants. Frame 1, of `accumulator_bytes`, holds the
-    accumulators. With `host_bytes`, the last frame is in host memory instead of the arena.
-    Beside the arena, a device holds the libraries' workspace and copies of the step's inputs.
+    `--pipe-allocate` sets the attributes. The first frames are the rank's store, which lasts from
+    step to step, and `store_bytes` has their sizes. `frames` has a row a micro-batch, with the
+    offset of each further frame in the arena. The runtime's `gpipe_frame` says what they hold.
+    Beside the arena, a device holds the libraries' workspace and copies of the step's inputs. A
+    module's programs take turns in that memory.
   }];
-  let arguments = (ins Pipe_Count:$rank, OptionalAttr<I64Attr>:$arena_bytes,
-                       OptionalAttr<I64Attr>:$accumulator_bytes, OptionalAttr<I64ElementsAttr>:$frames,
-                       OptionalAttr<I64Attr>:$host_bytes, OptionalAttr<I64Attr>:$workspace_bytes,
-                       OptionalAttr<I64Attr>:$input_bytes);
+  let arguments = (ins Pipe_Count:$rank, OptionalAttr<DenseI64ArrayAttr>:$store_bytes,
+                       OptionalAttr<I64Attr>:$arena_bytes, OptionalAttr<I64Attr>:$accumulator_bytes,
+                       OptionalAttr<I64ElementsAttr>:$frames,
+                       OptionalAttr<I64Attr>:$workspace_bytes, OptionalAttr<I64Attr>:$input_bytes);
   let regions = (region SizedRegion<1>:$bodyRegion);
-  let builders = [OpBuilder<(ins "int":$rank, CArg<"::mlir::IntegerAttr", "{}">:$arenaBytes,
-                                 CArg<"::mlir::IntegerAttr", "{}">:$accumulatorBytes,
-                                 CArg<"::mlir::DenseIntElementsAttr", "{}">:$frames), [{
-    build($_builder, $_state, rank, arenaBytes, accumulatorBytes, frames, {}, {}, {});
+  let builders = [OpBuilder<(ins "int":$rank), [{
+    build($_builder, $_state, rank, {}, {}, {}, {}, {}, {});
   }]>];
   let extraClassDeclaration = [{
-    /// All that the rank allocates on its device.
-    int64_t getPeakBytes() {
+    int64_t getBytesOf(gpipe_frame frame) { return getStoreBytes() ? (*getStoreBytes())[frame] : 0; }
+    /// What the rank takes on its device only while this program runs.
+    int64_t getTransientBytes() {
       return static_cast<int64_t>(getArenaBytes().value_or(0) + getWorkspaceBytes().value_or(0) +
                                   getInputBytes().value_or(0));
     }
+    /// All that it takes there.
+    int64_t getPeakBytes() {
+      return getBytesOf(GPIPE_WEIGHT_FRAME) + getBytesOf(GPIPE_STATE_FRAME) + getTransientBytes();
+    }
   }];
   let assemblyFormat = "$rank attr-dict-with-keyword $bodyRegion";
+  let hasVerifier = 1;
 }
 
 // An action that happens once a step has the number of the last micro-batch.

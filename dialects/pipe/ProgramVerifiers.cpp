@@ -6,6 +6,34 @@ using namespace mlir;
 
 namespace gpipe::pipe {
 
+LogicalResult GlobalOp::verify() {
+  nn::Shape sorted(getPermutation().value_or(ArrayRef<int64_t>()));
+  llvm::sort(sorted);
+  if (getPermutation() && sorted != nn::axisRange(0, cast<ShapedType>(getType()).getRank()))
+    return emitOpError("must name each axis once");
+  return success();
+}
+
+LogicalResult UseOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto global = symbols.lookupNearestSymbolFrom<GlobalOp>(*this, getGlobalAttr());
+  if (!global || global.getType() != getType())
+    return emitOpError() << "names " << getGlobalAttr() << ", which is no global of its type";
+  return success();
+}
+
+/// 1 in a program without a mesh.
+static int ranksOn(Operation *op, Axis axis) {
+  MeshAttr mesh = op->getParentOfType<ProgramOp>().getMeshAttr();
+  return mesh ? mesh.sizeOf(axis) : 1;
+}
+
+LogicalResult RankOp::verify() {
+  if (getStoreBytes() && getStoreBytes()->size() != GPIPE_STORE_FRAMES)
+    return emitOpError() << "needs a size for each of the store's " << int{GPIPE_STORE_FRAMES}
+                         << " frames";
+  return success();
+}
+
 LogicalResult OutputOp::verify() {
   if (llvm::any_of(getShape(), [](int64_t size) { return size < 0; }) ||
       nn::product(getShape()) != nn::sizeOf(getValue()))
@@ -47,26 +75,30 @@ LogicalResult TransferOp::verify() {
 
 LogicalResult ShardOp::verify() {
   Value whole = getWhole(), shard = getResult();
-  bool isWeight = whole.getDefiningOp<nn::WeightOp>() != nullptr;
-  if (!isWeight && !(whole.getDefiningOp<LaunchOp>() && isAccumulated(whole)))
-    return emitOpError("must take a weight, or an accumulator that its own fragment adds to");
-  if (getAlone() && !(isWeight && whole.hasOneUse()))
-    return emitOpError("can be alone only as the one reader of a weight");
-  int replicas = (*this)->getParentOfType<ProgramOp>().getReplicaCount();
+  bool isGlobal = whole.getDefiningOp<UseOp>() != nullptr;
+  if (!isGlobal && !(whole.getDefiningOp<LaunchOp>() && isAccumulated(whole)))
+    return emitOpError("must take a global, or an accumulator that its own fragment adds to");
+  if (getAlone() && !(isGlobal && whole.hasOneUse()))
+    return emitOpError("can be alone only as the one reader of a global");
+  int shards = ranksOn(*this, getAxis());
   if (nn::elementOf(shard) != nn::elementOf(whole) ||
-      nn::sizeOf(shard) * replicas < nn::sizeOf(whole))
-    return emitOpError() << "does not cover its tensor with " << replicas << " replicas";
+      nn::sizeOf(shard) * shards < nn::sizeOf(whole))
+    return emitOpError() << "does not cover its tensor with " << shards << " shards";
   return success();
 }
 
 LogicalResult CollectiveOp::verify() {
-  if (getBuffers().empty() || (*this)->getParentOfType<ProgramOp>().getReplicaCount() < 2)
-    return emitOpError("needs buffers, and a program with replicas");
+  if (getBuffers().empty() || ranksOn(*this, getAxis()) < 2)
+    return emitOpError("needs buffers, and an axis with several ranks");
+  if (getAxis() == Axis::Stage)
+    return emitOpError("cannot join stages, which do different work");
   for (Value buffer : getBuffers()) {
     if (!isa_and_present<LaunchOp, ShardOp>(buffer.getDefiningOp()))
       return emitOpError("must take results or shards of its own fragment");
     auto shard = buffer.getDefiningOp<ShardOp>();
-    if (getKind() == CollectiveKind::AllReduce ? shard != nullptr : !shard || shard.getAlone())
+    if (getKind() == CollectiveKind::AllReduce
+            ? shard != nullptr
+            : !shard || shard.getAlone() || shard.getAxis() != getAxis())
       return emitOpError(getKind() == CollectiveKind::AllReduce
                              ? "must take whole buffers"
                              : "must take shards of buffers that the rank holds whole");
@@ -119,16 +151,25 @@ static LogicalResult verifyActions(RankOp rank, const ProgramIndex &index, int m
 LogicalResult ProgramOp::verifyRegions() {
   if (getMicroBatchSizeAttr().getInt() < 1)
     return emitOpError("needs a positive micro-batch size");
-  if (getReplicaCount() < 1)
-    return emitOpError("needs at least one replica");
+
   ProgramIndex index(*this);
-  int ranks = getRanks().value_or(0);
+  int ranks = getStageCount();
   std::vector<int> placement = getRanksOfChunks();
   if (llvm::any_of(placement, [&](int rank) { return rank < 0 || rank >= ranks; }))
     return emitOpError("places a chunk on a rank that it does not have");
-  for (Attribute link : getLinks().value_or(ArrayAttr::get(getContext(), {})))
-    if (cast<DenseF64ArrayAttr>(link).size() != 4)
-      return emitOpError("has a link that is not a source, a target, a latency and a rate");
+  if (getDevices() && std::ssize(*getDevices()) != ranks)
+    return emitOpError("needs one device for each rank");
+  if (PredictionAttr prediction = getPredictionAttr();
+      prediction && prediction.getCollectiveUs().size() != ranks)
+    return emitOpError("needs a predicted time of collectives for each rank");
+  for (const ScheduledRun &run :
+       getSchedule() ? getSchedule()->getRuns() : ArrayRef<ScheduledRun>())
+    if (run.rank >= ranks || run.microBatch < 0 || run.chunk < 0 ||
+        (run.kind == FragmentKind::Update
+             ? run.chunk != run.rank
+             : run.chunk >= std::ssize(placement) || placement[run.chunk] != run.rank))
+      return emitOpError() << "schedules chunk " << run.chunk << " on rank " << run.rank
+                           << ", which does not have it";
   for (auto fragment : getOps<FragmentOp>()) {
     if (fragment.getRank() >= ranks)
       return fragment.emitOpError() << "is on rank " << fragment.getRank() << " of " << ranks;

@@ -2,7 +2,6 @@
 // supplies the hyperparameters.
 
 #include "Passes.h"
-#include "Support/Ports.h"
 #include "nn/Builder.h"
 
 #include "llvm/ADT/StringSwitch.h"
@@ -89,7 +88,7 @@ private:
         b.create<InputOp>(RankedTensorType::get({}, elementOf(weight)), InputSource::Hyperparameter,
                           name.str(), IntegerAttr(), IntegerAttr());
     if (preset)
-      input->setAttr(kPreset, b.builder.getF64FloatAttr(*preset));
+      input.setPreset(APFloat(*preset));
     return input;
   }
 

@@ -1,6 +1,5 @@
 // Reverse-mode differentiation. The rules are the ops' own, in the `Differentiable` interface.
 
-#include "Support/Autodiff.h"
 #include "Passes.h"
 #include "nn/Builder.h"
 
@@ -109,9 +108,9 @@ private:
     auto weight = value.getDefiningOp<WeightOp>();
     if (!weight)
       return contributions[value].push_back(gradient);
-    Value sum = b.make<AccumulateOp>(gradient);
-    Attribute use = b.builder.getI64IntegerAttr(std::ssize(accumulators[value]));
-    sum.getDefiningOp()->setAttr(kGradientOf, b.builder.getArrayAttr({weight.getNameAttr(), use}));
+    auto use = GradientOfAttr::get(value.getContext(), weight.getNameAttr(),
+                                   std::ssize(accumulators[value]));
+    Value sum = b.make<AccumulateOp>(gradient.getType(), gradient, use);
     accumulators[value].push_back(sum);
   }
 

@@ -1,7 +1,5 @@
 #include "Batching/BatchTracking.h"
 
-#include "Import/TrainingMode.h"
-
 using namespace mlir;
 
 namespace gpipe {
@@ -63,7 +61,7 @@ private:
     const int64_t *stride = llvm::find_if(candidates, suits);
     if (stride == candidates.end())
       return false;
-    for (Value result : op->getResults().take_front(isDropout(op) ? 2 : 1))
+    for (Value result : op->getResults().take_front(isa<DropoutOp>(op) ? 2 : 1))
       strides[result] = *stride;
     if (!offsets.of(op->getResult(0), *stride))
       notePositional(op);

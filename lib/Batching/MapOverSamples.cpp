@@ -1,4 +1,4 @@
-// Batches a model of one sample, with a rule for each op.
+// Batches a model of one sample, by each op's dimension rule.
 //
 // A tensor that differs from sample to sample holds the samples one after the other, in one of two
 // shapes. Stacked, it has a new first axis. Merged, its own first axis is longer, which is what an
@@ -8,7 +8,6 @@
 #include "Batching/BatchStrides.h"
 #include "Batching/Rebatch.h"
 #include "Import/Ops/Compositions.h"
-#include "Import/TrainingMode.h"
 #include "Support/Errors.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -37,11 +36,11 @@ public:
     if (auto output = dyn_cast<OutputOp>(op))
       return mapOutput(output);
     // Each sample gets its own mask, whatever it is applied to.
-    if (!isDropout(op) && llvm::none_of(op->getOperands(), [&](Value x) { return varies(x); }))
+    if (!isa<DropoutOp>(op) && llvm::none_of(op->getOperands(), [&](Value x) { return varies(x); }))
       return;
     if (isa<AssignOp, CustomGradientOp>(op))
       throw FixedBatchError(describe(op), " needs the batch of 1 that the model was exported with");
-    if (isDropout(op) || isBatchNorm(op))
+    if (nn::dependsOnMode(op))
       return mapTrainingOp(b, op);
     SmallVector<Value> results = mapOp(b, op);
     for (auto [original, result] : llvm::zip_equal(op->getResults(), results))
@@ -101,7 +100,7 @@ private:
     SmallVector<Value> operands(op->getOperands());
     operands.front() = merged(b, operands.front());
     auto isBatched = [&](OpResult result) {
-      return result.getResultNumber() == 0 || isDropout(op);
+      return result.getResultNumber() == 0 || isa<DropoutOp>(op);
     };
     Operation *copy = repeatOp(b, op, operands, [&](OpResult result) {
       return isBatched(result) ? mergedShape(result) : Shape(shapeOf(result));
@@ -135,8 +134,7 @@ private:
           tall = b.matmul(tall, b.swapLastAxes(gemm.getLhs()));
           return {b.swapLastAxes(b.reshape(tall, {batch, width, shapeOf(tall)[1]}))};
         })
-        .Case<TransposeOp, SliceOp, PadOp, ConcatOp, BroadcastOp, ReduceOp, SoftmaxOp, NormalizeOp,
-              CrossEntropyOp>([&](auto) -> Results { return repeatStacked(b, op)->getResults(); })
+        .Case([&](RemapsAxes) -> Results { return repeatStacked(b, op)->getResults(); })
         .Default([&](Operation *) { return repeatForEachSample(b, op); });
   }
 
@@ -156,19 +154,8 @@ private:
   Operation *repeatStacked(nn::Builder &b, Operation *op) const {
     auto operands = llvm::map_to_vector(op->getOperands(), [&](Value x) { return stacked(b, x); });
     Operation *copy = repeatOp(b, op, operands, [&](Value x) { return stackedShape(x); });
-    TypeSwitch<Operation *>(copy)
-        .Case([](TransposeOp transpose) {
-          Shape permutation{0};
-          for (int64_t axis : transpose.getPermutation())
-            permutation.push_back(axis + 1);
-          transpose.setPermutation(permutation);
-        })
-        .Case([](SliceOp slice) {
-          slice.setStarts(prepend(0, slice.getStarts()));
-          slice.setSteps(prepend(1, slice.getSteps()));
-        })
-        .Case([](PadOp pad) { pad.setBefore(prepend(0, pad.getBefore())); })
-        .Case([](ConcatOp concat) { concat.setAxis(concat.getAxis() + 1); });
+    if (auto remaps = dyn_cast<RemapsAxes>(copy))
+      remaps.remapAxes(prepend(kNewAxis, axisRange(0, rankOf(op->getResult(0)))));
     return copy;
   }
 

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "Onnx/OnnxFile.h"
+#include "Import/KnownValues.h"
 #include "nn/Builder.h"
 
 namespace gpipe {
@@ -18,9 +18,7 @@ struct ResizeObstacle {
 };
 
 /// Gives a model of several samples `batch` of them instead, or leaves it as it is and says why.
-/// With `trains`, the values of trained weights prove nothing, since they will change.
-std::optional<ResizeObstacle> resizeBatch(nn::ModelOp model, int64_t batch, const OnnxFile &file,
-                                          bool trains);
+std::optional<ResizeObstacle> resizeBatch(nn::ModelOp model, int64_t batch, KnownValues &known);
 
 /// As in "node 'mean'".
 std::string describe(mlir::Operation *op);

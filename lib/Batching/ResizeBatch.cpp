@@ -4,7 +4,6 @@
 #include "Batching/BatchStrides.h"
 #include "Batching/Rebatch.h"
 #include "Import/KnownValues.h"
-#include "Import/TrainingMode.h"
 
 #include <bit>
 
@@ -107,12 +106,12 @@ private:
 
     nn::Builder b = builderAfter(op);
     auto isBatched = [&](OpResult result) {
-      return result.getResultNumber() == 0 || !isBatchNorm(op);
+      return result.getResultNumber() == 0 || !isa<BatchNormOp>(op);
     };
     Operation *copy = repeatOp(b, op, operands, [&](OpResult result) {
       return isBatched(result) ? resizedShape(result, *axis) : Shape(shapeOf(result));
     });
-    if (isDropout(op) || isBatchNorm(op))
+    if (nn::dependsOnMode(op))
       setSampleStride(copy, stride);
     for (auto [original, result] : llvm::zip_equal(op->getResults(), copy->getResults()))
       if (isBatched(original))
@@ -195,9 +194,7 @@ private:
 
 } // namespace
 
-std::optional<ResizeObstacle> resizeBatch(ModelOp model, int64_t batch, const OnnxFile &file,
-                                          bool trains) {
-  KnownValues known(&file, trains);
+std::optional<ResizeObstacle> resizeBatch(ModelOp model, int64_t batch, KnownValues &known) {
   BatchResizer resizer(static_cast<int64_t>(model.getMicroBatchSize()), batch, known);
   for (Operation *op : llvm::to_vector(llvm::make_pointer_range(*model.getBody())))
     if (const char *reason = resizer.visit(op)) {

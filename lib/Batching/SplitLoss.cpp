@@ -2,8 +2,6 @@
 
 #include "Batching/Rebatch.h"
 #include "Import/Ops/Compositions.h"
-#include "Import/TrainingMode.h"
-#include "Support/LossMarks.h"
 
 using namespace mlir;
 
@@ -36,7 +34,7 @@ bool SplitLoss::visit(Operation *op) {
   auto weight = dyn_cast<WeightOp>(op);
   auto input = dyn_cast<InputOp>(op);
   // A count is computed for the whole step, so one that takes a layer is no count either.
-  if (reads(learnt) || isContraction(op) || isDropout(op) || isBatchNorm(op) ||
+  if (reads(learnt) || isContraction(op) || nn::dependsOnMode(op) ||
       (weight && weight.getRole() == WeightRole::Trained && loss.predictions.empty()) ||
       (input && llvm::is_contained(loss.predictions, input.getName())))
     learnt.insert_range(op->getResults());
@@ -136,7 +134,7 @@ void SplitLoss::apply(ModelOp model, const Counterparts &own, const Counterparts
     count = b.fullLike(sum, 0); // Nothing is divided by that, so a plain sum stays one.
   }
   auto quotient = b.create<BinaryOp>(BinaryKind::Div, sum, count);
-  quotient->setAttr(kBatchQuotient, b.builder.getUnitAttr());
+  nn::kBatchQuotient.mark(quotient);
   output.getValueMutable().assign(quotient);
 }
 

@@ -24,9 +24,10 @@ Value WholeBatch::ownSamples(nn::Builder &b) const { return b.sumAll(sampleWeigh
 Value WholeBatch::allSamples(nn::Builder &b) const {
   if (pieces == 1)
     return ownSamples(b);
-  return b.sumAll(b.make<InputOp>(RankedTensorType::get({pieces, samples}, b.builder.getF32Type()),
-                                  InputSource::WholeBatch, "", IntegerAttr(), IntegerAttr(),
-                                  b.builder.getI64IntegerAttr(0)));
+  auto weights = b.create<InputOp>(RankedTensorType::get({pieces, samples}, b.builder.getF32Type()),
+                                   InputSource::WholeBatch, "", IntegerAttr(), IntegerAttr());
+  weights.setPieceAxis(0);
+  return b.sumAll(weights);
 }
 
 void WholeBatch::skipPadding(ReduceOp total, int64_t stride) const {
@@ -60,10 +61,11 @@ Value WholeBatch::readStep(nn::Builder &b, InputOp input) const {
   Shape stacked(shapeOf(input));
   stacked[axis] /= pieces;
   stacked.insert(stacked.begin(), pieces);
-  auto step =
-      b.create<InputOp>(typeOf(input).clone(stacked), InputSource::WholeBatch, input.getName(),
-                        IntegerAttr(), input.getClassesAttr(), input.getBatchAxisAttr());
-  step->setDiscardableAttrs(input->getDiscardableAttrDictionary());
+  auto step = b.create<InputOp>(typeOf(input).clone(stacked), InputSource::WholeBatch,
+                                input.getName(), IntegerAttr(), input.getClassesAttr());
+  step.setPieceAxisAttr(input.getBatchAxisAttr());
+  step.setDeclaredAttr(input.getDeclaredAttr());
+  step.setFallbackAttr(input.getFallbackAttr());
   return b.reshape(b.moveAxis(step, 0, axis), shapeOf(input));
 }
 

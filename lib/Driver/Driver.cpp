@@ -2,12 +2,12 @@
 
 #include "Codegen/Emitters.h"
 #include "Driver/BundleFolder.h"
-#include "Driver/Jobs.h"
 #include "Driver/Project.h"
 #include "Driver/Toolchain.h"
 #include "Passes.h"
+#include "Pipeline/Model.h"
+#include "Plan/Requests.h"
 #include "Report/PlanSummary.h"
-#include "Support/Findings.h"
 #include "formats/Checksum.h"
 #include "formats/Mapping.h"
 #include "formats/Overwriting.h"
@@ -29,17 +29,25 @@ class PlannedModel {
 public:
   /// With `mainOnly`, it can be described but not generated.
   PlannedModel(const CompileOptions &options, bool mainOnly) : model(options, mainOnly) {
-    std::vector<Job> jobs = listJobs(options, model);
-    for (const Job &job : jobs) {
-      Attempt attempt = searchMeshes(model, job);
-      Alternative &alternative = alternatives.emplace_back(describeDevices(job, attempt));
+    std::vector<PlanRequest> requests =
+        listRequests(options, model.batch, [&](StringRef node) { return model.hasNode(node); });
+    for (auto [number, request] : llvm::enumerate(requests)) {
+      Attempt attempt = searchMeshes(model, request);
+      Alternative &alternative = alternatives.emplace_back(describeDevices(request, attempt));
       if (!attempt.fits()) {
-        if (jobs.size() == 1)
-          throw Error(explainNoFit(model, job, attempt));
+        if (requests.size() == 1)
+          throw Error(explainNoFit(model, request, attempt));
         alternative.failure = attempt.planner->describeShortfall(attempt.planner->findLeanest());
         continue;
       }
-      alternative.plan = apply(attempt);
+      CompileOptions given = options;
+      if (!given.devices.empty())
+        given.devices = {options.devices[number]};
+      // The dump ends as that of the fastest.
+      if (module && attempt.search.best.stepUs >= summary.stepUs)
+        given.dumpIr.clear();
+      model.apply(attempt, given);
+      alternative.plan = summarizePlan(*attempt.module, model.modules);
       if (module && alternative.plan->stepUs >= summary.stepUs)
         continue;
       summary = *alternative.plan;
@@ -58,14 +66,13 @@ public:
 
   /// The stored tensors that the program reads.
   std::vector<LazyArray> weights() {
-    std::set<std::string> names;
-    module->walk([&](nn::WeightOp weight) {
-      if (weight.getRole() != nn::WeightRole::OptimizerState)
-        names.insert(weight.getName().str());
-    });
+    std::set<std::string> tensors;
+    for (auto global : module->getOps<pipe::GlobalOp>())
+      if (global.getRole() != nn::WeightRole::OptimizerState)
+        tensors.insert(global.getTensorName().str());
     std::vector<LazyArray> arrays;
-    arrays.reserve(names.size());
-    for (const std::string &name : names)
+    arrays.reserve(tensors.size());
+    for (const std::string &name : tensors)
       arrays.push_back(model.initialValueOf(name));
     return arrays;
   }
@@ -74,7 +81,7 @@ public:
 
   /// Tells the model's ops and the values of its weights from others, whatever the plan.
   std::string weightsKey() {
-    auto graph = (*module)->getAttrOfType<StringAttr>(kGraphKey);
+    auto graph = nn::kGraphKey.of(*module);
     std::string all = graph ? graph.str() : "";
     for (const LazyArray &array : weights())
       all += concat(";", array.name, array.type.name(), checksumOf(array.fetch()));
@@ -90,7 +97,7 @@ public:
       sources.inputs.push_back(input.name);
     llvm::raw_string_ostream hostStream(sources.host), kernelStream(sources.kernels);
     model.check(emitHost(*module, formatPlan(summary), key, hostStream));
-    if (target == Target::Cpu) {
+    if (!infoOf(target).isCuda) {
       PassManager passes(module->getContext());
       passes.addPass(createVectorizeKernelsPass());
       model.check(passes.run(*module));
@@ -108,22 +115,14 @@ public:
 
 private:
   /// The price is that of the devices in use.
-  static Alternative describeDevices(const Job &job, const Attempt &attempt) {
-    if (!job.cluster)
+  static Alternative describeDevices(const PlanRequest &request, const Attempt &attempt) {
+    if (!request.cluster)
       return {};
-    Alternative alternative{job.cluster->name};
+    Alternative alternative{request.cluster->name};
     int ranks = attempt.planner->ranks().size() * attempt.choices.replicas;
-    for (int number : llvm::seq(std::min(job.cluster->size(), ranks)))
-      alternative.pricePerHour += job.cluster->device(number).pricePerHour;
+    for (int number : llvm::seq(std::min(request.cluster->size(), ranks)))
+      alternative.pricePerHour += request.cluster->device(number).pricePerHour;
     return alternative;
-  }
-
-  PlanSummary apply(Attempt &attempt) const {
-    attempt.planner->record(attempt.search);
-    PassManager passes(attempt.module->getContext());
-    buildPlannedPipeline(passes, {.forCuda = attempt.choices.target != Target::Cpu});
-    model.check(passes.run(*attempt.module));
-    return summarizePlan(*attempt.module, model.modules);
   }
 
   Model model;
@@ -180,8 +179,8 @@ fs::path programPathOf(const CompileOptions &options) {
 } // namespace
 
 void planModel(const CompileOptions &options, std::ostream &out) {
-  // A profile knows its model by the weights of all three programs.
-  PlannedModel model(options, /*mainOnly=*/options.profile.empty());
+  // A profile knows its model by the weights of all three programs, and a dump replays them all.
+  PlannedModel model(options, /*mainOnly=*/options.profile.empty() && options.dumpIr.empty());
   PendingReports reports(options, model);
   checkMappedFiles();
   flushOutput(out << formatPlan(model.summary) << formatComparison(model.alternatives));
@@ -201,10 +200,10 @@ void compileModel(const CompileOptions &options, std::ostream &out) {
   fs::path weightsPath = programPath.string() + ".weights";
   std::optional<PendingProject> project;
   if (!options.emit.empty())
-    project.emplace(options.emit,
-                    std::initializer_list<fs::path>{options.model, options.example, options.output,
-                                                    options.plan, options.report, options.fromPlan,
-                                                    options.profile, options.loss, options.bundle});
+    project.emplace(options.emit, std::initializer_list<fs::path>{
+                                      options.model, options.example, options.output, options.plan,
+                                      options.report, options.fromPlan, options.profile,
+                                      options.loss, options.bundle, options.dumpIr});
   std::optional<PendingPath> program;
   std::optional<OutputFile> weights;
   std::vector<LazyArray> arrays = model.weights();

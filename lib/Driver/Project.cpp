@@ -42,9 +42,8 @@ std::vector<std::pair<fs::path, fs::path>> copiedFiles() {
 std::string fillTemplate(const char *file, Target target) {
   constexpr std::string_view kPlaceholder = "@TARGET@";
   std::string text(mapFile(fs::path(relocate(commands::kProjectTemplates)) / file).text());
-  const char *cuda = target == Target::Cuda ? "cuda" : "cuda-emulated";
-  return text.replace(text.find(kPlaceholder), kPlaceholder.size(),
-                      target == Target::Cpu ? "cpu" : cuda);
+
+  return text.replace(text.find(kPlaceholder), kPlaceholder.size(), infoOf(target).name);
 }
 
 /// Makes every move or, as far as it can, none.

@@ -2,9 +2,11 @@
 
 #pragma once
 
-#include "Driver/Choices.h"
+#include "pipe/Pipe.h"
 
 namespace gpipe {
+
+using pipe::Target;
 
 struct Sources {
   std::string host;

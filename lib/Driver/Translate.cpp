@@ -3,7 +3,8 @@
 #include "Codegen/Emitters.h"
 #include "Frontend/ImportModel.h"
 #include "Import/SupportedOps.h"
-#include "Passes.h"
+#include "Onnx/TextFormat.h"
+#include "Pipeline/Pipeline.h"
 #include "formats/Error.h"
 #include "formats/Overwriting.h"
 
@@ -34,12 +35,16 @@ void import(MLIRContext &context, const TranslateOptions &options, raw_ostream &
       ->print(os, OpPrintingFlags().enableDebugInfo(options.printLocations));
 }
 
-void emit(MLIRContext &context, const TranslateOptions &options, raw_ostream &os) {
+std::unique_ptr<llvm::MemoryBuffer> readInput(const TranslateOptions &options) {
   auto text = llvm::MemoryBuffer::getFileOrSTDIN(options.input);
   if (!text)
     throw Error("cannot read ", quote(options.input), ": ", text.getError().message());
+  return std::move(*text);
+}
+
+void emit(MLIRContext &context, const TranslateOptions &options, raw_ostream &os) {
   llvm::SourceMgr sources;
-  sources.AddNewSourceBuffer(std::move(*text), SMLoc());
+  sources.AddNewSourceBuffer(readInput(options), SMLoc());
   SourceMgrDiagnosticHandler printDiagnostics(sources, &context);
   OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
   auto emitModule = [&] {
@@ -61,6 +66,8 @@ void translate(const TranslateOptions &options) {
   llvm::raw_string_ostream os(result);
   if (options.translation == Translation::ListOnnxOps)
     printSupportedOps(os);
+  else if (options.translation == Translation::ParseOnnxText)
+    os << parseOnnxText(readInput(options)->getBuffer().str());
   else if (options.translation == Translation::ImportOnnx)
     import(context, options, os);
   else

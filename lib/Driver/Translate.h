@@ -9,7 +9,14 @@
 
 namespace gpipe {
 
-enum class Translation : uint8_t { ImportOnnx, EmitHost, EmitCuda, EmitCpuObject, ListOnnxOps };
+enum class Translation : uint8_t {
+  ParseOnnxText,
+  ImportOnnx,
+  EmitHost,
+  EmitCuda,
+  EmitCpuObject,
+  ListOnnxOps
+};
 
 struct TranslateOptions {
   Translation translation{};

@@ -4,8 +4,7 @@
 #include "Batching/SplitLoss.h"
 #include "Batching/WholeBatch.h"
 #include "Import/Ops/Compositions.h"
-#include "Import/TrainingMode.h"
-#include "Support/LossMarks.h"
+#include "Transforms/LowerModes.h"
 
 using namespace mlir;
 
@@ -48,15 +47,15 @@ nn::OutputOp markBatchAxes(nn::ModelOp model, nn::ModelOp probe) {
 /// Tells dropout and batch normalisation where their samples are. `probe` is as above.
 void locateSamples(nn::ModelOp model, nn::ModelOp probe, const BatchStrides &strides) {
   auto batch = static_cast<int64_t>(model.getMicroBatchSize());
-  for (auto [op, other] : llvm::zip(placeholdersOf(model), placeholdersOf(probe))) {
+  for (auto [op, other] : llvm::zip(nn::modeDependentOps(model), nn::modeDependentOps(probe))) {
     Value x = op->getOperand(0), probed = other->getOperand(0);
     auto axis = llvm::mismatch(nn::shapeOf(x), nn::shapeOf(probed)).first - nn::shapeOf(x).begin();
     if (strides.contains(probed))
-      setSampleStride(op, strides.at(probed));
+      nn::setSampleStride(op, strides.at(probed));
     else if (axis < nn::rankOf(x)) // Such as learned queries, repeated for each sample.
-      setSampleStride(op, nn::innerSize(x, axis - 1) / batch);
+      nn::setSampleStride(op, nn::innerSize(x, axis - 1) / batch);
     else if (model == probe && batch == 1)
-      setSampleStride(op, nn::sizeOf(x));
+      nn::setSampleStride(op, nn::sizeOf(x));
   }
 }
 
@@ -69,9 +68,8 @@ void settle(nn::ModelOp model) {
     if (auto flat = dyn_cast<nn::FlatIndexOp>(op))
       flat.replaceAllUsesWith(
           expandFlatIndex(b, llvm::to_vector(flat.getCoordinates()), flat.getShape()));
-    else if (!nn::isSource(&op) && !isDropout(&op) && !isBatchNorm(&op) &&
-             !op.hasAttr(kBatchQuotient) && succeeded(b.builder.tryFold(&op, folded)) &&
-             !folded.empty())
+    else if (!nn::isSource(&op) && !nn::dependsOnMode(&op) && !nn::kBatchQuotient.isOn(&op) &&
+             succeeded(b.builder.tryFold(&op, folded)) && !folded.empty())
       op.replaceAllUsesWith(folded);
   }
   nn::eraseDeadOps(*model.getBody());
@@ -120,11 +118,11 @@ private:
     }
     BatchedImport imported = importAt(fixed);
     // Resizing to the same size finds the samples of each dropout as any other size would.
-    if (fixed > 1 && (changes || !placeholdersOf(imported.model()).empty())) {
+    if (fixed > 1 && (changes || !nn::modeDependentOps(imported.model()).empty())) {
       BatchedImport resized{imported.module->clone()};
       settle(resized.model());
-      std::optional<ResizeObstacle> obstacle =
-          resizeBatch(resized.model(), size, source.file, trains);
+      KnownValues known(&source.file, trains);
+      std::optional<ResizeObstacle> obstacle = resizeBatch(resized.model(), size, known);
       if (!obstacle)
         return resized;
       std::string reason = concat(describe(obstacle->op), " ", obstacle->reason);

@@ -8,7 +8,8 @@
 namespace gpipe {
 
 struct BatchedImport {
-  /// It has one model, `@infer`, in which placeholders know where their samples are.
+  /// It has one model, `@infer`, in which dropout and batch normalisation know where their samples
+  /// are.
   mlir::OwningOpRef<mlir::ModuleOp> module;
   /// Where the samples affect each other, as `nn::kSampleMixer` has it, or "".
   std::string mixer;
@@ -17,7 +18,7 @@ struct BatchedImport {
   nn::ModelOp model() const { return *module.get().getOps<nn::ModelOp>().begin(); }
 };
 
-/// A step has `pieces` micro-batches of `size` samples. Without `trains`, no placeholder is left.
+/// A step has `pieces` micro-batches of `size` samples. Without `trains`, their modes are lowered.
 /// Throws `Error`.
 BatchedImport importBatched(const GraphSource &source, Purpose purpose, const GraphLoss &loss,
                             bool trains, int64_t size, int64_t pieces);

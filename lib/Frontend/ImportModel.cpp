@@ -3,9 +3,8 @@
 #include "Frontend/ImportModel.h"
 
 #include "Frontend/BatchImporter.h"
-#include "Import/TrainingMode.h"
 #include "Onnx/GraphKey.h"
-#include "Support/Findings.h"
+#include "Onnx/Modules.h"
 #include "Support/Globs.h"
 
 using namespace mlir;
@@ -42,8 +41,8 @@ private:
       imported.mixer = source.file.metadata(kWholeBatchKey);
     if (imported.mixer.empty())
       independent.push_back(name);
-    else if (!(*module)->hasAttr(nn::kSampleMixer))
-      (*module)->setAttr(nn::kSampleMixer, StringAttr::get(&source.context, imported.mixer));
+    else if (!nn::kSampleMixer.isOn(*module))
+      nn::kSampleMixer.set(*module, StringAttr::get(&source.context, imported.mixer));
     notes.insert_range(imported.notes);
     for (NamedAttribute finding : (*imported.module)->getDiscardableAttrs())
       if (!(*module)->hasAttr(finding.getName()))
@@ -69,43 +68,42 @@ private:
     bool hasModes = dependsOnPurpose(source.file.model().graph()),
          hasOwnLoss = !loss.output.empty();
     nn::ModelOp train = add(Purpose::Train, names::kTrain);
-    if (hasOwnLoss)
-      lowerForEvaluation(hasModes ? add(Purpose::Eval, names::kEval)
-                                  : addCopy(train, names::kEval));
-    lowerForEvaluation(hasModes || hasOwnLoss ? add(Purpose::Infer, names::kInfer)
-                                              : addCopy(train, names::kInfer));
+    if (hasOwnLoss && hasModes)
+      add(Purpose::Eval, names::kEval);
+    else if (hasOwnLoss)
+      addCopy(train, names::kEval);
+    if (hasModes || hasOwnLoss)
+      add(Purpose::Infer, names::kInfer);
+    else
+      addCopy(train, names::kInfer);
     if (!hasOwnLoss && llvm::is_contained(independent, StringRef(names::kInfer)))
       independent.push_back(names::kEval);
-    lowerForTraining(train, microBatches);
-    if ((*module)->hasAttr(kHasBatchNorm) && microBatches > 1)
-      notes.insert(concat("Warning: batch normalisation takes its statistics from each "
-                          "micro-batch of ",
-                          microBatchSize,
-                          ", so training differs from that on whole batches; "
-                          "--micro-batches 1 gives PyTorch's results."));
+    if (microBatches > 1)
+      train.setMicroBatches(microBatches);
   }
 
   void recordFindings() {
     Builder b(&source.context);
-    auto setList = [&](StringRef name, const auto &items) {
+    auto setList = [&](nn::Annotation<ArrayAttr> annotation, const auto &items) {
       if (!items.empty())
-        (*module)->setAttr(name, b.getStrArrayAttr(llvm::to_vector_of<StringRef>(items)));
+        annotation.set(*module, b.getStrArrayAttr(llvm::to_vector_of<StringRef>(items)));
     };
-    auto setNames = [&](StringRef name, const std::map<std::string, std::string> &names) {
+    auto setNames = [&](nn::Annotation<DictionaryAttr> annotation, const auto &names) {
       NamedAttrList entries;
       for (const auto &[key, value] : names)
         if (!key.empty())
           entries.append(key, b.getStringAttr(value));
       if (!entries.empty())
-        (*module)->setAttr(name, entries.getDictionary(&source.context));
+        annotation.set(*module, entries.getDictionary(&source.context));
     };
-    setList(kNotes, notes);
-    setList(kUnfrozen, stored.unfrozen);
-    if ((*module)->hasAttr(nn::kSampleMixer))
+    setList(nn::kNotes, notes);
+    setList(nn::kUnfrozen, stored.unfrozen);
+    if (nn::kSampleMixer.isOn(*module))
       setList(nn::kIndependentModels, independent);
-    (*module)->setAttr(kGraphKey, b.getStringAttr(graphKey(source.file.model())));
-    setNames(kTiedWeights, stored.tiedWeights());
-    setNames(kOptionalWeights, stored.optionalWeights());
+    nn::kGraphKey.set(*module, b.getStringAttr(graphKey(source.file.model())));
+    setNames(nn::kTiedWeights, stored.tiedWeights());
+    setNames(nn::kOptionalWeights, stored.optionalWeights());
+    setNames(nn::kNodeModules, recordedModules(source.file));
   }
 
   StoredTensors stored;

@@ -1,7 +1,6 @@
 #include "Frontend/Lora.h"
 
 #include "Passes.h"
-#include "Support/Findings.h"
 #include "Support/Globs.h"
 #include "Transforms/Adapters.h"
 #include "formats/Adapters.h"
@@ -51,7 +50,7 @@ std::vector<NamedWeight> listWeights(ModuleOp module) {
       weight.nodes.append(nn::nodeNames(reader->getOwner()->getLoc()));
     }
   });
-  if (auto tied = module->getAttrOfType<DictionaryAttr>(kTiedWeights))
+  if (auto tied = nn::kTiedWeights.of(module))
     for (NamedAttribute copy : tied)
       if (auto *original = weights.find(cast<StringAttr>(copy.getValue()));
           original != weights.end())
@@ -133,6 +132,14 @@ Bytes makeFloats(uint64_t count, Next next) {
 
 } // namespace
 
+Lora::Lora(const CompileOptions &options) : flags(options.lora) {
+  if (!flags.alpha)
+    return;
+  flags.alpha = static_cast<float>(*flags.alpha);
+  if (!std::isfinite(*flags.alpha) || *flags.alpha <= 0)
+    throw UsageError("--lora-alpha must be a positive number");
+}
+
 /// Uniform within 1 / sqrt(`fanIn`), as PyTorch's `Linear` starts, or zeros if that is 0. The
 /// values follow from the seed and the name alone.
 void Lora::addTensor(const std::string &name, std::vector<int64_t> shape, int64_t fanIn) {
@@ -154,7 +161,7 @@ std::unique_ptr<Pass> Lora::passFor(ModuleOp module, const NodeModules &modules)
   for (const std::string &glob : flags.globs)
     chosen.insert_range(findMatches(glob, weights, modules));
 
-  auto unfrozen = module->getAttrOfType<ArrayAttr>(kUnfrozen);
+  auto unfrozen = nn::kUnfrozen.of(module);
   AddAdaptersPassOptions options{.rank = flags.rank};
   for (const NamedWeight &weight : weights) {
     std::string name = weight.names.front().str();

@@ -3,8 +3,8 @@
 
 #pragma once
 
-#include "Driver/Driver.h"
 #include "Onnx/Modules.h"
+#include "Support/Options.h"
 #include "formats/Safetensors.h"
 
 #include "mlir/IR/BuiltinOps.h"
@@ -14,7 +14,7 @@ namespace gpipe {
 
 class Lora {
 public:
-  explicit Lora(const CompileOptions &options) : flags(options.lora) {}
+  explicit Lora(const CompileOptions &options);
 
   bool isOn() const { return !flags.globs.empty(); }
 

@@ -1,9 +1,6 @@
 #include "Frontend/LossGraph.h"
 
 #include "Import/Types.h"
-#include "Support/Findings.h"
-#include "Support/LossMarks.h"
-#include "Support/Ports.h"
 
 #include <onnx/onnx_pb.h>
 
@@ -57,8 +54,7 @@ private:
     for (auto own : model.getOps<nn::InputOp>())
       if (own.getName() == input.name) {
         bindTo(input, own, own.getBatchAxis());
-        if (auto fallback = own->getAttrOfType<StringAttr>(kFallback))
-          signature.inputs.back().fallback = fallback.str();
+        signature.inputs.back().fallback = own.getFallback();
         return true;
       }
     return false;
@@ -110,21 +106,21 @@ void mergeFindings(ModuleOp module, ModuleOp loss, const OnnxFile &file) {
   auto inFile = [&](StringAttr where) {
     return concat(where.str(), " of ", quote(file.path().filename().string()));
   };
-  if (auto mixer = loss->getAttrOfType<StringAttr>(nn::kSampleMixer); mixer) {
-    auto spared = module->getAttrOfType<ArrayAttr>(nn::kIndependentModels);
-    bool mixed = module->hasAttr(nn::kSampleMixer);
+  if (auto mixer = nn::kSampleMixer.of(loss); mixer) {
+    auto spared = nn::kIndependentModels.of(module);
+    bool mixed = nn::kSampleMixer.isOn(module);
     if (!mixed || (spared && llvm::is_contained(spared, builder.getStringAttr(names::kInfer))))
-      module->setAttr(nn::kIndependentModels, builder.getStrArrayAttr({names::kInfer}));
+      nn::kIndependentModels.set(module, builder.getStrArrayAttr({names::kInfer}));
     else
-      module->removeAttr(nn::kIndependentModels);
+      nn::kIndependentModels.removeFrom(module);
     if (!mixed)
-      module->setAttr(nn::kSampleMixer, builder.getStringAttr(inFile(mixer)));
+      nn::kSampleMixer.set(module, builder.getStringAttr(inFile(mixer)));
   }
-  if (auto where = loss->getAttrOfType<StringAttr>(kFloat64); where && !module->hasAttr(kFloat64))
-    module->setAttr(kFloat64, builder.getStringAttr(inFile(where)));
-  if (auto notes = loss->getAttrOfType<ArrayAttr>(kNotes))
+  if (auto where = nn::kFloat64.of(loss); where && !nn::kFloat64.isOn(module))
+    nn::kFloat64.set(module, builder.getStringAttr(inFile(where)));
+  if (auto notes = nn::kNotes.of(loss))
     for (StringRef note : notes.getAsValueRange<StringAttr>())
-      addNote(module, note);
+      nn::addNote(module, note);
 }
 
 } // namespace
@@ -154,7 +150,7 @@ void importLoss(ModuleOp module, const OnnxFile &file, DimensionBindings binding
   auto loss = imported->lookupSymbol<nn::ModelOp>(names::kInfer);
   inlineWeights(loss, file);
   loss->remove();
-  loss.setSymName(kLossModel);
+  loss.setSymName(nn::kLossModel);
   module.push_back(loss);
 } catch (const FixedBatchError &error) {
   throw FixedBatchError("the loss ", quote(file.path().string()), ": ", error.what());

@@ -1,8 +1,6 @@
 #include "Frontend/Objective.h"
 
 #include "Frontend/LossGraph.h"
-#include "Support/Findings.h"
-#include "Support/LossMarks.h"
 #include "nn/NN.h"
 
 #include "mlir/IR/Builders.h"
@@ -40,16 +38,16 @@ DimensionBindings Objective::bindingsFor(const OnnxFile &model) const {
 }
 
 std::string Objective::ownOutput() const {
-  return StringRef(loss).starts_with(kOutputLoss) ? loss.substr(kOutputLoss.size()) : "";
+  return StringRef(loss).starts_with(nn::kOutputLoss) ? loss.substr(nn::kOutputLoss.size()) : "";
 }
 
 std::string Objective::prepare(ModuleOp module, int64_t microBatches) const {
   if (int64_t axis = classAxis ? *classAxis : findClassAxis(module); axis != -1)
-    module->setAttr(kClassAxis, Builder(module).getI64IntegerAttr(axis));
+    nn::kClassAxis.set(module, Builder(module).getI64IntegerAttr(axis));
   if (!graph)
     return loss;
   importLoss(module, *graph, bindings, example, microBatches);
-  return kGraphLoss.str();
+  return nn::kGraphLoss.str();
 }
 
 /// The axis of the first output that the example's labels lack, or else the last.
@@ -74,9 +72,10 @@ int64_t Objective::findClassAxis(ModuleOp module) const {
   int64_t axis =
       candidates.back() + 1 == std::ssize(shape) ? candidates.back() : candidates.front();
   if (candidates.size() > 1)
-    addNote(module, concat("Note: the labels' shape suits classes on several axes; this plan takes "
-                           "axis ",
-                           axis, ", and --class-axis takes another."));
+    nn::addNote(module,
+                concat("Note: the labels' shape suits classes on several axes; this plan takes "
+                       "axis ",
+                       axis, ", and --class-axis takes another."));
   return axis;
 }
 

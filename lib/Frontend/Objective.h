@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "Driver/Driver.h"
 #include "Frontend/ImportModel.h"
+#include "Support/Options.h"
 
 namespace gpipe {
 

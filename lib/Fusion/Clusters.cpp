@@ -16,8 +16,6 @@ using namespace nn;
 /// Bounds the registers, the arguments and the compile time of one kernel.
 constexpr size_t kMostOpsInKernel = 96;
 
-constexpr StringLiteral kRepeatedTag = "nn.repeated";
-
 int64_t reducedLength(Operation *op) {
   return isa<ReduceOp>(op) ? domainOf(op) / sizeOf(op->getResult(0)) : 1;
 }
@@ -143,7 +141,7 @@ public:
           })))
         constants.insert(&op);
       if (canRepeatInKernels(&op))
-        op.setAttr(kRepeatedTag, UnitAttr::get(op.getContext()));
+        nn::kRepeated.mark(&op);
     }
     for (Operation &op : llvm::reverse(body))
       if (!isSource(&op) && !isView(&op) && !isRepeatedInKernels(&op))
@@ -301,11 +299,7 @@ private:
 
 } // namespace
 
-bool isFusable(Operation *op) {
-  return isElementwise(op) || isa<ReduceOp, PadOp, AccumulateOp, AssignOp>(op);
-}
-
-bool isRepeatedInKernels(Operation *op) { return op->hasAttr(kRepeatedTag); }
+bool isRepeatedInKernels(Operation *op) { return nn::kRepeated.isOn(op); }
 
 int64_t domainOf(Operation *op) {
   return sizeOf(isa<PadOp>(op) ? op->getResult(0) : op->getOperand(0));

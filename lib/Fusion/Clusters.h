@@ -15,9 +15,6 @@ struct OpCluster {
   int64_t rowLength = 1;
 };
 
-/// Whether an op can be part of a generated kernel.
-bool isFusable(mlir::Operation *op);
-
 /// Whether an op is in no cluster, since each kernel that reads it computes it again. These are the
 /// optimizer's scalars, which would each take a launch.
 bool isRepeatedInKernels(mlir::Operation *op);

@@ -4,8 +4,6 @@
 #include "Fusion/LegalizeViews.h"
 #include "Fusion/LibraryCalls.h"
 #include "Passes.h"
-#include "Support/Autodiff.h"
-#include "Support/Ports.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -44,11 +42,36 @@ private:
   llvm::StringMap<StringAttr> names;
 };
 
+/// Keeps one global for each form in which a tensor is stored, whichever models read it.
+class GlobalTable {
+public:
+  explicit GlobalTable(Operation *before) : builder(before) {}
+
+  /// A weight that training does not reach is frozen there alone, so that model has the last word.
+  pipe::GlobalOp intern(nn::WeightOp weight) {
+    bool isState = weight.getRole() == nn::WeightRole::OptimizerState;
+    RankedTensorType type = nn::storedTypeOf(weight);
+    pipe::GlobalOp &global =
+        globals[{weight.getNameAttr(), weight.getPermutationAttr(), type, isState}];
+    if (!global)
+      global = builder.create<pipe::GlobalOp>(
+          weight.getLoc(), ("global_" + Twine(globals.size() - 1)).str(), weight.getRole(),
+          weight.getName(), weight.getPermutationAttr(), type);
+    if (weight->getParentOfType<nn::ModelOp>().getSymName() == StringRef(names::kTrain))
+      global.setRole(weight.getRole());
+    return global;
+  }
+
+private:
+  OpBuilder builder;
+  DenseMap<std::tuple<Attribute, Attribute, Type, int>, pipe::GlobalOp> globals;
+};
+
 int64_t bytesMoved(Value value) { return nn::sizeOf(value) * nn::bytesOf(nn::storageOf(value)); }
 
 BuiltRoutine buildLibraryCall(const OpCluster &cluster) {
   Operation *op = cluster.ops.front();
-  LibraryCall call = describeLibraryCall(op, /*accumulates=*/cluster.ops.size() > 1);
+  DescribedCall call = describeLibraryCall(op, /*accumulates=*/cluster.ops.size() > 1);
   BuiltRoutine built;
   built.results = cluster.ops.back()->getResults();
   for (Value operand : op->getOperands())
@@ -64,11 +87,12 @@ BuiltRoutine buildLibraryCall(const OpCluster &cluster) {
     bytes = 2 * bytesMoved(isa<nn::GatherOp>(op) ? op->getResult(0) : op->getOperand(0));
 
   OpBuilder builder(op->getContext());
-  built.routine = builder
-                      .create<pipe::LibraryOp>(
-                          builder.getUnknownLoc(), call.function, call.function,
-                          call.parameters.getDictionary(op->getContext()), call.flops, bytes)
-                      .getOperation();
+  built.routine =
+      builder
+          .create<pipe::LibraryOp>(
+              builder.getUnknownLoc(), pipe::nameOf(pipe::functionOf(call.parameters)),
+              std::visit([](Attribute x) { return x; }, call.parameters), call.flops, bytes)
+          .getOperation();
   return built;
 }
 
@@ -99,7 +123,8 @@ DenseI64ArrayAttr originsOf(const OpCluster &cluster) {
 
 class ProgramBuilder {
 public:
-  ProgramBuilder(nn::ModelOp model, RoutineTable &routines) : builder(model), routines(routines) {
+  ProgramBuilder(nn::ModelOp model, RoutineTable &routines, GlobalTable &globals)
+      : builder(model), routines(routines), globals(globals) {
     builder.setInsertionPointAfter(model);
     auto program = builder.create<pipe::ProgramOp>(model.getLoc(), model.getSymName(),
                                                    static_cast<int64_t>(model.getMicroBatchSize()));
@@ -109,12 +134,10 @@ public:
   void add(const OpCluster &cluster) {
     Operation *last = cluster.ops.back();
     if (auto output = dyn_cast<nn::OutputOp>(last)) {
-      auto port = builder.create<pipe::OutputOp>(
+      builder.create<pipe::OutputOp>(
           locationOf(cluster, placedViews), nn::phaseOf(output), output.getName(),
           bufferOf(nn::viewedTensor(output.getValue())), nn::shapeOf(output.getValue()),
-          output.getBatchAxisAttr());
-      if (Attribute declared = output->getAttr(kDeclaredType))
-        port->setAttr(kDeclaredType, declared);
+          output.getBatchAxisAttr(), output.getDeclaredAttr());
       return;
     }
     BuiltRoutine built =
@@ -122,19 +145,31 @@ public:
     auto inputs = llvm::map_to_vector(built.inputs, [&](Value tensor) { return bufferOf(tensor); });
     auto results =
         llvm::map_to_vector(built.results, [](Value x) -> Type { return nn::storedTypeOf(x); });
+    SmallVector<int> writes;
+    if (auto kernel = dyn_cast<pipe::KernelOp>(*built.routine))
+      writes = llvm::filter_to_vector(llvm::seq<int>(inputs.size()),
+                                      [&](int input) { return pipe::writesBuffer(kernel, input); });
     StringAttr routine = routines.intern(
         std::move(built.routine), builder.getFunctionType(ValueRange(inputs).getTypes(), results));
     auto launch = builder.create<pipe::LaunchOp>(locationOf(cluster, placedViews), results,
                                                  nn::phaseOf(last), routine, inputs,
                                                  isa<nn::AccumulateOp>(last), originsOf(cluster));
-    if (Attribute weight = last->getAttr(kGradientOf))
-      launch->setAttr(kGradientOf, weight);
+    if (auto accumulate = dyn_cast<nn::AccumulateOp>(last))
+      launch.setGradientOfAttr(accumulate.getGradientOfAttr());
+    if (!writes.empty())
+      launch.setWrites(writes);
     buffers.map(built.results, launch.getResults());
   }
 
 private:
   Value bufferOf(Value tensor) {
-    if (!buffers.contains(tensor)) {
+    if (buffers.contains(tensor))
+      return buffers.lookup(tensor);
+    if (auto weight = tensor.getDefiningOp<nn::WeightOp>()) {
+      pipe::GlobalOp global = globals.intern(weight);
+      buffers.map(tensor, builder.create<pipe::UseOp>(weight.getLoc(), global.getType(),
+                                                      global.getSymName()));
+    } else {
       Operation *source = builder.clone(*tensor.getDefiningOp(), buffers);
       source->getResult(0).setType(nn::storedTypeOf(tensor));
       nn::setStorage(source, builder.getF32Type()); // Its type says that now.
@@ -144,6 +179,7 @@ private:
 
   OpBuilder builder;
   RoutineTable &routines;
+  GlobalTable &globals;
   IRMapping buffers;
   DenseSet<Operation *> placedViews;
 };
@@ -152,9 +188,11 @@ LogicalResult checkReadyToFuse(nn::ModelOp model) {
   for (Operation &op : *model.getBody()) {
     if (nn::isSource(&op) || nn::isView(&op))
       continue;
+    if (nn::dependsOnMode(&op))
+      return op.emitOpError("cannot be fused; run --nn-lower-modes first");
     if (isa<nn::DescendOp>(op))
       return op.emitOpError("cannot be fused; run --nn-apply-optimizer first");
-    if (!isFusable(&op) && !nn::isLibraryCall(&op) && !isa<nn::OutputOp>(op))
+    if (!nn::isFusable(&op) && !nn::isLibraryCall(&op) && !isa<nn::OutputOp>(op))
       return op.emitOpError("cannot be fused; run --nn-decompose first");
     if (!hasLegalOperands(&op))
       return op.emitOpError("cannot read its operands; run --nn-legalize-views first");
@@ -169,10 +207,13 @@ struct Fuse : impl::FusePassBase<Fuse> {
     auto models = llvm::to_vector(getOperation().getOps<nn::ModelOp>());
     if (!llvm::all_of(models, [](nn::ModelOp model) { return succeeded(checkReadyToFuse(model)); }))
       return signalPassFailure();
+    if (models.empty())
+      return;
     RoutineTable routines(getOperation());
+    GlobalTable globals(models.front());
     for (nn::ModelOp model : models) {
       nn::eraseDeadOps(*model.getBody());
-      ProgramBuilder program(model, routines);
+      ProgramBuilder program(model, routines, globals);
       for (const OpCluster &cluster : findClusters(model, perNode))
         program.add(cluster);
     }

@@ -18,9 +18,7 @@ using pipe::LaunchOp;
 /// A buffer that costs little to keep for a whole fragment.
 bool isSmall(Value buffer) { return nn::bytesOf(buffer) <= int64_t{64} << 10U; }
 
-bool isResident(Value buffer) {
-  return isa_and_present<nn::WeightOp, nn::ConstantOp>(buffer.getDefiningOp());
-}
+bool isResident(Value buffer) { return pipe::isResident(buffer.getDefiningOp()); }
 
 bool waitsForNoLaunch(Operation *op) {
   auto shard = dyn_cast_if_present<pipe::ShardOp>(op);
@@ -50,7 +48,7 @@ private:
     pipe::KernelOp kernel = launch ? kernelOf(launch) : nullptr;
     if (!kernel)
       return false;
-    auto [entry, isNew] = isFusable.try_emplace(kernel);
+    auto [entry, isNew] = suits.try_emplace(kernel);
     if (isNew)
       entry->second = Mapping(kernel).threads == kBlockThreads;
     return entry->second;
@@ -68,7 +66,7 @@ private:
       return isKernel(&op) && op.getNumResults() > 0 &&
              llvm::all_of(op.getOperands(), isResident) && llvm::all_of(op.getResults(), isSmall);
     });
-    moveToFront(llvm::IsaPred<nn::WeightOp, nn::ConstantOp>);
+    moveToFront([](Operation &op) { return pipe::isResident(&op); });
   }
 
   /// Nothing in the fragment waits for these. One that would keep a large input alive goes only as
@@ -131,7 +129,7 @@ private:
 
   Block &body;
   SymbolTable &routines;
-  DenseMap<Operation *, bool> isFusable;
+  DenseMap<Operation *, bool> suits;
 };
 
 struct FuseHorizontally : impl::FuseHorizontallyPassBase<FuseHorizontally> {

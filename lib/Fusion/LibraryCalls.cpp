@@ -3,8 +3,6 @@
 #include "Views/Layout.h"
 #include "nn/Numbers.h"
 
-#include "llvm/ADT/TypeSwitch.h"
-
 using namespace mlir;
 
 namespace gpipe {
@@ -14,7 +12,6 @@ using namespace nn;
 
 /// cuBLASLt strides over one level of batch, and the runtime loops over a second.
 constexpr size_t kBatchLevels = 2;
-constexpr size_t kSpatialAxes = 3;
 
 /// A batch of matrices as BLAS sees it.
 struct Matrices {
@@ -71,122 +68,127 @@ std::optional<Shape> asHeads(Value operand) {
   return strides;
 }
 
+/// Has a `describe` for each op that is a library call.
 class CallBuilder {
 public:
-  explicit CallBuilder(MLIRContext *context) : attributes(context) {}
+  CallBuilder(Operation *op, bool accumulates)
+      : context(op->getContext()), accumulates(accumulates), tf32(kTf32.isOn(op)) {}
 
-  template <typename Op>
-  LibraryCall matmul(Op op) {
-    Shape levels = batchLevels(op->getOperands().take_front(2)).value();
-    set("m", shapeOf(op).drop_back().back());
-    set("n", shapeOf(op).back());
-    set("k", shapeOf(op.getLhs()).back());
-    set("batch", levels);
-    for (auto [name, operand] : {std::pair{"a", op.getLhs()}, std::pair{"b", op.getRhs()}}) {
-      Matrices matrices = asMatrices(operand).value();
-      set(Twine(name) + "_offset", matrices.batch.offset);
-      set(Twine(name) + "_transposed", matrices.transposed);
-      set(Twine(name) + "_leading", matrices.leadingDimension);
-      set(Twine(name) + "_batch_strides", matrices.batch.stridesOver(levels));
-    }
-    return finish("matmul", 2 * sizeOf(op) * shapeOf(op.getLhs()).back());
+  DescribedCall describe(MatmulOp op) const { return gemm(op, /*bias=*/false, /*gelu=*/false); }
+  DescribedCall describe(LinearOp op) const {
+    return gemm(op, op.getBias() != nullptr, op.getActivation() == Activation::Gelu);
   }
-
-  template <typename Op>
-  LibraryCall attention(StringRef function, Op op, bool trains) {
-    ArrayRef<int64_t> query = shapeOf(op.getQuery()), value = shapeOf(op.getValue());
-    for (auto [name, number] :
-         std::initializer_list<std::pair<StringRef, int64_t>>{{"samples", query[0]},
-                                                              {"queries", query[1]},
-                                                              {"heads", query[2]},
-                                                              {"depth", query[3]},
-                                                              {"keys", value[1]},
-                                                              {"key_heads", value[2]},
-                                                              {"value_depth", value[3]},
-                                                              {"causal", op.getCausal()},
-                                                              {"safe", op.getSafe()},
-                                                              {"biased", op.getBias() != nullptr},
-                                                              {"trains", trains}})
-      set(name, number);
-    call.parameters.set("scale", op.getScaleAttr());
-    for (auto [name, heads] :
-         std::initializer_list<std::pair<StringRef, Value>>{{"q", op.getQuery()},
-                                                            {"k", op.getKey()},
-                                                            {"v", op.getValue()},
-                                                            {"bias", op.getBias()}})
-      if (heads)
-        set(name, asHeads(heads).value());
-    int64_t scores = query[0] * query[1] * query[2] * value[1] / (op.getCausal() ? 2 : 1);
-    // The gradient computes the scores again, and then four GEMMs of its own.
-    int64_t depths = isa<AttentionOp>(op) ? query[3] + value[3] : 3 * query[3] + 2 * value[3];
-    return finish(function, 2 * scores * depths);
+  DescribedCall describe(AttentionOp op) const {
+    return attention(op, /*trains=*/!op.getStatistics().use_empty(), /*gradient=*/false);
   }
-
-  template <typename Op>
-  LibraryCall convolution(StringRef function, Op op, Value input, Value filter, Value output) {
-    setWindow(op.getWindow(), input, output);
-    set("groups", static_cast<int64_t>(op.getGroups()));
-    return finish(function, 2 * sizeOf(output) * product(shapeOf(filter).drop_front()));
+  DescribedCall describe(AttentionGradOp op) const {
+    return attention(op, /*trains=*/true, /*gradient=*/true);
   }
-
-  template <typename Op>
-  LibraryCall pool(StringRef function, Op op, Value output) {
-    setWindow(op.getWindow(), op.getInput(), output);
-    set("maximum", op.getKind() == Reduction::Max);
-    return finish(function, 0);
+  DescribedCall describe(ConvOp op) const {
+    return convolution(pipe::ConvolutionPass::Forward, op, op.getInput(), op.getFilter(), op);
   }
-
-  template <typename Op>
-  LibraryCall lookup(StringRef function, Op op, Value table) {
-    ArrayRef<int64_t> shape = shapeOf(table);
-    set("outer", product(shape.take_front(op.getAxis())));
-    set("entries", shape[op.getAxis()]);
-    set("inner", product(shape.drop_front(op.getAxis() + 1)));
-    set("indices", sizeOf(op.getIndices()));
-    set("element_bytes", bytesOf(storageOf(table)));
-    SmallVector<StringRef> names = nodeNames(op.getLoc());
-    call.parameters.set("node", attributes.getStringAttr(names.empty() ? "" : names.front()));
-    return finish(function, 0);
+  DescribedCall describe(ConvInputGradOp op) const {
+    return convolution(pipe::ConvolutionPass::InputGradient, op, op, op.getFilter(),
+                       op.getOutput());
   }
-
-  void set(const Twine &name, int64_t value) {
-    call.parameters.set(name.str(), attributes.getI64IntegerAttr(value));
+  DescribedCall describe(ConvFilterGradOp op) const {
+    return convolution(pipe::ConvolutionPass::FilterGradient, op, op.getInput(), op,
+                       op.getOutput());
   }
+  DescribedCall describe(PoolOp op) const { return pool(op, op, /*gradient=*/false); }
+  DescribedCall describe(PoolGradOp op) const {
+    return pool(op, op.getGradient(), /*gradient=*/true);
+  }
+  DescribedCall describe(GatherOp op) const {
+    return lookup(op, op.getTable(), /*scatters=*/false);
+  }
+  DescribedCall describe(ScatterAddOp op) const { return lookup(op, op, /*scatters=*/true); }
 
 private:
-  void set(const Twine &name, ArrayRef<int64_t> values) {
-    call.parameters.set(name.str(), attributes.getDenseI64ArrayAttr(values));
+  template <typename Op>
+  DescribedCall gemm(Op op, bool bias, bool gelu) const {
+    Shape levels = batchLevels(op->getOperands().take_front(2)).value();
+    auto matricesOf = [&](Value operand) {
+      Matrices matrices = asMatrices(operand).value();
+      Shape strides = matrices.batch.stridesOver(levels);
+      return pipe::MatricesAttr::get(context, matrices.leadingDimension, matrices.transposed,
+                                     matrices.batch.offset, strides[0], strides[1]);
+    };
+    int64_t k = shapeOf(op.getLhs()).back();
+    return {pipe::GemmAttr::get(context, shapeOf(op).drop_back().back(), shapeOf(op).back(), k,
+                                matricesOf(op.getLhs()), matricesOf(op.getRhs()), levels[0],
+                                levels[1], accumulates, bias, gelu, tf32),
+            2 * sizeOf(op) * k};
   }
 
-  /// The runtime always sees three spatial axes; those that are missing come first.
-  void setSpatial(StringRef name, ArrayRef<int64_t> values, int64_t filler) {
-    Shape all(kSpatialAxes - values.size(), filler);
-    llvm::append_range(all, values);
-    set(name, all);
+  template <typename Op>
+  DescribedCall attention(Op op, bool trains, bool gradient) const {
+    auto headsOf = [&](Value operand) -> pipe::HeadsAttr {
+      if (!operand)
+        return {};
+      Shape at = asHeads(operand).value();
+      return pipe::HeadsAttr::get(context, at[0], at[1], at[2], at[3]);
+    };
+    ArrayRef<int64_t> query = shapeOf(op.getQuery()), value = shapeOf(op.getValue());
+    int64_t samples = query[0], queries = query[1], heads = query[2], depth = query[3];
+    int64_t keys = value[1], keyHeads = value[2], valueDepth = value[3];
+    int64_t scores = samples * queries * heads * keys / (op.getCausal() ? 2 : 1);
+    // The gradient computes the scores again, and then four GEMMs of its own.
+    int64_t depths = gradient ? 3 * depth + 2 * valueDepth : depth + valueDepth;
+    return {pipe::AttentionAttr::get(context, samples, heads, keyHeads, queries, keys, depth,
+                                     valueDepth, op.getScaleAttr(), headsOf(op.getQuery()),
+                                     headsOf(op.getKey()), headsOf(op.getValue()),
+                                     headsOf(op.getBias()), op.getCausal(), op.getSafe(), trains,
+                                     gradient),
+            2 * scores * depths};
   }
 
-  void setWindow(WindowAttr window, Value input, Value output) {
-    set("samples", shapeOf(input).front());
-    set("input_channels", shapeOf(input).back());
-    set("output_channels", shapeOf(output).back());
-    set("spatial_axes", std::ssize(window.getSize()));
-    setSpatial("input", shapeOf(input).drop_front().drop_back(), 1);
-    setSpatial("output", shapeOf(output).drop_front().drop_back(), 1);
-    setSpatial("size", window.getSize(), 1);
-    setSpatial("strides", window.getStrides(), 1);
-    setSpatial("dilations", window.getDilations(), 1);
-    setSpatial("padding", window.getPadding(), 0);
+  pipe::ImagesAttr images(Value input, Value output, WindowAttr window) const {
+    return pipe::ImagesAttr::get(context, DenseI64ArrayAttr::get(context, shapeOf(input)),
+                                 DenseI64ArrayAttr::get(context, shapeOf(output)), window);
   }
 
-  LibraryCall finish(StringRef function, int64_t flops) {
-    call.function = function;
-    call.flops = flops;
-    return call;
+  template <typename Op>
+  DescribedCall convolution(pipe::ConvolutionPass pass, Op op, Value input, Value filter,
+                            Value output) const {
+    return {pipe::ConvolutionAttr::get(context, pass, images(input, output, op.getWindow()),
+                                       op.getGroupsAttr().getInt(), tf32),
+            2 * sizeOf(output) * product(shapeOf(filter).drop_front())};
   }
 
-  mlir::Builder attributes;
-  LibraryCall call;
+  template <typename Op>
+  DescribedCall pool(Op op, Value output, bool gradient) const {
+    return {pipe::PoolAttr::get(context, images(op.getInput(), output, op.getWindow()),
+                                op.getKind() == Reduction::Max, gradient)};
+  }
+
+  template <typename Op>
+  DescribedCall lookup(Op op, Value table, bool scatters) const {
+    ArrayRef<int64_t> shape = shapeOf(table);
+    SmallVector<StringRef> nodes = nodeNames(op.getLoc());
+    return {pipe::LookupAttr::get(context, product(shape.take_front(op.getAxis())),
+                                  shape[op.getAxis()], product(shape.drop_front(op.getAxis() + 1)),
+                                  sizeOf(op.getIndices()), bytesOf(storageOf(table)),
+                                  StringAttr::get(context, nodes.empty() ? "" : nodes.front()),
+                                  scatters, accumulates)};
+  }
+
+  MLIRContext *context;
+  bool accumulates, tf32;
 };
+
+/// It does not compile if one of `Ops` is a library call that `CallBuilder` lacks.
+template <typename... Ops>
+DescribedCall describeOneOf(Operation *op, const CallBuilder &builder) {
+  DescribedCall call;
+  auto tryAs = [&]<typename Op>() {
+    if constexpr (Op::template hasTrait<traits::LibraryCall>())
+      if (auto typed = dyn_cast<Op>(op))
+        call = builder.describe(typed);
+  };
+  (tryAs.template operator()<Ops>(), ...);
+  return call;
+}
 
 } // namespace
 
@@ -206,36 +208,11 @@ bool isReadableByLibrary(OpOperand &operand) {
 
 bool canAccumulateInPlace(Operation *op) { return isa<MatmulOp, ScatterAddOp>(op); }
 
-LibraryCall describeLibraryCall(Operation *op, bool accumulates) {
-  CallBuilder call(op->getContext());
-  if (accumulates)
-    call.set("accumulate", 1);
-  if (op->hasAttr(kTf32) && !isa<AttentionOp, AttentionGradOp>(op))
-    call.set("tf32", 1);
-  return TypeSwitch<Operation *, LibraryCall>(op)
-      .Case([&](MatmulOp op) { return call.matmul(op); })
-      .Case([&](LinearOp op) {
-        call.set("bias", op.getBias() != nullptr);
-        call.set("activation", static_cast<int64_t>(op.getActivation()));
-        return call.matmul(op);
-      })
-      .Case([&](AttentionOp op) {
-        return call.attention("attention", op, !op.getStatistics().use_empty());
-      })
-      .Case([&](AttentionGradOp op) { return call.attention("attention_grad", op, true); })
-      .Case([&](ConvOp op) {
-        return call.convolution("conv", op, op.getInput(), op.getFilter(), op);
-      })
-      .Case([&](ConvInputGradOp op) {
-        return call.convolution("conv_input_grad", op, op, op.getFilter(), op.getOutput());
-      })
-      .Case([&](ConvFilterGradOp op) {
-        return call.convolution("conv_filter_grad", op, op.getInput(), op, op.getOutput());
-      })
-      .Case([&](PoolOp op) { return call.pool("pool", op, op); })
-      .Case([&](PoolGradOp op) { return call.pool("pool_grad", op, op.getGradient()); })
-      .Case([&](GatherOp op) { return call.lookup("gather", op, op.getTable()); })
-      .Case([&](ScatterAddOp op) { return call.lookup("scatter_add", op, op); });
+DescribedCall describeLibraryCall(Operation *op, bool accumulates) {
+  return describeOneOf<
+#define GET_OP_LIST
+#include "nn/Ops.cpp.inc"
+      >(op, CallBuilder(op, accumulates));
 }
 
 } // namespace gpipe

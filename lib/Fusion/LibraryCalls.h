@@ -2,13 +2,12 @@
 
 #pragma once
 
-#include "nn/NN.h"
+#include "pipe/LibraryCalls.h"
 
 namespace gpipe {
 
-struct LibraryCall {
-  llvm::StringRef function;
-  mlir::NamedAttrList parameters;
+struct DescribedCall {
+  pipe::LibraryCall parameters;
   int64_t flops = 0;
 };
 
@@ -20,6 +19,6 @@ bool isReadableByLibrary(mlir::OpOperand &operand);
 bool canAccumulateInPlace(mlir::Operation *op);
 
 /// The call's buffers are the tensors that the op's operands view, and then its results.
-LibraryCall describeLibraryCall(mlir::Operation *op, bool accumulates);
+DescribedCall describeLibraryCall(mlir::Operation *op, bool accumulates);
 
 } // namespace gpipe

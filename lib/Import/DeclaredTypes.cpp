@@ -2,7 +2,6 @@
 
 #include "Onnx/GpipeDomain.h"
 #include "Onnx/GraphIndex.h"
-#include "Support/Findings.h"
 
 using namespace mlir;
 
@@ -98,9 +97,9 @@ void DeclaredTypes::record(ModuleOp module) const {
   const std::set<std::string> &found = layerPrecisions.empty() ? gemmPrecisions : layerPrecisions;
   mlir::Builder b(module);
   if (found.size() == 1 && *found.begin() != "f32")
-    module->setAttr(kOwnPrecision, b.getStringAttr(*found.begin()));
+    nn::kOwnPrecision.set(module, b.getStringAttr(*found.begin()));
   if (!float64.empty())
-    module->setAttr(kFloat64, b.getStringAttr(float64));
+    nn::kFloat64.set(module, b.getStringAttr(float64));
 }
 
 } // namespace gpipe

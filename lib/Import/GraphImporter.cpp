@@ -6,7 +6,6 @@
 #include "Import/TokenPooling.h"
 #include "Import/Types.h"
 #include "Support/Globs.h"
-#include "Support/Ports.h"
 
 #include "llvm/ADT/StringSet.h"
 
@@ -62,9 +61,8 @@ Value addInput(nn::Builder &b, const BoundInput &input, int64_t batch) {
   Value value = b.make<nn::InputOp>(typeAt(b, input, batch), nn::InputSource::Data,
                                     checkedName(input.name), batchAxis, IntegerAttr());
   if (auto op = value.getDefiningOp<nn::InputOp>()) {
-    markDeclaredType(op, input.type.element);
-    if (!input.fallback.empty())
-      op->setAttr(kFallback, b.builder.getStringAttr(input.fallback));
+    op.setDeclaredAttr(declaredTypeName(op.getContext(), input.type.element));
+    op.setFallback(input.fallback);
   }
   return value;
 }
@@ -120,8 +118,9 @@ nn::ModelOp importGraph(ModuleOp module, const GraphSource &source, Purpose purp
   for (const onnx::NodeProto *node : nodes)
     importer.import(scope, *node);
 
-  Value mask =
-      scope.values.contains(std::string(names::kMask)) ? importer.lookup(scope, std::string(names::kMask)).tensor : Value();
+  Value mask = scope.values.contains(std::string(names::kMask))
+                   ? importer.lookup(scope, std::string(names::kMask)).tensor
+                   : Value();
   bool pooled = false;
   for (const std::string &name : names) {
     GraphValue value = importer.lookup(scope, name);
@@ -136,8 +135,9 @@ nn::ModelOp importGraph(ModuleOp module, const GraphSource &source, Purpose purp
     // Files get a bfloat16 output as float32, so nothing else would round it.
     if (value.wasNarrowed && declaredTypeOf(graph, name, value).kind == 'B')
       value.tensor = roundToHalf(b, value.tensor, /*isBrain=*/true);
-    markDeclaredType(b.create<nn::OutputOp>(checkedName(name), value.tensor, IntegerAttr()),
-                     declaredTypeOf(graph, name, value));
+    auto output = b.create<nn::OutputOp>(checkedName(name), value.tensor, IntegerAttr());
+    output.setDeclaredAttr(
+        declaredTypeName(output.getContext(), declaredTypeOf(graph, name, value)));
   }
   if (!signature.pool.empty() && !pooled)
     throw Error("--pool needs an output of floats with the shape [samples, tokens, features], and "

@@ -2,12 +2,12 @@
 
 #include "Import/Types.h"
 #include "Onnx/GpipeDomain.h"
+#include "Onnx/Modules.h"
 #include "Onnx/NodeOrder.h"
 #include "Onnx/Weights/TensorRoles.h"
 #include "Onnx/Weights/TiedWeights.h"
 #include "Support/Globs.h"
 #include "formats/Error.h"
-#include "Onnx/Modules.h"
 
 #include "llvm/ADT/StringExtras.h"
 

@@ -1,7 +1,6 @@
 #include "Import/Types.h"
 
 #include "Onnx/OnnxFile.h"
-#include "Support/Ports.h"
 #include "formats/Error.h"
 
 #include <cmath>
@@ -78,10 +77,10 @@ Value roundToHalf(nn::Builder &b, Value x, bool isBrain) {
   return b.make<nn::DetachOp>(rounded, x);
 }
 
-void markDeclaredType(Operation *port, ElementType declared) {
-  if (declared != computedAs(declared))
-    port->setAttr(kDeclaredType,
-                  StringAttr::get(port->getContext(), concat(declared.kind, declared.bytes)));
+StringAttr declaredTypeName(MLIRContext *context, ElementType declared) {
+  if (declared == computedAs(declared))
+    return {};
+  return StringAttr::get(context, concat(declared.kind, declared.bytes));
 }
 
 RankedTensorType toTensorType(MLIRContext *context, const ArrayType &type) {

@@ -22,8 +22,8 @@ mlir::Value wrapTo(nn::Builder &b, mlir::Value tensor, ElementType declared);
 /// To the nearest bfloat16, or else float16. The gradient passes straight through.
 mlir::Value roundToHalf(nn::Builder &b, mlir::Value x, bool isBrain);
 
-/// Tells the runtime the type of an input or an output in files.
-void markDeclaredType(mlir::Operation *port, ElementType declared);
+/// For the `declared` of an input or an output. Null if the type is computed in as it is.
+mlir::StringAttr declaredTypeName(mlir::MLIRContext *context, ElementType declared);
 
 mlir::RankedTensorType toTensorType(mlir::MLIRContext *context, const ArrayType &type);
 mlir::DenseElementsAttr toConstant(mlir::MLIRContext *context, const Array &stored);

@@ -1,6 +1,7 @@
-// Sorts each rank's buffers into frames, and packs the frames into its arena.
+// Sorts each rank's buffers into frames, and packs those that are not its store into its arena.
 
 #include "Memory/Inputs.h"
+#include "Memory/Store.h"
 #include "Passes.h"
 #include "Routines/Workspace.h"
 #include "Support/Packing.h"
@@ -47,14 +48,10 @@ bool isRestored(Value result) {
 
 class RankAllocator {
 public:
-  RankAllocator(pipe::RankOp rank, pipe::ProgramOp program, const pipe::ProgramIndex &index)
-      : rank(rank), index(index), microBatches(program.getMicroBatches()),
-        offloads(program.getOffloadsOptimizer()), frames(pipe::kAccumulatorFrame + 1) {
-    // The other fragments name these weights too, and do not know of their padding.
-    if (FragmentOp update = index.fragment(rank.getRank(), FragmentKind::Update))
-      for (auto shard : update.getOps<pipe::ShardOp>())
-        shardedBytes[shard.getWhole().getDefiningOp()->getAttrDictionary()] =
-            pipe::heldBytes(shard);
+  RankAllocator(pipe::RankOp rank, pipe::ProgramOp program, const pipe::ProgramIndex &index,
+                const Store &store)
+      : rank(rank), index(index), store(store), microBatches(program.getMicroBatches()),
+        isOwner(program == store.owner), frames(GPIPE_FIXED_FRAMES) {
     for (Operation &op : *program.getBody()) {
       if (auto fragment = dyn_cast<FragmentOp>(op);
           fragment && fragment.getRank() == rank.getRank())
@@ -64,7 +61,6 @@ public:
         for (OpResult received : transfer->getResults())
           placeShared(received, received, transfer);
     }
-    placeOffloaded();
   }
 
   void packFrames() {
@@ -94,18 +90,19 @@ public:
     }
 
     Packing packing = pack(lifetimes);
-    int64_t accumulatorStart = frames[pipe::kResidentFrame].bytes;
-    int64_t packedStart = accumulatorStart + frames[pipe::kAccumulatorFrame].bytes;
+    int64_t accumulatorStart = frames[GPIPE_COPY_FRAME].bytes;
+    int64_t packedStart = accumulatorStart + frames[GPIPE_ACCUMULATOR_FRAME].bytes;
     SmallVector<int64_t> offsets(microBatches * frames.size());
     for (int microBatch = 0; microBatch < microBatches; ++microBatch)
-      offsets[microBatch * frames.size() + pipe::kAccumulatorFrame] = accumulatorStart;
+      offsets[microBatch * frames.size() + GPIPE_ACCUMULATOR_FRAME] = accumulatorStart;
     for (auto [cell, block] : cells)
       offsets[cell] = packedStart + packing.offsets[block];
 
     auto table = RankedTensorType::get({microBatches, std::ssize(frames)},
                                        IntegerType::get(rank.getContext(), 64));
     rank.setFramesAttr(DenseIntElementsAttr::get(table, offsets));
-    rank.setAccumulatorBytes(frames[pipe::kAccumulatorFrame].bytes);
+    rank.setAccumulatorBytes(frames[GPIPE_ACCUMULATOR_FRAME].bytes);
+    rank.setStoreBytes(store.bytesFor(isOwner));
     rank.setArenaBytes(packedStart + packing.bytes);
   }
 
@@ -166,15 +163,13 @@ private:
       for (OpResult buffer : op.getResults()) {
         if (isa<pipe::ShardOp>(op))
           continue;
-        auto weight = dyn_cast<nn::WeightOp>(op);
+
         if (isa<pipe::CollectiveOp>(op)) {
           placeShared(buffer, buffer, &op);
         } else if (auto restore = dyn_cast<pipe::RestoreOp>(op)) {
           placeOriginal(restore);
-        } else if (offloads && weight && weight.getRole() == nn::WeightRole::OptimizerState) {
-          offloaded.push_back(buffer);
-        } else if (isa<nn::WeightOp, nn::ConstantOp>(op)) {
-          placeResident(buffer, pipe::kResidentFrame);
+        } else if (pipe::isResident(&op)) {
+          placeResident(buffer);
         } else if (pipe::isAccumulated(buffer)) {
           placeAccumulator(buffer);
         } else if (Value outer = yielded.lookup(buffer)) {
@@ -197,27 +192,19 @@ private:
 
   void placeAccumulator(OpResult accumulator) {
     if (accumulators.insert(accumulator).second)
-      pipe::setAddress(accumulator, {pipe::kAccumulatorFrame,
-                                     frames[pipe::kAccumulatorFrame].append(accumulator)});
+      pipe::setAddress(accumulator, {GPIPE_ACCUMULATOR_FRAME,
+                                     frames[GPIPE_ACCUMULATOR_FRAME].append(accumulator)});
   }
 
-  /// All of a rank's fragments share one copy of each weight and constant.
-  void placeResident(OpResult buffer, int64_t frame) {
-    Attribute identity = buffer.getOwner()->getAttrDictionary();
-    auto [entry, isNew] = residents.try_emplace(identity);
+  /// What the store lacks is copied into the arena, once for all of the rank's fragments.
+  void placeResident(OpResult buffer) {
+    auto use = buffer.getDefiningOp<pipe::UseOp>();
+    if (std::optional<pipe::Address> stored = use ? store.find(use, isOwner) : std::nullopt)
+      return pipe::setAddress(buffer, *stored);
+    auto [entry, isNew] = copies.try_emplace(buffer.getOwner()->getPropertiesAsAttribute());
     if (isNew)
-      entry->second = frames[frame].append(shardedBytes.lookup_or(identity, nn::bytesOf(buffer)));
-    pipe::setAddress(buffer, {frame, entry->second});
-  }
-
-  /// No action touches this frame, so it gets no room in the arena.
-  void placeOffloaded() {
-    if (offloaded.empty())
-      return;
-    frames.emplace_back();
-    for (OpResult buffer : offloaded)
-      placeResident(buffer, std::ssize(frames) - 1);
-    rank.setHostBytes(frames.back().bytes);
+      entry->second = frames[GPIPE_COPY_FRAME].append(buffer);
+    pipe::setAddress(buffer, {GPIPE_COPY_FRAME, entry->second});
   }
 
   /// Places a buffer that outlives the action that writes it. `outer` is its name in the program.
@@ -244,23 +231,24 @@ private:
 
   pipe::RankOp rank;
   const pipe::ProgramIndex &index;
+  const Store &store;
   int microBatches;
-  bool offloads;
-  SmallVector<OpResult> offloaded;
+  bool isOwner;
   std::vector<Frame> frames;
   std::map<std::set<Subject>, int64_t> sharedFrames;
   /// The fragment that writes each frame of restored values.
   DenseMap<size_t, Subject> recomputations;
-  DenseMap<Attribute, int64_t> residents, shardedBytes;
+  DenseMap<Attribute, int64_t> copies;
   DenseSet<Value> accumulators;
 };
 
 int64_t stagedInputBytes(pipe::ProgramOp program, int rank) {
-  DenseMap<Attribute, int64_t> inputs;
+  DenseMap<std::pair<Attribute, nn::InputSource>, int64_t> inputs;
   for (auto fragment : program.getOps<FragmentOp>())
     if (fragment.getRank() == rank)
       for (auto input : fragment.getOps<nn::InputOp>())
-        inputs[input.getNameAttr()] = stagedBytes(input, program.getMicroBatches());
+        inputs[{input.getNameAttr(), input.getSource()}] =
+            stagedBytes(input, program.getMicroBatches());
   int64_t total = 0;
   for (auto [name, bytes] : inputs)
     total += bytes;
@@ -269,18 +257,25 @@ int64_t stagedInputBytes(pipe::ProgramOp program, int rank) {
 
 struct Allocate : impl::AllocatePassBase<Allocate> {
   void runOnOperation() override {
-    pipe::ProgramOp program = getOperation();
-    if (!program.getStepUs()) {
-      program.emitOpError("has no order of transfers; run --pipe-order-transfers first");
-      return signalPassFailure();
-    }
-    pipe::ProgramIndex index(program);
-    SymbolTable routines(program->getParentOp());
-    for (pipe::RankOp rank : index.ranks) {
-      RankAllocator(rank, program, index).packFrames();
-      rank.setWorkspaceBytes(rankWorkspace(program, rank.getRank(), routines));
-      if (program.getDevice() == "gpu")
-        rank.setInputBytes(stagedInputBytes(program, rank.getRank()));
+    ModuleOp module = getOperation();
+    for (auto program : module.getOps<pipe::ProgramOp>())
+      if (!program.getTransfersOrdered() ||
+          program.getMesh() != pipe::mainProgramOf(module).getMesh()) {
+        program.emitOpError(program.getTransfersOrdered()
+                                ? "has another mesh than the main program"
+                                : "has no order of transfers; run --pipe-order-transfers first");
+        return signalPassFailure();
+      }
+    SymbolTable symbols(module);
+    std::vector<Store> stores = layOutStores(module, symbols);
+    for (auto program : module.getOps<pipe::ProgramOp>()) {
+      pipe::ProgramIndex index(program);
+      for (auto [rank, store] : llvm::zip(index.ranks, stores)) {
+        RankAllocator(rank, program, index, store).packFrames();
+        rank.setWorkspaceBytes(rankWorkspace(program, rank.getRank(), symbols));
+        if (program.getTarget().copiesInputs())
+          rank.setInputBytes(stagedInputBytes(program, rank.getRank()));
+      }
     }
   }
 };

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "Support/Packing.h"
 #include "nn/NN.h"
 
 namespace gpipe {
@@ -10,7 +11,7 @@ namespace gpipe {
 inline int64_t stagedBytes(nn::InputOp input, int microBatches) {
   if (input.getSource() == nn::InputSource::Hyperparameter)
     return 0;
-  return 2 * nn::bytesOf(input) * (input.getBatchAxis() ? microBatches : 1);
+  return 2 * alignBuffer(nn::bytesOf(input) * (input.getBatchAxis() ? microBatches : 1));
 }
 
 } // namespace gpipe

@@ -123,7 +123,8 @@ void PreparedInputs::prepareDecoder(const DimensionBindings &bindings, const Arr
 
   // The mask's length is only a label, such as "past_sequence_length + 1".
   ModelInput *tokens = find("input_ids") ? find("input_ids") : find("inputs_embeds");
-  for (auto [name, fallback] : {std::pair{std::string(names::kMask), "ones"}, {"position_ids", "positions"}}) {
+  for (auto [name, fallback] : {std::pair{std::string(names::kMask), nn::Fallback::Ones},
+                                {"position_ids", nn::Fallback::Positions}}) {
     ModelInput *input = find(name);
     if (!input || !tokens || input->dimensions.size() != 2 || tokens->dimensions.size() < 2)
       continue;

@@ -14,7 +14,7 @@ struct PreparedInputs {
   std::vector<ModelInput> inputs;
   /// By name.
   std::map<std::string, Array> values;
-  std::map<std::string, std::string> fallbacks;
+  std::map<std::string, std::optional<nn::Fallback>> fallbacks;
   bool hasEmptyCache = false;
 
 private:

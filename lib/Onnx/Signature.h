@@ -4,6 +4,7 @@
 
 #include "Onnx/OnnxFile.h"
 #include "gpipe/contract.h"
+#include "nn/NN.h"
 
 namespace gpipe {
 
@@ -17,8 +18,8 @@ struct BoundInput {
   /// The size of `batchAxis` is left for the importer to fill in.
   ArrayType type;
   std::optional<size_t> batchAxis;
-  /// What stands in for the input where the data lacks it, as `kFallback` has it; or empty.
-  std::string fallback;
+  /// What stands in for the input where the data lacks it, if anything does.
+  std::optional<nn::Fallback> fallback;
 };
 
 /// An input that is not read from the data. `value` is broadcast to its shape.

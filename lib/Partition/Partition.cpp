@@ -46,8 +46,9 @@ public:
     for (int rank = 0; rank < ranks; ++rank)
       addDraft(FragmentKind::Update, rank, rank);
     if (ArrayAttr rows = program.getLinksAttr())
-      for (auto row : rows.getAsRange<DenseF64ArrayAttr>())
-        links[{static_cast<int>(row[0]), static_cast<int>(row[1])}] = {row[2], row[3]};
+      for (auto link : rows.getAsRange<pipe::LinkAttr>())
+        links[{link.getSource(), link.getTarget()}] = {link.getLatencyUs().getValueAsDouble(),
+                                                       link.getBytesPerUs().getValueAsDouble()};
   }
 
   LogicalResult run() {
@@ -59,7 +60,7 @@ public:
       if (Draft *draft = homeOf(op))
         place(op, *draft);
     for (auto launch : program.getOps<LaunchOp>())
-      if (launch.getResults().empty())
+      if (launch.getWrites())
         for (int rank : holdersOfWeights(launch))
           place(launch, draftOf(FragmentKind::Update, rank));
 
@@ -129,7 +130,7 @@ private:
   std::set<int> holdersOfWeights(LaunchOp update) {
     std::set<int> holders;
     for (Value input : update.getInputs())
-      if (input.getDefiningOp<nn::WeightOp>())
+      if (input.getDefiningOp<pipe::UseOp>())
         for (Operation *user : input.getUsers())
           if (Draft *draft = homeOf(user))
             holders.insert(draft->rank);
@@ -151,9 +152,9 @@ private:
     }
     draft.body->push_back(op->clone(draft.local));
     if (auto launch = dyn_cast<LaunchOp>(draft.body->back())) {
-      if (auto costs = dyn_cast_if_present<DenseF64ArrayAttr>(launch->removeAttr(kCostsByRank));
-          costs && draft.rank < costs.size())
+      if (DenseF64ArrayAttr costs = launch.getCostsByRankAttr(); costs && draft.rank < costs.size())
         launch.setCostUs(APFloat(costs[draft.rank]));
+      launch.removeCostsByRankAttr();
       launch.removeRankAttr();
       launch.removeChunkAttr();
       if (launch.getPhase() != nn::Phase::Forward) // A recomputation stays marked as one.
@@ -208,7 +209,7 @@ private:
 struct PartitionPass : impl::PartitionPassBase<PartitionPass> {
   void runOnOperation() override {
     pipe::ProgramOp program = getOperation();
-    int ranks = program.getRanks().value_or(0);
+    int ranks = program.getStageCount();
     if (ranks == 0 || !program.getOps<pipe::FragmentOp>().empty()) {
       program.emitOpError(ranks == 0 ? "has no ranks; run --pipe-plan first"
                                      : "is partitioned already");

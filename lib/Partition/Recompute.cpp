@@ -23,9 +23,11 @@ std::optional<int> chunkOf(LaunchOp launch) {
 class Recomputer {
 public:
   explicit Recomputer(pipe::ProgramOp program)
-      : builder(program), sparesLast(program.getRecompute() == "except-last"),
-        host(sparesLast || program.getRecompute() == "always" ? FragmentKind::Recompute
-                                                              : FragmentKind::Backward) {
+      : builder(program),
+        sparesLast(program.getPlanOrDefault().getRecompute() == pipe::Recompute::ExceptLast),
+        host(sparesLast || program.getPlanOrDefault().getRecompute() == pipe::Recompute::Always
+                 ? FragmentKind::Recompute
+                 : FragmentKind::Backward) {
     for (auto launch : program.getOps<LaunchOp>()) {
       positions.try_emplace(launch, positions.size());
       if (DenseI32ArrayAttr recomputes = launch.getRecomputesAttr())

@@ -1,6 +1,8 @@
-#include "Passes.h"
+#include "Pipeline/Pipeline.h"
 
 #include "Codegen/Emitters.h"
+#include "Plan/ModulePlanner.h"
+#include "formats/Error.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -17,110 +19,78 @@ namespace generated {
 #include "gpipe/Passes.h.inc"
 } // namespace generated
 
-struct PipelineFlags : PassPipelineOptions<PipelineFlags> {
-  PipelineOptions defaults;
-  Option<std::string> loss{*this, "loss", llvm::cl::desc("As for --nn-attach-loss; none to infer")};
-  Option<std::string> optimizer{*this, "optimizer", llvm::cl::init(defaults.optimizer.optimizer)};
-  Option<int> stages{*this, "stages", llvm::cl::init(defaults.plan.stages)};
-  Option<std::string> device{*this, "device", llvm::cl::init(defaults.plan.device)};
-  Option<std::string> schedule{*this, "schedule", llvm::cl::init(defaults.schedule.schedule)};
-  Option<std::string> devices{*this, "devices"};
-  Option<int64_t> memory{*this, "memory"};
-  Option<int> chunks{*this, "chunks"};
-  Option<std::string> recompute{*this, "recompute", llvm::cl::init(defaults.plan.recompute)};
-  Option<int64_t> batch{*this, "batch", llvm::cl::init(defaults.schedule.batch)};
-  Option<std::string> precision{*this, "precision", llvm::cl::init(defaults.precision.precision)};
-  Option<bool> offloadOptimizer{*this, "offload-optimizer"};
-  Option<int> replicas{*this, "replicas", llvm::cl::init(1)};
-  Option<bool> shardOptimizer{*this, "shard-optimizer"};
-  Option<bool> reduceInBf16{*this, "reduce-in-bf16"};
-  Option<bool> cuda{*this, "cuda", llvm::cl::desc("Use what only the CUDA runtime has")};
-};
+LogicalResult addWholePipeline(OpPassManager &manager, StringRef text,
+                               function_ref<LogicalResult(const Twine &)> fail) try {
+  CompileOptions options = optionsOfPasses(text);
+  const pipe::TargetInfo &target = infoOf(chooseTarget(options.target, std::nullopt));
+  auto add = [&](Passes passes) {
+    for (std::unique_ptr<Pass> &pass : passes)
+      manager.addPass(std::move(pass));
+  };
+  manager.setNesting(OpPassManager::Nesting::Implicit);
+  manager.addPass(createLowerModesPass());
+  add(passesUpToLoss(options.loss));
+  add(passesUpToKernels(options, target));
+  manager.addPass(createPlanPass(options));
+  add(passesAfterPlan(target));
+  return success();
+} catch (const Error &error) {
+  return fail(error.what());
+}
 
 } // namespace
 
-void buildImportedPipeline(OpPassManager &passes, const PipelineOptions &options) {
-  OpPassManager &imported = passes.nest<nn::ModelOp>();
-  imported.addPass(createCanonicalizerPass());
-  imported.addPass(createCSEPass());
-  imported.addPass(createRecognizePass());
-  imported.addPass(createSinkTransposesPass());
-  if (!options.loss.empty())
-    passes.addPass(createAttachLossPass({options.loss}));
+Passes passesUpToLoss(const std::string &loss) {
+  Passes passes;
+  passes.push_back(createCanonicalizerPass());
+  passes.push_back(createCSEPass());
+  passes.push_back(createRecognizePass());
+  passes.push_back(createSinkTransposesPass());
+  if (!loss.empty())
+    passes.push_back(createAttachLossPass({loss}));
+  return passes;
 }
 
-void buildLoweringPipeline(OpPassManager &passes, const PipelineOptions &options) {
-  bool trains = !options.loss.empty();
-  OpPassManager &models = passes.nest<nn::ModelOp>();
-  models.addPass(createRecognizeAttentionPass());
+Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &target) {
+  bool trains = !options.loss.empty(), isF16 = options.precision == "f16";
+  Passes passes;
+  passes.push_back(createRecognizeAttentionPass());
   // Weights times a small scale would leave the range of float16.
-  if (trains && options.precision.precision != "f16")
-    models.addPass(createFoldScalesPass());
-  if (!options.forCuda)
-    models.addPass(createMultiplyPatchesPass());
+  if (trains && !isF16)
+    passes.push_back(createFoldScalesPass());
+  if (target.prefersGemms())
+    passes.push_back(createMultiplyPatchesPass());
   if (trains)
-    models.addPass(createAutodiffPass({.scaleLoss = options.precision.precision == "f16"}));
-  if (options.forCuda)
-    models.addPass(createFormEpiloguesPass());
+    passes.push_back(createAutodiffPass({.scaleLoss = isF16}));
+  if (target.hasEpilogues())
+    passes.push_back(createFormEpiloguesPass());
   if (trains) {
-    models.addPass(createRecomputeElementwisePass());
-    models.addPass(createApplyOptimizerPass(options.optimizer));
+    passes.push_back(createRecomputeElementwisePass());
+    passes.push_back(createApplyOptimizerPass({options.optimizer}));
   }
-  models.addPass(createDecomposePass());
-  models.addPass(createCSEPass());
-  models.addPass(createBoundIndicesPass());
-  models.addPass(createLegalizeViewsPass());
-  models.addPass(createPrecisionPass(options.precision));
-  passes.addPass(createFusePass());
+  passes.push_back(createDecomposePass());
+  passes.push_back(createCSEPass());
+  passes.push_back(createBoundIndicesPass());
+  passes.push_back(createLegalizeViewsPass());
+  passes.push_back(createPrecisionPass({options.precision.empty() ? "f32" : options.precision}));
+  passes.push_back(createFusePass());
+  return passes;
 }
 
-void buildPlannedPipeline(OpPassManager &passes, const PipelineOptions &options) {
-  passes.nest<pipe::ProgramOp>().addPass(createRecomputePass());
-  passes.nest<pipe::ProgramOp>().addPass(createPartitionPass());
-  passes.addPass(createShardOptimizerPass());
-  if (options.forCuda)
-    passes.addPass(createFuseHorizontallyPass());
-  OpPassManager &planned = passes.nest<pipe::ProgramOp>();
-  planned.addPass(createReplicatePass());
-  planned.addPass(createSchedulePass(options.schedule));
-  planned.addPass(createOrderTransfersPass());
-  planned.addPass(createAllocatePass());
-  if (options.verifies)
-    planned.addPass(createVerifyPass());
-}
-
-void buildPipeline(OpPassManager &passes, const PipelineOptions &options) {
-  buildImportedPipeline(passes, options);
-  buildLoweringPipeline(passes, options);
-  passes.addPass(createPlanPass(options.plan));
-  buildPlannedPipeline(passes, options);
+Passes passesAfterPlan(const pipe::TargetInfo &target) {
+  Passes passes = passesApplyingPlan(target);
+  passes.push_back(createVerifyPass());
+  return passes;
 }
 
 void registerPasses() {
   generated::registerPasses();
   registerCanonicalizerPass();
   registerCSEPass();
-  PassPipelineRegistration<PipelineFlags>(
-      "gpipe-pipeline", "Runs every pass between importing and emitting",
-      [](OpPassManager &passes, const PipelineFlags &flags) {
-        buildPipeline(passes, {.loss = flags.loss,
-                               .optimizer = {flags.optimizer},
-                               .plan = {.stages = flags.stages,
-                                        .device = flags.cuda ? "gpu" : flags.device.getValue(),
-                                        .devices = flags.devices,
-                                        .memory = flags.memory,
-                                        .batch = flags.batch,
-                                        .schedule = flags.schedule,
-                                        .chunks = flags.chunks,
-                                        .recompute = flags.recompute,
-                                        .offloadOptimizer = flags.offloadOptimizer,
-                                        .replicas = flags.replicas,
-                                        .shardOptimizer = flags.shardOptimizer,
-                                        .reduceInBf16 = flags.reduceInBf16},
-                               .schedule = {flags.schedule, flags.batch},
-                               .precision = {flags.precision},
-                               .forCuda = flags.cuda || flags.device == "gpu"});
-      });
+  registerPassPipeline(
+      "gpipe-pipeline",
+      "Runs every pass between importing and emitting, with the options of --pipe-plan",
+      addWholePipeline, [](auto) {});
 }
 
 DialectRegistry allDialects() {

@@ -119,7 +119,7 @@ void Cutter::addRepeatedWork() {
   }
 
   for (const KernelGraph::Kernel &update : graph.kernels) {
-    if (update.kind != RunKind::Update || !update.results.empty())
+    if (!update.writesGlobals)
       continue;
     std::set<int> holders;
     for (int input : update.inputs)

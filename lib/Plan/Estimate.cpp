@@ -78,7 +78,7 @@ public:
       if (int unit = graph.kernels[number].unit; unit >= 0)
         runOwn(number, fragmentOf(assignment.chunkOf[unit], costs.runOf[number]));
     for (int number = 0; number < std::ssize(graph.kernels); ++number)
-      if (graph.kernels[number].kind == RunKind::Update && graph.kernels[number].results.empty())
+      if (graph.kernels[number].writesGlobals)
         runUpdate(number);
     for (int rank = 0; rank < ranks.size(); ++rank)
       costs.pipeline.residentBytes[rank] += workspaces[rank];

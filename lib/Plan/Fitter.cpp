@@ -87,9 +87,9 @@ Fitter::Trial Fitter::simulated(Plan plan, Estimate costs) const {
   for (int rank = 0; rank < ranks.size(); ++rank) {
     const Estimate::Rank &own = costs.ranks[rank];
     for (int replica = 0; replica < ranks.replicas.count; ++replica)
-      loads[ranks.replicas.numberOf(rank, replica, ranks.size())] = {
-          simulation.busyUs[rank], own.sharedUs * setting->microBatches,
-          static_cast<double>(own.accumulatorBytes)};
+      loads[rankAt(ranks.mesh(), {rank, replica})] = {simulation.busyUs[rank],
+                                                      own.sharedUs * setting->microBatches,
+                                                      static_cast<double>(own.accumulatorBytes)};
     plan.estimates.push_back(
         {simulation.peakBytes[rank], simulation.busyUs[rank] - own.collectiveUs, own.buckets});
     simulation.peakBytes[rank] += unseen[rank];

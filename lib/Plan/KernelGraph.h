@@ -35,7 +35,8 @@ struct KernelGraph {
     std::vector<double> time;
     std::vector<int> inputs, results;
     int64_t workspaceBytes = 0;
-    bool isWeightGradient = false, isLibraryCall = false, accumulates = false;
+    bool isWeightGradient = false, isLibraryCall = false, accumulates = false,
+         writesGlobals = false;
     /// Whether a CPU rank that waits can take half of it.
     bool isShared = false;
   };

@@ -3,10 +3,10 @@
 #include "Cost/Cpu/Step.h"
 #include "Cost/Devices/Gpus.h"
 #include "Passes.h"
+#include "Plan/FollowCuts.h"
 #include "Plan/Pins.h"
 #include "Plan/Reasons.h"
 #include "Plan/Record.h"
-#include "Support/Findings.h"
 #include "Support/Format.h"
 #include "formats/Error.h"
 
@@ -18,24 +18,33 @@ namespace gpipe {
 namespace {
 
 pipe::ProgramOp findMain(ModuleOp module) {
-  if (auto train = module.lookupSymbol<pipe::ProgramOp>(names::kTrain))
-    return train;
-  auto programs = module.getOps<pipe::ProgramOp>();
-  if (programs.empty())
-    throw Error("there is no program to plan; run --nn-fuse first");
-  return *programs.begin();
+  if (pipe::ProgramOp main = pipe::mainProgramOf(module))
+    return main;
+  throw Error("there is no program to plan; run --nn-fuse first");
 }
 
-int countRanks(pipe::ProgramOp program, const PlanRequest &request) {
-  if (request.stages < 1)
-    throw UsageError("a pipeline needs at least one stage");
-  if (request.replicas.count < 1)
-    throw UsageError("there must be at least one replica");
-  if (program.getRanks())
+NodeModules nodeModulesOf(ModuleOp module) {
+  NodeModules modules;
+  if (DictionaryAttr known = nn::kNodeModules.of(module))
+    for (NamedAttribute node : known)
+      modules[node.getName().str()] = cast<StringAttr>(node.getValue()).str();
+  return modules;
+}
+
+Recompute recomputeNamed(std::string_view name) {
+  const auto *found = llvm::find(kRecomputeNames, name);
+  if (found == kRecomputeNames.end())
+    throw UsageError("unknown recomputation ", quote(name), "; there are ",
+                     join(kRecomputeNames, std::identity{}));
+  return static_cast<Recompute>(found - kRecomputeNames.begin());
+}
+
+int countRanks(pipe::ProgramOp program, int stages, bool atMost) {
+  if (program.getMesh())
     throw Error("program ", quote(program.getSymName()), " is planned already");
-  int ranks = std::min(request.stages, ProgramGraph::countUnits(program));
-  if (ranks < request.stages && !request.atMost)
-    throw Error("the model cannot fill ", request.stages, " stages: it compiles to ", ranks,
+  int ranks = std::min(stages, ProgramGraph::countUnits(program));
+  if (ranks < stages && !atMost)
+    throw Error("the model cannot fill ", stages, " stages: it compiles to ", ranks,
                 ranks == 1 ? " kernel" : " kernels", ", and each stage needs one; use --stages ",
                 ranks, ranks == 1 ? "" : " or fewer");
   return ranks;
@@ -59,40 +68,59 @@ Schedule withMicroBatches(Schedule schedule, int count) {
 
 class ModulePlanner::Implementation {
 public:
-  Implementation(ModuleOp module, PlanRequest given)
-      : module(module), main(findMain(module)), request(std::move(given)),
-        times(module, request.profile), seatings(listSeatings(countRanks(main, request))),
-        mainGraph(read(main)), ranks(chooseSeating()), constraints(constrain()) {}
+  Implementation(ModuleOp module, PlanRequest given, const Choices &choices)
+      : module(module), main(findMain(module)), request(std::move(given)), options(request.options),
+        choices(choices), target(infoOf(choices.target)),
+        replicas{choices.replicas, options.shardOptimizer, options.reducePrecision == "bf16"},
+        times(module, options.profile),
+        mappings(listMappings(countRanks(main, choices.stages, /*atMost=*/options.stages == 0))),
+        mainGraph(read(main)), ranks(chooseMapping()), constraints(constrain()) {}
 
-  PlanSearch search(pipe::ProgramOp program, const ProgramGraph &read,
-                    const PlanConstraints &limits, double stepToBeat) {
-    auto measure = [&](const Plan &plan) { return measurePeaks(program, read.graph, plan); };
-    PlanSearch found = searchPlans(read.graph, ranksFor(read.graph), microBatchesOf(program),
-                                   limits, measure, stepToBeat);
+  /// Only `withOthers` does a plan have to leave room for the other programs.
+  PlanSearch search(double stepToBeat, bool withOthers) {
+    auto measure = [&](const Plan &plan) { return measurePeaks(plan, withOthers); };
+    PlanSearch found =
+        searchPlans(mainGraph.graph, ranks, microBatches(), constraints, measure, stepToBeat);
     for (PlanSearch::Candidate &candidate : found.candidates)
-      candidate.microBatchSize = static_cast<int64_t>(program.getMicroBatchSize());
+      candidate.microBatchSize = choices.microBatchSize;
     return found;
   }
 
-  Plan findLeanest(pipe::ProgramOp program, const ProgramGraph &read, const PlanConstraints &limits,
-                   bool onlyIfItFits) {
-    auto measure = [&](const Plan &plan) { return measurePeaks(program, read.graph, plan); };
-    return findLeanestPlan(read.graph, ranksFor(read.graph), microBatchesOf(program), limits,
-                           measure, onlyIfItFits);
+  Plan findLeanest(bool onlyIfItFits) {
+    auto measure = [&](const Plan &plan) { return measurePeaks(plan, /*withOthers=*/true); };
+    return findLeanestPlan(mainGraph.graph, ranks, microBatches(), constraints, measure,
+                           onlyIfItFits);
   }
 
-  void record(pipe::ProgramOp program, const KernelGraph &graph, const Plan &plan) const {
-    program.setDevice(request.forCuda ? "gpu" : "cpu");
-    program.setBatch(batchOf(program));
-    program.setOffloadsOptimizer(request.offloadsOptimizer && graph.trains);
-    recordPlan(program, graph, ranksFor(graph), plan);
+  /// The other programs share the main one's store, and take turns with it in the rest.
+  bool othersFit(Plan plan) {
+    // An estimate counts the shared weights again, and gaps in the arena add less than all of it.
+    bool isSure = true;
+    for (const ProgramGraph &other : others())
+      for (auto [own, beside, cap] :
+           llvm::zip(follow(other, plan).peakBytes, plan.peakBytes, ranks.memory))
+        isSure &= beside + 2 * own <= cap;
+    if (!isSure)
+      plan.setPeaks(measurePeaks(plan, /*withOthers=*/true), ranks);
+    return plan.fits();
+  }
+
+  /// `into` is the module, or a copy with some of its programs.
+  void record(ModuleOp into, const Plan &plan) {
+    auto recordIn = [&](const ProgramGraph &read, const Plan &own) {
+      recordPlan(into.lookupSymbol<pipe::ProgramOp>(read.name), read.graph, ranks, own,
+                 {choices.target, choices.batch, options.offloadOptimizer});
+    };
+    recordIn(mainGraph, plan);
+    if (!llvm::hasSingleElement(into.getOps<pipe::ProgramOp>()))
+      for (const ProgramGraph &other : others())
+        recordIn(other, follow(other, plan));
   }
 
   ProgramGraph read(pipe::ProgramOp program) {
     return {program,
             times,
-            {kinds, microBatchesOf(program), request.forCuda, request.offloadsOptimizer,
-             request.replicas.optimizerShards()}};
+            {kinds, microBatches(), target, options.offloadOptimizer, replicas.optimizerShards()}};
   }
 
   void recordNotes() {
@@ -101,18 +129,22 @@ public:
     if (constraints.actions)
       llvm::append_range(notes, constraints.actions->notes);
     for (const std::string &note : notes)
-      addNote(module, note);
+      nn::addNote(module, note);
   }
 
   ModuleOp module;
   pipe::ProgramOp main;
   PlanRequest request;
+  const CompileOptions &options;
+  Choices choices;
+  const pipe::TargetInfo &target;
+  Replicas replicas;
   LaunchTimes times;
   std::vector<Device> kinds;
   std::vector<std::string> notes;
-  std::vector<Ranks> seatings;
+  std::vector<Ranks> mappings;
   ProgramGraph mainGraph;
-  std::string seatingReason;
+  std::string mappingReason;
   Ranks ranks;
   PlanConstraints constraints;
 
@@ -129,137 +161,138 @@ private:
                    hasTensorCores(device.gpu, Arithmetic::F16) ? "; try --precision f16." : "."));
   }
 
-  /// Without the loss, a program may have too few kernels for the last ranks.
-  Ranks ranksFor(const KernelGraph &graph) const {
-    return ranks.first(std::min(ranks.size(), graph.units));
+  int microBatches() const { return static_cast<int>(choices.microBatches()); }
+
+  /// The programs beside the main one, which are read only once a plan for that is known.
+  const std::vector<ProgramGraph> &others() {
+    if (otherGraphs.empty())
+      for (auto program : module.getOps<pipe::ProgramOp>())
+        if (program != main)
+          otherGraphs.push_back(read(program));
+    return otherGraphs;
   }
 
-  /// One micro-batch of each replica.
-  int64_t samplesAtOnce(pipe::ProgramOp program) const {
-    return static_cast<int64_t>(program.getMicroBatchSize()) * request.replicas.count;
-  }
-  int64_t batchOf(pipe::ProgramOp program) const {
-    return request.batch > 0 ? request.batch : samplesAtOnce(program);
-  }
-  int microBatchesOf(pipe::ProgramOp program) const {
-    return static_cast<int>(llvm::divideCeilSigned(batchOf(program), samplesAtOnce(program)));
+  Plan follow(const ProgramGraph &other, const Plan &plan) const {
+    return planForwardOnly(other.graph, ranks, microBatches(), plan.assignment.form.placement,
+                           followCuts(other, mainGraph, plan.assignment.chunkOf));
   }
 
-  std::vector<Ranks> listSeatings(int stages) {
-    int world = stages * request.replicas.count;
+  std::vector<Ranks> listMappings(int stages) {
+    int world = stages * replicas.count;
     // Ranks that outnumber this host's GPUs share them.
-    int gpus = request.forCuda && !request.cluster ? static_cast<int>(listGpus().size()) : 0;
+    int gpus = target.isCuda && !request.cluster ? static_cast<int>(listGpus().size()) : 0;
     int devices = gpus > 0 ? std::min(gpus, world) : world;
     Cluster cluster =
-        forRanks(request.cluster ? *request.cluster : hostCluster(request.forCuda, devices), world);
-    auto seat = [&](bool adjacent) {
-      Replicas replicas = request.replicas;
-      replicas.adjacent = adjacent;
-      return seatRanks(cluster, stages, replicas, request.memoryBytes, kinds);
+        forRanks(request.cluster ? *request.cluster : hostCluster(target.isCuda, devices), world);
+    auto place = [&](bool adjacent) {
+      Replicas placed = replicas;
+      placed.adjacent = adjacent;
+      return placeRanks(cluster, stages, placed, options.memoryBytes, kinds);
     };
     std::optional<bool> fixed = request.saved ? request.saved->replicasAdjacent : std::nullopt;
-    std::vector<Ranks> choices{seat(fixed.value_or(false))};
-    if (!fixed && seatingMatters(choices.front()))
-      choices.push_back(seat(true));
-    return choices;
+    std::vector<Ranks> all{place(fixed.value_or(false))};
+    if (!fixed && orderOfAxesMatters(all.front()))
+      all.push_back(place(true));
+    return all;
   }
 
   /// Either gradients or activations get the links within a host.
-  Ranks chooseSeating() {
-    if (seatings.size() == 1)
-      return seatings.front();
-    auto stepOf = [&](const Ranks &seating) {
-      return estimateStepUs(mainGraph.graph, seating, microBatchesOf(main));
+  Ranks chooseMapping() {
+    if (mappings.size() == 1)
+      return mappings.front();
+    auto stepOf = [&](const Ranks &mapping) {
+      return estimateStepUs(mainGraph.graph, mapping, microBatches());
     };
-    double apartUs = stepOf(seatings.front()), adjacentUs = stepOf(seatings.back());
+    double apartUs = stepOf(mappings.front()), adjacentUs = stepOf(mappings.back());
     bool adjacent = adjacentUs < apartUs;
-    seatingReason =
-        explainSeating(adjacent, std::min(apartUs, adjacentUs), std::max(apartUs, adjacentUs));
-    return adjacent ? seatings.back() : seatings.front();
+    mappingReason =
+        explainMapping(adjacent, std::min(apartUs, adjacentUs), std::max(apartUs, adjacentUs));
+    return adjacent ? mappings.back() : mappings.front();
   }
 
   PlanConstraints constrain() {
-    PlanConstraints result{request.schedule, {}, request.chunks, request.recompute};
+    PlanConstraints result{options.schedule, {}, options.chunks, recomputeNamed(options.recompute)};
     if (request.actions) {
       if (mainGraph.graph.trains && !hasBackward(*request.actions))
         throw Error("the schedule has no backward runs, so it cannot train");
-      result.actions = withMicroBatches(*request.actions, microBatchesOf(main));
+      result.actions = withMicroBatches(*request.actions, microBatches());
     }
-    addPins(mainGraph, request, ranks.size(), result);
+    addPins(mainGraph, options, nodeModulesOf(module), ranks.size(), result);
     if (request.saved) {
-      bool isPlain = !mainGraph.graph.trains || request.schedule == "auto";
+      bool isPlain = !mainGraph.graph.trains || options.schedule == "auto";
       std::vector<int> placement =
           result.actions ? result.actions->placement
           : isPlain      ? formOf("1f1b", ranks.size()).placement
-                         : formOf(request.schedule, ranks.size(), request.chunks).placement;
-      result.chunks = request.schedule == "auto" ? 1 : request.chunks;
+                         : formOf(options.schedule, ranks.size(), options.chunks).placement;
+      result.chunks = options.schedule == "auto" ? 1 : options.chunks;
       llvm::append_range(notes, followSavedPlan(mainGraph, *request.saved, placement, result));
     }
     return result;
   }
 
-  /// Applies a plan to a copy of its program.
-  std::vector<int64_t> measurePeaks(pipe::ProgramOp program, const KernelGraph &graph,
-                                    const Plan &plan) const {
+  /// Applies a plan to a copy of the main program, and perhaps of the others.
+  std::vector<int64_t> measurePeaks(const Plan &plan, bool withOthers) {
     OwningOpRef<ModuleOp> copy = ModuleOp::create(module->getLoc());
-    for (Operation &op : module->getRegion(0).front())
-      if (!isa<pipe::ProgramOp>(op) || &op == program)
+    for (Operation &op : *module.getBody())
+      if (withOthers || !isa<pipe::ProgramOp>(op) || &op == main)
         copy->push_back(op.clone());
-    pipe::ProgramOp trial = *copy->getOps<pipe::ProgramOp>().begin();
-    record(trial, graph, plan);
-    PassManager passes(program.getContext());
+    record(*copy, plan);
+    PassManager passes(module.getContext(), ModuleOp::getOperationName(),
+                       PassManager::Nesting::Implicit);
     passes.enableVerifier(false);
-    buildPlannedPipeline(passes, {.forCuda = request.forCuda, .verifies = false});
+    for (std::unique_ptr<Pass> &pass : passesApplyingPlan(target))
+      passes.addPass(std::move(pass));
     std::string cause;
-    ScopedDiagnosticHandler keepCause(program.getContext(),
+    ScopedDiagnosticHandler keepCause(module.getContext(),
                                       [&](Diagnostic &x) { cause += x.str(); });
     if (failed(passes.run(*copy)))
       throw InternalError(concat("its plan for ", quote(plan.name), " cannot be applied: ", cause));
-    std::vector<int64_t> peaks;
-    for (auto rank : trial.getOps<pipe::RankOp>())
-      peaks.push_back(rank.getPeakBytes());
-    return peaks;
+    return pipe::peakBytesOf(*copy);
   }
+
+  std::vector<ProgramGraph> otherGraphs;
 };
 
-ModulePlanner::ModulePlanner(ModuleOp module, PlanRequest request)
-    : implementation(std::make_unique<Implementation>(module, std::move(request))) {}
+ModulePlanner::ModulePlanner(ModuleOp module, PlanRequest request, const Choices &choices)
+    : implementation(std::make_unique<Implementation>(module, std::move(request), choices)) {}
 ModulePlanner::~ModulePlanner() = default;
 
 const Ranks &ModulePlanner::ranks() const { return implementation->ranks; }
 int ModulePlanner::units() const { return implementation->mainGraph.graph.units; }
 
 PlanSearch ModulePlanner::search(double stepToBeat) {
-  Implementation &self = *implementation;
-  return self.search(self.main, self.mainGraph, self.constraints, stepToBeat);
+  return implementation->search(stepToBeat, /*withOthers=*/false);
 }
 
 Plan ModulePlanner::findLeanest(bool onlyIfItFits) {
-  Implementation &self = *implementation;
-  Plan worst = self.findLeanest(self.main, self.mainGraph, self.constraints, onlyIfItFits);
-  for (auto program : self.module.getOps<pipe::ProgramOp>())
-    if (program != self.main && (worst.fits() || !onlyIfItFits))
-      if (Plan other = self.findLeanest(program, self.read(program), {}, onlyIfItFits);
-          other.missingBytes > worst.missingBytes)
-        worst = std::move(other);
-  return worst;
+  return implementation->findLeanest(onlyIfItFits);
 }
 
-void ModulePlanner::record(const PlanSearch &search) {
+void ModulePlanner::record(PlanSearch search) {
   Implementation &self = *implementation;
-  for (auto program : self.module.getOps<pipe::ProgramOp>()) {
-    if (program == self.main)
-      continue;
-    ProgramGraph read = self.read(program);
-    Plan plan = self.search(program, read, {}, std::numeric_limits<double>::infinity()).best;
-    if (!plan.fits())
-      throw Error("the program that runs ", quote(program.getSymName()),
-                  " does not fit: ", describeShortfall(findLeanest()));
-    self.record(program, read.graph, plan);
+  if (!self.othersFit(search.best)) {
+    search.best = self.search(std::numeric_limits<double>::infinity(), /*withOthers=*/true).best;
+    if (!search.best.fits())
+      throw Error("no plan leaves room for evaluation and inference beside training: ",
+                  describeShortfall(findLeanest()));
   }
-  self.record(self.main, self.mainGraph.graph, search.best);
-  recordSearch(self.main, search, self.seatingReason);
+  self.record(self.module, search.best);
+  recordSearch(self.main, self.mainGraph.graph, search, self.mappingReason);
   self.recordNotes();
+}
+
+Passes passesApplyingPlan(const pipe::TargetInfo &target) {
+  Passes passes;
+  passes.push_back(createRecomputePass());
+  passes.push_back(createPartitionPass());
+  passes.push_back(createShardOptimizerPass());
+  if (target.fusesHorizontally())
+    passes.push_back(createFuseHorizontallyPass());
+  passes.push_back(createReplicatePass());
+  passes.push_back(createSchedulePass());
+  passes.push_back(createOrderTransfersPass());
+  passes.push_back(createAllocatePass());
+  return passes;
 }
 
 std::string ModulePlanner::describeShortfall(const Plan &plan) const {
@@ -308,14 +341,6 @@ std::string ModulePlanner::describeOversizedKernel() const {
   SmallVector<StringRef> nodes = program.nodesOf(largest);
   return concat(nodes.empty() ? "The loss" : "Node " + quote(nodes.back()), " alone needs ",
                 formatSize(most), ", which no stage has.");
-}
-
-Recompute parseRecompute(std::string_view name) {
-  const auto *found = llvm::find(kRecomputeNames, name);
-  if (found == kRecomputeNames.end())
-    throw UsageError("unknown recomputation ", quote(name), "; there are ",
-                     join(kRecomputeNames, std::identity{}));
-  return static_cast<Recompute>(found - kRecomputeNames.begin());
 }
 
 } // namespace gpipe

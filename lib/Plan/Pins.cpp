@@ -23,10 +23,8 @@ std::vector<SmallVector<StringRef>> nodesByUnit(const ProgramGraph &program) {
 /// unit.
 std::vector<std::pair<int, StringRef>> findNodes(ArrayRef<SmallVector<StringRef>> nodes,
                                                  const std::string &glob,
-                                                 const NodeModules *modules, StringRef flag) {
-  auto isNamed = [&](StringRef node) {
-    return modules ? matchesNode(glob, node, *modules) : matchesGlob(glob, node);
-  };
+                                                 const NodeModules &modules, StringRef flag) {
+  auto isNamed = [&](StringRef node) { return matchesNode(glob, node, modules); };
   std::vector<std::pair<int, StringRef>> found;
   for (auto [unit, names] : llvm::enumerate(nodes))
     for (StringRef node : llvm::make_filter_range(names, isNamed))
@@ -196,28 +194,28 @@ private:
 
 } // namespace
 
-void addPins(const ProgramGraph &program, const PlanRequest &request, int ranks,
-             PlanConstraints &constraints) {
-  if (request.pins.empty() && request.cuts.empty())
+void addPins(const ProgramGraph &program, const CompileOptions &options, const NodeModules &modules,
+             int ranks, PlanConstraints &constraints) {
+  if (options.pins.empty() && options.cuts.empty())
     return;
   std::vector<SmallVector<StringRef>> nodes = nodesByUnit(program);
   llvm::StringMap<int> pinned;
-  for (const std::string &pin : request.pins) {
+  for (const std::string &pin : options.pins) {
     auto [glob, number] = StringRef(pin).rsplit('=');
     int rank = 0;
     if (number.getAsInteger(10, rank) || rank < 0 || rank >= ranks)
       throw UsageError("--pin takes GLOB=STAGE, with a stage from 0 to ", ranks - 1, ", not ",
                        quote(pin));
     constraints.pinnedRanks.resize(nodes.size(), -1);
-    for (auto [unit, node] : findNodes(nodes, glob.str(), request.modules, "--pin")) {
+    for (auto [unit, node] : findNodes(nodes, glob.str(), modules, "--pin")) {
       if (int other = pinned.try_emplace(node, rank).first->second; other != rank)
         throw Error("--pin puts node ", quote(node), " on stages ", other, " and ", rank);
       // The end of one layer is often fused with the start of the next.
       constraints.pinnedRanks[unit] = std::max(constraints.pinnedRanks[unit], rank);
     }
   }
-  for (const std::string &cut : request.cuts)
-    if (int unit = findNodes(nodes, cut, request.modules, "--cut").front().first; unit == 0)
+  for (const std::string &cut : options.cuts)
+    if (int unit = findNodes(nodes, cut, modules, "--cut").front().first; unit == 0)
       throw Error("--cut ", quote(cut),
                   " is at the start of the model, so nothing comes before it");
     else if (!llvm::is_contained(constraints.cuts, unit))

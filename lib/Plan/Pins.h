@@ -4,12 +4,13 @@
 
 #include "Plan/ModulePlanner.h"
 #include "Plan/ProgramGraph.h"
+#include "Support/NodeModules.h"
 
 namespace gpipe {
 
 /// Applies `--pin` and `--cut`. Throws Error for one that names nothing or contradicts another.
-void addPins(const ProgramGraph &program, const PlanRequest &request, int ranks,
-             PlanConstraints &constraints);
+void addPins(const ProgramGraph &program, const CompileOptions &options, const NodeModules &modules,
+             int ranks, PlanConstraints &constraints);
 
 /// Fixes every unit's chunk as a saved plan has it. Returns notes on where an edit could not be
 /// followed to the letter, and throws Error for one that cannot run.

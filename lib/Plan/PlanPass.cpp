@@ -1,52 +1,54 @@
-// Runs the planner on text IR.
+// Runs the planner on text IR, at the one micro-batch size that it has.
 
-#include "Passes.h"
 #include "Plan/ModulePlanner.h"
 #include "formats/Error.h"
 
 using namespace mlir;
 
 namespace gpipe {
+
 #define GEN_PASS_DEF_PLANPASS
 #include "gpipe/Passes.h.inc"
 
 namespace {
 
 struct PlanPass : impl::PlanPassBase<PlanPass> {
-  using Base::Base;
+  explicit PlanPass(CompileOptions options = optionsOfPasses("")) : options(std::move(options)) {}
 
-  void plan(ModuleOp module) {
-    if (device != "cpu" && device != "gpu")
-      throw UsageError("unknown device ", quote(device.getValue()));
-    PlanRequest request{.stages = stages,
-                        .atMost = atMost,
-                        .forCuda = device == "gpu",
-                        .offloadsOptimizer = offloadOptimizer,
-                        .batch = batch,
-                        .memoryBytes = memory,
-                        .schedule = schedule.empty() ? "1f1b" : schedule.getValue(),
-                        .chunks = chunks,
-                        .recompute = parseRecompute(recompute.getValue()),
-                        .replicas = {replicas, shardOptimizer, reduceInBf16}};
-    if (!devices.empty())
-      request.cluster = parseDevices(devices);
-    ModulePlanner planner(module, std::move(request));
+  LogicalResult initializeOptions(StringRef text,
+                                  function_ref<LogicalResult(const Twine &)> fail) override {
+    constexpr StringLiteral kPrint = "print-estimates";
+    printsEstimates = text.consume_front(kPrint);
+    try {
+      options = optionsOfPasses(text);
+    } catch (const Error &error) {
+      return fail(error.what());
+    }
+    return success();
+  }
+
+  void plan(ModuleOp module) const {
+    pipe::ProgramOp main = pipe::mainProgramOf(module);
+    int64_t size = main ? main.getMicroBatchSizeAttr().getInt() : 1;
+    if (options.devices.size() > 1)
+      throw UsageError("a pass plans for one set of devices");
+    PlanRequest request =
+        listRequests(options, {.fixed = size}, [](StringRef) { return true; }).front();
+    CompileOptions &settled = request.options;
+    int replicas = std::max(settled.replicas, 1);
+    settled.stages = std::max(settled.stages, 1);
+    Choices choices{chooseTarget(settled.target, request.cluster), settled.stages, replicas,
+                    settled.batch > 0 ? settled.batch : size * replicas, size};
+    ModulePlanner planner(module, request, choices);
     PlanSearch search = planner.search();
     if (!search.best.fits())
       throw Error("no plan fits: ", planner.describeShortfall(planner.findLeanest()));
     planner.record(search);
-    if (printEstimates)
+    if (printsEstimates)
       for (auto [rank, estimate] : llvm::enumerate(search.best.estimates))
         emitRemark(module.getLoc())
             << concat("rank ", rank, ": ", estimate.peakBytes, " bytes, ", std::fixed,
                       estimate.busyUs, " us, ", estimate.buckets, " buckets");
-    if (!schedule.empty())
-      return;
-    for (auto program : module.getOps<pipe::ProgramOp>()) {
-      program.removeScheduleAttr();
-      program.removeActionsAttr();
-      program.removeStepUsAttr();
-    }
   }
 
   void runOnOperation() override {
@@ -57,7 +59,25 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
       signalPassFailure();
     }
   }
+
+  CompileOptions options;
+  bool printsEstimates = false;
 };
 
 } // namespace
+
+CompileOptions optionsOfPasses(StringRef text) {
+  CompileOptions options{.target = "cpu"};
+  for (const std::string &word : parsePassOptions(text, options))
+    if (word == "cuda" || word == "cuda=true")
+      options.target = "cuda";
+    else
+      throw UsageError("there is no option ", quote(word));
+  return options;
+}
+
+std::unique_ptr<Pass> createPlanPass(CompileOptions options) {
+  return std::make_unique<PlanPass>(std::move(options));
+}
+
 } // namespace gpipe

@@ -325,6 +325,14 @@ Plan findLeanestPlan(const KernelGraph &graph, const Ranks &ranks, int microBatc
   return Planner(graph, ranks, microBatches, constraints, measure).findLeanest(onlyIfItFits);
 }
 
+Plan planForwardOnly(const KernelGraph &graph, const Ranks &ranks, int microBatches,
+                     std::vector<int> placement, std::vector<int> chunkOf) {
+  PlanConstraints none;
+  PlanSetting setting{graph, ranks, microBatches, none};
+  return Fitter(setting, "forward", {std::move(placement)}, Recompute::Never, std::move(chunkOf))
+      .plan();
+}
+
 double estimateStepUs(const KernelGraph &graph, const Ranks &ranks, int microBatches) {
   PlanConstraints none;
   PlanSetting setting{graph, ranks, microBatches, none};

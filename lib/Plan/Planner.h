@@ -4,13 +4,14 @@
 
 #include "Plan/KernelGraph.h"
 #include "Plan/Ranks.h"
+#include "pipe/Pipe.h"
 
 #include <functional>
 #include <limits>
 
 namespace gpipe {
 
-enum class Recompute : uint8_t { Auto, Never, Always, ExceptLast };
+using pipe::Recompute;
 inline constexpr std::array<std::string_view, 4> kRecomputeNames{"auto", "never", "always",
                                                                  "except-last"};
 inline std::string_view nameOf(Recompute mode) { return kRecomputeNames[static_cast<int>(mode)]; }
@@ -120,6 +121,10 @@ PlanSearch searchPlans(const KernelGraph &graph, const Ranks &ranks, int microBa
 Plan findLeanestPlan(const KernelGraph &graph, const Ranks &ranks, int microBatches,
                      const PlanConstraints &constraints, const MeasurePeaks &measure,
                      bool onlyIfItFits = false);
+
+/// For a program that does not train: its one plan at these cuts, which may leave chunks empty.
+Plan planForwardOnly(const KernelGraph &graph, const Ranks &ranks, int microBatches,
+                     std::vector<int> placement, std::vector<int> chunkOf);
 
 /// The step of a plain pipeline, however much memory that takes.
 double estimateStepUs(const KernelGraph &graph, const Ranks &ranks, int microBatches);

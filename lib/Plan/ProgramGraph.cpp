@@ -3,6 +3,7 @@
 #include "Cost/Cpu/CpuCost.h"
 #include "Memory/Inputs.h"
 #include "Routines/Workspace.h"
+#include "Schedule/Timeline.h"
 #include "Sharding/UpdateKernels.h"
 #include "Support/Packing.h"
 
@@ -24,7 +25,7 @@ ArrayRef<int64_t> originsOf(LaunchOp launch) {
 /// and launches that compute from constants alone, are in no unit: they are repeated where needed.
 class Units {
 public:
-  explicit Units(pipe::ProgramOp program) {
+  Units(pipe::ProgramOp program, const SymbolTable &symbols) : symbols(symbols) {
     for (auto launch : program.getOps<LaunchOp>())
       if (launch.getPhase() == nn::Phase::Forward && varies(launch))
         addForward(launch);
@@ -42,9 +43,9 @@ private:
   bool varies(LaunchOp launch) const {
     return launch.getAccumulates() || llvm::any_of(launch.getInputs(), [&](Value input) {
              Operation *op = input.getDefiningOp();
-             auto weight = dyn_cast<nn::WeightOp>(op);
+             auto use = dyn_cast<pipe::UseOp>(op);
              return isa<nn::InputOp>(op) || unitOf.contains(op) ||
-                    (weight && weight.getRole() != nn::WeightRole::Frozen);
+                    (use && use.lookUp(symbols).getRole() != nn::WeightRole::Frozen);
            });
   }
 
@@ -69,6 +70,7 @@ private:
     unitOf[launch] = unit;
   }
 
+  const SymbolTable &symbols;
   size_t count = 0;
   std::map<int64_t, size_t> unitOfOrigin;
 };
@@ -78,30 +80,30 @@ bool isUpdate(Operation *op) {
   return launch && pipe::fragmentKindOf(launch.getPhase()) == pipe::FragmentKind::Update;
 }
 
-Buffer describeBuffer(OpResult value, const ProgramGraph::Setting &setting) {
+Buffer describeBuffer(OpResult value, pipe::GlobalOp global, const ProgramGraph::Setting &setting) {
   Buffer buffer{.bytes = alignBuffer(nn::bytesOf(value)), .sentBytes = nn::bytesOf(value)};
   Operation *op = value.getOwner();
-  if (isa<nn::WeightOp, nn::ConstantOp>(op))
+  if (pipe::isResident(op))
     buffer.role = Buffer::Role::Resident;
   else if (pipe::isAccumulated(value))
     buffer.role = Buffer::Role::Accumulator;
-  if (auto weight = dyn_cast<nn::WeightOp>(op);
-      weight && setting.offloadsOptimizer && weight.getRole() == nn::WeightRole::OptimizerState)
+  if (global && setting.offloadsOptimizer && global.getRole() == nn::WeightRole::OptimizerState)
     buffer.bytes = 0;
-  else if (weight && llvm::all_of(value.getUsers(), isUpdate)) // State, or a master copy.
+  else if (global && llvm::all_of(value.getUsers(), isUpdate)) // State, or a master copy.
     buffer.bytes = alignBuffer(shardElementsOf(nn::sizeOf(value), setting.optimizerShards) *
                                nn::bytesOf(nn::elementOf(value)));
-  if (auto input = dyn_cast<nn::InputOp>(op); input && setting.forCuda)
+  if (auto input = dyn_cast<nn::InputOp>(op); input && setting.target.copiesInputs())
     buffer.stagedBytes = stagedBytes(input, setting.microBatches);
   return buffer;
 }
 
 KernelGraph::Kernel describeKernel(LaunchOp launch, pipe::Routine routine, LaunchTimes &times,
                                    const ProgramGraph::Setting &setting) {
-  KernelGraph::Kernel kernel{.kind = static_cast<RunKind>(pipe::fragmentKindOf(launch.getPhase())),
+  KernelGraph::Kernel kernel{.kind = runKindOf(pipe::fragmentKindOf(launch.getPhase())),
                              .isWeightGradient = launch.getPhase() == nn::Phase::WeightGradient,
                              .isLibraryCall = isa<pipe::LibraryOp>(*routine),
                              .accumulates = launch.getAccumulates(),
+                             .writesGlobals = launch.getWrites().has_value(),
                              .isShared = times.isShared(launch, setting.devices.front())};
   int shards = kernel.kind == RunKind::Update ? setting.optimizerShards : 1;
   for (const Device &device : setting.devices)
@@ -112,28 +114,33 @@ KernelGraph::Kernel describeKernel(LaunchOp launch, pipe::Routine routine, Launc
 } // namespace
 
 int ProgramGraph::countUnits(pipe::ProgramOp program) {
-  return static_cast<int>(Units(program).size());
+  return static_cast<int>(Units(program, SymbolTable(program->getParentOp())).size());
 }
 
-ProgramGraph::ProgramGraph(pipe::ProgramOp program, LaunchTimes &times, const Setting &setting) {
-  Units units(program);
+ProgramGraph::ProgramGraph(pipe::ProgramOp program, LaunchTimes &times, const Setting &setting)
+    : name(program.getSymName()) {
+  SymbolTable symbols(program->getParentOp());
+  Units units(program, symbols);
   graph.units = static_cast<int>(units.size());
-  SymbolTable routines(program->getParentOp());
+
   DenseMap<Value, int> numbers;
   DenseMap<Operation *, int64_t> workspaces;
   for (Operation &op : *program.getBody()) {
     for (OpResult result : op.getResults()) {
       numbers[result] = static_cast<int>(graph.buffers.size());
-      graph.buffers.push_back(describeBuffer(result, setting));
+      auto use = dyn_cast<pipe::UseOp>(op);
+      pipe::GlobalOp global = use ? use.lookUp(symbols) : nullptr;
+      graph.buffers.push_back(describeBuffer(result, global, setting));
+      tensors.push_back(global ? global.getTensorNameAttr() : nullptr);
     }
 
     KernelGraph::Kernel kernel{.time = std::vector<double>(setting.devices.size())};
     if (auto launch = dyn_cast<LaunchOp>(op)) {
-      auto routine = routines.lookup<pipe::Routine>(launch.getRoutine());
+      auto routine = symbols.lookup<pipe::Routine>(launch.getRoutine());
       kernel = describeKernel(launch, routine, times, setting);
       auto [workspace, isNew] = workspaces.try_emplace(routine);
       if (isNew)
-        workspace->second = workspaceReserve(launch, routine, setting.forCuda);
+        workspace->second = workspaceReserve(launch, routine, setting.target);
       kernel.workspaceBytes = workspace->second;
       if (auto unit = units.unitOf.find(launch); unit != units.unitOf.end())
         kernel.unit = static_cast<int>(unit->second);

@@ -12,7 +12,8 @@ struct ProgramGraph {
     /// One of each kind.
     llvm::ArrayRef<Device> devices;
     int microBatches;
-    bool forCuda, offloadsOptimizer;
+    const pipe::TargetInfo &target;
+    bool offloadsOptimizer;
     /// The replicas among which optimizer state and updates are divided.
     int optimizerShards = 1;
   };
@@ -28,7 +29,10 @@ struct ProgramGraph {
     return nn::nodeNames(ops[kernel]->getLoc());
   }
 
+  llvm::StringRef name;
   KernelGraph graph;
+  /// By buffer: the name of the tensor, if it is a global.
+  std::vector<mlir::StringAttr> tensors;
   /// By kernel: a launch, or an output of the forward pass.
   std::vector<mlir::Operation *> ops;
 };

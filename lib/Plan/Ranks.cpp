@@ -15,67 +15,62 @@ double speedOf(const Device &device) {
 }
 
 /// NCCL opens about one channel for each 8 GB/s of a link.
-int64_t bytesForPeer(const Cluster &cluster, int seat, int peer) {
+int64_t bytesForPeer(const Cluster &cluster, int number, int peer) {
   constexpr double kBytesPerUs = 8e3, kLeastChannels = 4;
-  double channels = std::clamp<double>(std::ceil(cluster.link(seat, peer).bytesPerUs / kBytesPerUs),
-                                       kLeastChannels, runtime::kMostChannels);
+  double channels =
+      std::clamp<double>(std::ceil(cluster.link(number, peer).bytesPerUs / kBytesPerUs),
+                         kLeastChannels, runtime::kMostChannels);
   return std::bit_ceil(static_cast<unsigned>(channels)) * runtime::kChannelBytes;
 }
 
 /// Any stage may turn out to be a peer. If many do, the runtime gives each fewer channels.
 int64_t ncclBytes(const Ranks &ranks, int rank, int replica) {
-  int seat = ranks.seats[rank][replica], replicas = ranks.replicas.count;
+  int number = ranks.deviceNumbers[rank][replica], replicas = ranks.replicas.count;
   int64_t messages = 0, collectives = 0;
-  for (size_t peer = 0; peer < ranks.seats.size() && messages < runtime::kCommunicatorBytes; ++peer)
-    if (int other = ranks.seats[peer][replica]; other != seat)
-      messages += bytesForPeer(ranks.cluster, seat, other);
+  for (size_t peer = 0; peer < ranks.deviceNumbers.size() && messages < runtime::kCommunicatorBytes;
+       ++peer)
+    if (int other = ranks.deviceNumbers[peer][replica]; other != number)
+      messages += bytesForPeer(ranks.cluster, number, other);
   for (int neighbour : {(replica + 1) % replicas, (replica + replicas - 1) % replicas})
-    if (int other = ranks.seats[rank][neighbour]; other != seat)
-      collectives = std::max(collectives, bytesForPeer(ranks.cluster, seat, other));
+    if (int other = ranks.deviceNumbers[rank][neighbour]; other != number)
+      collectives = std::max(collectives, bytesForPeer(ranks.cluster, number, other));
   return std::min(messages, runtime::kCommunicatorBytes) + runtime::kPeersAtFullWidth * collectives;
 }
 
 int64_t shareOfDevice(const Ranks &ranks, int rank, int replica) {
-  int devices = ranks.cluster.size(), seat = ranks.seats[rank][replica];
-  auto world = static_cast<int>(ranks.seats.size()) * ranks.replicas.count;
-  const Device &device = ranks.cluster.device(seat);
+  int devices = ranks.cluster.size(), number = ranks.deviceNumbers[rank][replica];
+  auto world = static_cast<int>(ranks.deviceNumbers.size()) * ranks.replicas.count;
+  const Device &device = ranks.cluster.device(number);
   // Ranks that share GPUs go without NCCL, or through its sockets.
   if (device.isCpu || world > devices)
-    return device.memoryBytes / (world / devices + (seat < world % devices ? 1 : 0));
+    return device.memoryBytes / (world / devices + (number < world % devices ? 1 : 0));
   return std::max(device.memoryBytes - ncclBytes(ranks, rank, replica), int64_t{1});
 }
 
 } // namespace
 
 const Device &Ranks::device(int rank) const {
-  return cluster.device(
-      std::ranges::min(seats[rank], {}, [&](int seat) { return speedOf(cluster.device(seat)); }));
+  return cluster.device(std::ranges::min(
+      deviceNumbers[rank], {}, [&](int number) { return speedOf(cluster.device(number)); }));
 }
 
 Link Ranks::link(int from, int to) const {
-  Link slowest = cluster.link(seats[from].front(), seats[to].front());
+  Link slowest = cluster.link(deviceNumbers[from].front(), deviceNumbers[to].front());
   for (int replica = 1; replica < replicas.count; ++replica)
-    if (Link other = cluster.link(seats[from][replica], seats[to][replica]);
+    if (Link other = cluster.link(deviceNumbers[from][replica], deviceNumbers[to][replica]);
         other.bytesPerUs < slowest.bytesPerUs)
       slowest = other;
   return slowest;
 }
 
-Ranks Ranks::first(int count) const {
-  Ranks fewer = *this;
-  fewer.seats.resize(count);
-  fewer.kinds.resize(count);
-  fewer.memory.resize(count);
-  return fewer;
-}
-
-Ranks seatRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryBytes,
-                std::vector<Device> &kinds) {
+Ranks placeRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryBytes,
+                 std::vector<Device> &kinds) {
   Ranks ranks{std::move(cluster), replicas};
-  ranks.seats.resize(stages);
+  ranks.deviceNumbers.resize(stages);
   for (int rank = 0; rank < stages; ++rank)
     for (int replica = 0; replica < replicas.count; ++replica)
-      ranks.seats[rank].push_back(replicas.numberOf(rank, replica, stages) % ranks.cluster.size());
+      ranks.deviceNumbers[rank].push_back(rankAt(replicas.meshWith(stages), {rank, replica}) %
+                                          ranks.cluster.size());
   for (int rank = 0; rank < stages; ++rank) {
     int64_t share = std::numeric_limits<int64_t>::max();
     for (int replica = 0; replica < replicas.count; ++replica)
@@ -89,7 +84,7 @@ Ranks seatRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryBy
   return ranks;
 }
 
-bool seatingMatters(const Ranks &ranks) {
+bool orderOfAxesMatters(const Ranks &ranks) {
   const std::vector<Host> &hosts = ranks.cluster.hosts();
   return ranks.size() > 1 && ranks.replicas.count > 1 &&
          hosts.front().groups.front().count <
@@ -102,7 +97,8 @@ double exposedCollectiveUs(const Ranks &ranks, int rank, int64_t gradientBytes, 
   if (count == 1 || gradientBytes == 0)
     return 0;
   auto timeOf = [&](Collective collective, int64_t bytes) {
-    return ranks.cluster.collectiveUs(collective, static_cast<double>(bytes), ranks.seats[rank]);
+    return ranks.cluster.collectiveUs(collective, static_cast<double>(bytes),
+                                      ranks.deviceNumbers[rank]);
   };
   double reduceUs = timeOf(shards ? Collective::ReduceScatter : Collective::AllReduce,
                            (inBf16 ? gradientBytes / 2 : gradientBytes) / buckets);

@@ -1,8 +1,9 @@
-// Seats the ranks of a pipeline, and their replicas, on the devices of a cluster.
+// Places the ranks of a pipeline, and their replicas, on the devices of a cluster.
 
 #pragma once
 
 #include "Cost/Devices/Cluster.h"
+#include "gpipe/contract.h"
 
 namespace gpipe {
 
@@ -14,9 +15,11 @@ struct Replicas {
   bool adjacent = false;
 
   int optimizerShards() const { return shardOptimizer ? count : 1; }
-  /// A rank's place among those of all replicas.
-  int numberOf(int rank, int replica, int stages) const {
-    return adjacent ? rank * count + replica : replica * stages + rank;
+  gpipe_mesh meshWith(int stages) const {
+    gpipe_mesh inner = withOuterAxis(singleRank(), adjacent ? GPIPE_DATA_AXIS : GPIPE_STAGE_AXIS,
+                                     adjacent ? count : stages);
+    return withOuterAxis(inner, adjacent ? GPIPE_STAGE_AXIS : GPIPE_DATA_AXIS,
+                         adjacent ? stages : count);
   }
 };
 
@@ -25,7 +28,7 @@ struct Ranks {
   Cluster cluster;
   Replicas replicas;
   /// By rank and replica. Where there are too few devices, the numbers wrap around.
-  std::vector<std::vector<int>> seats;
+  std::vector<std::vector<int>> deviceNumbers;
   /// By rank: an index into the kernels' times, and the cap in bytes.
   std::vector<int> kinds;
   std::vector<int64_t> memory;
@@ -34,17 +37,16 @@ struct Ranks {
   /// The slowest among a rank's replicas.
   const Device &device(int rank) const;
   Link link(int from, int to) const;
-  /// Only the first `count` ranks, in the same seats.
-  Ranks first(int count) const;
+  gpipe_mesh mesh() const { return replicas.meshWith(size()); }
 };
 
 /// Adds each new kind of device to `kinds`. With `memoryBytes` of 0, a rank's cap is its share of
 /// its device, less NCCL's buffers.
-Ranks seatRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryBytes,
-                std::vector<Device> &kinds);
+Ranks placeRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryBytes,
+                 std::vector<Device> &kinds);
 
 /// Whether `Replicas::adjacent` changes any rank's devices or links.
-bool seatingMatters(const Ranks &ranks);
+bool orderOfAxesMatters(const Ranks &ranks);
 
 /// What it adds to a step that a rank's replicas combine their gradients, whose `buckets` fill
 /// evenly during `backwardUs`, and share their weights if each updates only a part.

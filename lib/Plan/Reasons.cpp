@@ -95,7 +95,7 @@ std::vector<std::string> explainChoice(const PlanSearch &search, int64_t microBa
   return reasons;
 }
 
-std::string explainSeating(bool adjacent, double stepUs, double otherwiseUs) {
+std::string explainMapping(bool adjacent, double stepUs, double otherwiseUs) {
   return std::format("{} are on neighbouring devices: the other way round, a plain pipeline's step "
                      "is predicted {:.1f}% longer.",
                      adjacent ? "A stage's replicas" : "A replica's stages",

@@ -12,6 +12,6 @@ std::vector<std::string> explainChoice(const PlanSearch &search, int64_t microBa
                                        int replicas);
 
 /// Why a stage's replicas are neighbours, or a replica's stages.
-std::string explainSeating(bool adjacent, double stepUs, double otherwiseUs);
+std::string explainMapping(bool adjacent, double stepUs, double otherwiseUs);
 
 } // namespace gpipe

@@ -1,7 +1,7 @@
 #include "Plan/Record.h"
 
-#include "Passes.h"
 #include "Plan/Reasons.h"
+#include "Schedule/Timeline.h"
 
 #include "mlir/IR/Builders.h"
 
@@ -10,17 +10,9 @@ using namespace mlir;
 namespace gpipe {
 namespace {
 
-Attribute costsByRank(Operation *op, const KernelGraph::Kernel &kernel, const Ranks &ranks) {
-  return DenseF64ArrayAttr::get(op->getContext(), llvm::map_to_vector(ranks.kinds, [&](int kind) {
-                                  return kernel.time[kind];
-                                }));
-}
-
-/// Returns the buffers that are really computed again.
-SmallVector<int64_t> markLaunches(pipe::ProgramOp program, const KernelGraph &graph,
-                                  const Ranks &ranks, const Plan &plan) {
+void markLaunches(pipe::ProgramOp program, const KernelGraph &graph, const Ranks &ranks,
+                  const Plan &plan) {
   const Assignment &assignment = plan.assignment;
-  SmallVector<int64_t> recomputed;
   size_t number = 0;
   for (Operation &op : *program.getBody()) {
     auto output = dyn_cast<pipe::OutputOp>(op);
@@ -33,7 +25,8 @@ SmallVector<int64_t> markLaunches(pipe::ProgramOp program, const KernelGraph &gr
     if (chunk < 0) {
       launch.setCostUs(APFloat(kernel.time.front()));
       if (kernel.time.size() > 1)
-        launch->setAttr(kCostsByRank, costsByRank(launch, kernel, ranks));
+        launch.setCostsByRank(
+            llvm::map_to_vector(ranks.kinds, [&](int kind) { return kernel.time[kind]; }));
     } else {
       int rank = assignment.form.placement[chunk];
       launch.setRank(rank);
@@ -46,76 +39,75 @@ SmallVector<int64_t> markLaunches(pipe::ProgramOp program, const KernelGraph &gr
     if (plan.runsAgain[number]) {
       SmallVector<int> recomputes;
       for (auto [result, buffer] : llvm::enumerate(kernel.results))
-        if (assignment.recomputed[buffer]) {
+        if (assignment.recomputed[buffer])
           recomputes.push_back(static_cast<int>(result));
-          recomputed.push_back(buffer);
-        }
       launch.setRecomputes(recomputes);
     }
     ++number;
   }
-  return recomputed;
+}
+
+/// The buffers that are really computed again, where they were chosen one by one.
+SmallVector<int64_t> recomputedBuffers(const KernelGraph &graph, const Plan &plan) {
+  SmallVector<int64_t> buffers;
+  for (auto [kernel, runsAgain] : llvm::zip(graph.kernels, plan.runsAgain))
+    for (int buffer : kernel.results)
+      if (plan.assignment.recompute == Recompute::Auto && runsAgain &&
+          plan.assignment.recomputed[buffer])
+        buffers.push_back(buffer);
+  return buffers;
 }
 
 } // namespace
 
 void recordPlan(pipe::ProgramOp program, const KernelGraph &graph, const Ranks &ranks,
-                const Plan &plan) {
-  mlir::Builder builder(program.getContext());
-  SmallVector<int64_t> recomputed = markLaunches(program, graph, ranks, plan);
-  SmallVector<StringRef> devices;
+                const Plan &plan, const PlanContext &given) {
+  MLIRContext *context = program.getContext();
+  mlir::Builder b(context);
+  markLaunches(program, graph, ranks, plan);
+  SmallVector<Attribute> devices, links;
   for (int rank = 0; rank < ranks.size(); ++rank)
-    devices.push_back(ranks.device(rank).name);
-  SmallVector<Attribute> links;
+    devices.push_back(pipe::DeviceAttr::get(context, b.getStringAttr(ranks.device(rank).name),
+                                            ranks.memory[rank]));
   for (auto [source, target] : plan.links) {
     Link link = ranks.link(source, target);
-    links.push_back(builder.getDenseF64ArrayAttr(
-        {double(source), double(target), link.latencyUs, link.bytesPerUs}));
+    links.push_back(pipe::LinkAttr::get(context, source, target, b.getF64FloatAttr(link.latencyUs),
+                                        b.getF64FloatAttr(link.bytesPerUs)));
   }
-
-  program.setRanks(ranks.size());
-  if (ranks.replicas.count > 1) {
-    program.setReplicas(ranks.replicas.count);
-    program.setReplicasAdjacent(ranks.replicas.adjacent);
-    program.setShardsOptimizer(ranks.replicas.shardOptimizer && graph.trains);
-    program.setReducesInBf16(ranks.replicas.reduceInBf16 && graph.trains);
-    program.setCollectiveUs(plan.collectiveUs);
-  }
-  program.setDevicesAttr(builder.getStrArrayAttr(devices));
-  program.setMemoryBytes(ranks.memory);
-  program.setLinksAttr(builder.getArrayAttr(links));
-  program.setPlacement(plan.assignment.form.placement);
-  program.setKernelChunks(plan.assignment.chunkOf);
-  program.setSchedule(plan.name);
-  program.setActions(formatScheduleCsv(plan.schedule));
-  program.setRecompute(nameOf(plan.assignment.recompute));
-  if (plan.assignment.recompute == Recompute::Auto && !recomputed.empty())
-    program.setRecomputed(recomputed);
-  program.setStepUs(APFloat(plan.stepUs));
-  program.setBottleneckUs(APFloat(plan.bottleneckUs));
-  program.setLowerBoundUs(APFloat(plan.lowerBoundUs));
+  bool sharesGradients = graph.trains && ranks.replicas.count > 1;
+  program.setBatch(given.batch);
+  program.setMeshAttr(pipe::MeshAttr::get(context, ranks.mesh()));
+  program.setPlanAttr(pipe::PlanAttr::get(
+      context, given.target, b.getDenseI32ArrayAttr(plan.assignment.form.placement),
+      plan.assignment.recompute, sharesGradients && ranks.replicas.shardOptimizer,
+      sharesGradients && ranks.replicas.reduceInBf16, graph.trains && given.offloadsOptimizer));
+  program.setScheduleAttr(asAttribute(context, plan.name, plan.schedule));
+  program.setDevicesAttr(b.getArrayAttr(devices));
+  program.setLinksAttr(b.getArrayAttr(links));
+  program.setPredictionAttr(pipe::PredictionAttr::get(
+      context, b.getF64FloatAttr(plan.stepUs), b.getF64FloatAttr(plan.bottleneckUs),
+      b.getF64FloatAttr(plan.lowerBoundUs), b.getDenseF64ArrayAttr(plan.collectiveUs)));
 }
 
-void recordSearch(pipe::ProgramOp program, const PlanSearch &search, const std::string &seating) {
-  mlir::Builder builder(program.getContext());
+void recordSearch(pipe::ProgramOp program, const KernelGraph &graph, const PlanSearch &search,
+                  const std::string &mapping) {
+  MLIRContext *context = program.getContext();
+  mlir::Builder b(context);
   SmallVector<Attribute> candidates;
-  for (const PlanSearch::Candidate &candidate : search.candidates) {
-    if (candidate.isBound)
-      continue;
-    NamedAttrList fields;
-    fields.set("schedule", builder.getStringAttr(candidate.schedule));
-    fields.set("recompute", builder.getStringAttr(nameOf(candidate.recompute)));
-    fields.set("micro_batch_size", builder.getI64IntegerAttr(candidate.microBatchSize));
-    if (candidate.stepUs)
-      fields.set("step_us", builder.getF64FloatAttr(*candidate.stepUs));
-    candidates.push_back(fields.getDictionary(program.getContext()));
-  }
-  program.setCandidatesAttr(builder.getArrayAttr(candidates));
+  for (const PlanSearch::Candidate &tried : search.candidates)
+    if (!tried.isBound)
+      candidates.push_back(pipe::CandidateAttr::get(
+          context, b.getStringAttr(tried.schedule), tried.recompute, tried.microBatchSize,
+          tried.stepUs ? b.getF64FloatAttr(*tried.stepUs) : nullptr));
   std::vector<std::string> reasons = explainChoice(
       search, static_cast<int64_t>(program.getMicroBatchSize()), program.getReplicaCount());
-  if (!seating.empty())
-    reasons.push_back(seating);
-  program.setReasonsAttr(builder.getStrArrayAttr(llvm::to_vector_of<StringRef>(reasons)));
+  if (!mapping.empty())
+    reasons.push_back(mapping);
+  program.setSearchAttr(
+      pipe::SearchAttr::get(context, b.getArrayAttr(candidates),
+                            b.getStrArrayAttr(llvm::to_vector_of<StringRef>(reasons)),
+                            b.getDenseI32ArrayAttr(search.best.assignment.chunkOf),
+                            b.getDenseI64ArrayAttr(recomputedBuffers(graph, search.best))));
 }
 
 } // namespace gpipe

@@ -7,11 +7,19 @@
 
 namespace gpipe {
 
+/// What the planner was given, and did not choose.
+struct PlanContext {
+  pipe::Target target;
+  int64_t batch;
+  bool offloadsOptimizer;
+};
+
 /// `graph` is that of `program`, or of the program that it is a copy of.
 void recordPlan(pipe::ProgramOp program, const KernelGraph &graph, const Ranks &ranks,
-                const Plan &plan);
+                const Plan &plan, const PlanContext &given);
 
-/// Adds what was tried, and why the plan won. `seating` is a further reason, or empty.
-void recordSearch(pipe::ProgramOp program, const PlanSearch &search, const std::string &seating);
+/// Adds what was tried, and why the plan won. `mapping` is a further reason, or empty.
+void recordSearch(pipe::ProgramOp program, const KernelGraph &graph, const PlanSearch &search,
+                  const std::string &mapping);
 
 } // namespace gpipe

@@ -2,9 +2,9 @@
 
 #include "Support/Format.h"
 #include "Support/JsonFields.h"
+#include "Support/PlanVersion.h"
 #include "formats/Error.h"
 #include "formats/Files.h"
-#include "Support/PlanVersion.h"
 
 #include <cmath>
 

@@ -10,8 +10,6 @@
 
 namespace gpipe {
 
-
-
 /// Whatever the file leaves out is zero or empty.
 struct SavedPlan {
   struct Stage {

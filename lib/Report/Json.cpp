@@ -1,7 +1,7 @@
 // Writes a plan for scripts, and for `--from-plan`. Within a version, keys are only ever added.
 
-#include "Support/PlanVersion.h"
 #include "Report/PlanSummary.h"
+#include "Support/PlanVersion.h"
 #include "formats/Error.h"
 
 #include "llvm/ADT/STLExtras.h"

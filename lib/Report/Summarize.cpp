@@ -1,10 +1,11 @@
 // Reads a plan out of the IR.
 
+#include "Plan/Planner.h"
 #include "Report/ModuleNames.h"
 #include "Report/PlanSummary.h"
 #include "Schedule/Timeline.h"
-#include "Support/Findings.h"
 #include "Support/Packing.h"
+#include "pipe/LibraryCalls.h"
 
 #include "llvm/ADT/StringSet.h"
 
@@ -25,14 +26,12 @@ std::vector<std::string> stringsOf(ArrayAttr list) {
   return items;
 }
 
-std::string stringOf(StringAttr text) { return text ? text.str() : ""; }
-
 /// A library call and its gradients are of one kind.
 StringRef kindOf(Operation *routine) {
   auto call = dyn_cast<pipe::LibraryOp>(routine);
   if (!call)
     return "fused kernels";
-  StringRef function = call.getFunction();
+  StringRef function = pipe::nameOf(pipe::functionOf(pipe::callOf(call)));
   for (StringRef suffix : {"_grad", "_input", "_filter"})
     function.consume_back(suffix);
   return function;
@@ -81,7 +80,7 @@ private:
 class Summarizer {
 public:
   Summarizer(pipe::ProgramOp program, const NodeModules &modules)
-      : program(program), index(program), routines(program->getParentOp()), nodes(program, index),
+      : program(program), index(program), symbols(program->getParentOp()), nodes(program, index),
         names(nodes.onData, modules) {}
 
   PlanSummary summarize() && {
@@ -108,44 +107,44 @@ public:
 private:
   void addDecisions() {
     plan.trains = program.getSymName() == StringRef(names::kTrain);
-    plan.schedule = program.getScheduleAttr().str();
-    plan.recompute = stringOf(program.getRecomputeAttr());
+    pipe::PlanAttr decided = program.getPlanAttr();
+    plan.schedule = program.getScheduleAttr().getName();
+    plan.recompute = nameOf(decided.getRecompute());
     if (StringRef(plan.schedule).ends_with_insensitive(".csv"))
-      plan.actions = stringOf(program.getActionsAttr());
+      plan.actions = formatScheduleCsv(plannedScheduleOf(program));
     plan.batch = program.getBatchAttr().getInt();
     plan.microBatchSize = program.getMicroBatchSizeAttr().getInt();
     plan.microBatches = program.getMicroBatches();
     plan.replicas = program.getReplicaCount();
-    plan.replicasAdjacent = program.getReplicasAdjacent();
-    plan.shardsOptimizer = program.getShardsOptimizer();
-    plan.reducesInBf16 = program.getReducesInBf16();
-    plan.stepUs = program.getStepUsAttr().getValueAsDouble();
-    plan.bottleneckUs = program.getBottleneckUsAttr().getValueAsDouble();
-    plan.lowerBoundUs = program.getLowerBoundUsAttr().getValueAsDouble();
-    plan.kernelChunks = program.getKernelChunks().value_or(ArrayRef<int>()).vec();
-    plan.recomputed = program.getRecomputed().value_or(ArrayRef<int64_t>()).vec();
-    plan.reasons = stringsOf(program.getReasonsAttr());
-    plan.notes = finding(kNotes);
-    if (ArrayAttr candidates = program.getCandidatesAttr())
-      for (auto tried : candidates.getAsRange<DictionaryAttr>()) {
-        auto step = tried.getAs<FloatAttr>("step_us");
-        plan.candidates.push_back({stringOf(tried.getAs<StringAttr>("schedule")),
-                                   stringOf(tried.getAs<StringAttr>("recompute")),
-                                   tried.getAs<IntegerAttr>("micro_batch_size").getInt(),
-                                   step ? std::optional(step.getValueAsDouble()) : std::nullopt});
-      }
+    plan.replicasAdjacent =
+        program.getStageCount() > 1 && program.getMeshAttr().getAxes().back() == pipe::Axis::Data;
+    plan.shardsOptimizer = decided.getShardsOptimizer();
+    plan.reducesInBf16 = decided.getReducesInBf16();
+    pipe::PredictionAttr prediction = program.getPredictionAttr();
+    plan.stepUs = prediction.getStepUs().getValueAsDouble();
+    plan.bottleneckUs = prediction.getBottleneckUs().getValueAsDouble();
+    plan.lowerBoundUs = prediction.getLowerBoundUs().getValueAsDouble();
+    plan.notes = finding(nn::kNotes);
+    pipe::SearchAttr search = program.getSearchAttr();
+    plan.kernelChunks = search.getKernelChunks().asArrayRef().vec();
+    plan.recomputed = search.getRecomputed().asArrayRef().vec();
+    plan.reasons = stringsOf(search.getReasons());
+    for (auto tried : search.getCandidates().getAsRange<pipe::CandidateAttr>()) {
+      FloatAttr step = tried.getStepUs();
+      plan.candidates.push_back({tried.getSchedule().str(),
+                                 std::string(nameOf(tried.getRecompute())),
+                                 tried.getMicroBatchSize(),
+                                 step ? std::optional(step.getValueAsDouble()) : std::nullopt});
+    }
   }
 
   void addRank(pipe::RankOp rank) {
     PlanSummary::Stage &stage = plan.stages.emplace_back();
-    ArrayAttr devices = program.getDevicesAttr();
-    stage.device =
-        stringOf(devices ? cast<StringAttr>(devices[rank.getRank()]) : program.getDeviceAttr());
-    if (std::optional<ArrayRef<int64_t>> caps = program.getMemoryBytes())
-      stage.capBytes = (*caps)[rank.getRank()];
-    if (std::optional<ArrayRef<double>> times = program.getCollectiveUs())
-      stage.collectiveUs = (*times)[rank.getRank()];
-    stage.hostBytes = static_cast<int64_t>(rank.getHostBytes().value_or(0));
+    auto device = cast<pipe::DeviceAttr>(program.getDevicesAttr()[rank.getRank()]);
+    stage.device = device.getName().str();
+    stage.capBytes = device.getMemoryBytes();
+    stage.collectiveUs = program.getPredictionAttr().getCollectiveUs()[rank.getRank()];
+    stage.hostBytes = rank.getBytesOf(GPIPE_HOST_FRAME);
     stage.memory.gradients = static_cast<int64_t>(rank.getAccumulatorBytes().value_or(0));
     stage.memory.workspace = static_cast<int64_t>(rank.getWorkspaceBytes().value_or(0));
     // `addResidents` takes its share of this.
@@ -190,7 +189,7 @@ private:
     PlanSummary::Stage &summary = plan.stages[fragment.getRank()];
     int64_t runs = runCounts.lookup(fragment);
     for (auto launch : fragment.getOps<pipe::LaunchOp>()) {
-      auto routine = routines.lookup<pipe::Routine>(launch.getRoutineAttr().getAttr());
+      auto routine = symbols.lookup<pipe::Routine>(launch.getRoutineAttr().getAttr());
       summary.launches += launch.getJoins() ? 0 : runs;
       summary.movedBytes += runs * static_cast<int64_t>(routine.getWork().bytes);
 
@@ -220,15 +219,15 @@ private:
   void addResidents(pipe::FragmentOp fragment) {
     PlanSummary::Memory &memory = plan.stages[fragment.getRank()].memory;
     for (Operation &op : *fragment.getBody()) {
-      if (!isa<nn::WeightOp, nn::ConstantOp>(op))
+      if (!pipe::isResident(&op))
         continue;
       std::optional<pipe::Address> address = pipe::addressOf(op.getResult(0));
       int64_t bytes = alignBuffer(pipe::heldBytes(op.getResult(0)));
-      if (!address || address->frame != pipe::kResidentFrame || bytes == 0 ||
-          !residents.insert({fragment.getRank(), address->offset}).second)
+      if (!address || address->frame == GPIPE_HOST_FRAME || bytes == 0 ||
+          !residents.insert({fragment.getRank(), address->frame, address->offset}).second)
         continue;
-      auto weight = dyn_cast<nn::WeightOp>(op);
-      bool isState = weight && weight.getRole() == nn::WeightRole::OptimizerState;
+      auto use = dyn_cast<pipe::UseOp>(op);
+      bool isState = use && use.lookUp(symbols).getRole() == nn::WeightRole::OptimizerState;
       (isState ? memory.optimizerState : memory.weights) += bytes;
       memory.activations -= bytes;
     }
@@ -248,48 +247,46 @@ private:
 
   void addWeights() {
     llvm::StringSet<> statistics;
-    statistics.insert_range(finding(kRunningStatistics));
+    statistics.insert_range(finding(nn::kRunningStatistics));
     // A weight that the loss has no gradient for is never updated.
     llvm::StringSet<> updated, seen;
     for (auto fragment : program.getOps<pipe::FragmentOp>())
       if (fragment.getKind() == FragmentKind::Update)
-        for (auto weight : fragment.getOps<nn::WeightOp>())
-          updated.insert(weight.getName());
-    program.walk([&](nn::WeightOp weight) {
-      StringRef name = weight.getName();
+        for (auto use : fragment.getOps<pipe::UseOp>())
+          updated.insert(use.lookUp(symbols).getTensorName());
+    program.walk([&](pipe::UseOp use) {
+      pipe::GlobalOp weight = use.lookUp(symbols);
+      StringRef name = weight.getTensorName();
       if (weight.getRole() == nn::WeightRole::OptimizerState || !seen.insert(name).second)
         return;
       PlanSummary::Tensors &changed =
           statistics.contains(name) ? plan.runningStatistics : plan.trained;
       PlanSummary::Tensors &group = updated.contains(name) ? changed : plan.frozen;
       group.names.push_back(name.str());
-      group.elements += nn::sizeOf(weight);
+      group.elements += nn::sizeOf(use);
     });
   }
 
-  std::vector<std::string> finding(StringRef name) {
-    return stringsOf(program->getParentOp()->getAttrOfType<ArrayAttr>(name));
+  std::vector<std::string> finding(nn::Annotation<ArrayAttr> annotation) {
+    return stringsOf(annotation.of(program->getParentOp()));
   }
 
   pipe::ProgramOp program;
   pipe::ProgramIndex index;
-  SymbolTable routines;
+  SymbolTable symbols;
   ChunkNodes nodes;
   ModuleNames names;
   PlanSummary plan;
   /// How often a step runs each fragment.
   DenseMap<Operation *, int64_t> runCounts;
-  DenseSet<std::pair<int, int64_t>> residents;
+  DenseSet<std::tuple<int, int64_t, int64_t>> residents;
   std::map<std::pair<std::string, StringRef>, PlanSummary::OpGroup> groups;
 };
 
 } // namespace
 
 PlanSummary summarizePlan(ModuleOp module, const NodeModules &modules) {
-  auto program = module.lookupSymbol<pipe::ProgramOp>(names::kTrain);
-  if (!program)
-    program = module.lookupSymbol<pipe::ProgramOp>(names::kInfer);
-  return Summarizer(program, modules).summarize();
+  return Summarizer(pipe::mainProgramOf(module), modules).summarize();
 }
 
 } // namespace gpipe

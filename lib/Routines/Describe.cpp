@@ -2,126 +2,85 @@
 
 #include "Routines/CpuLoops.h"
 #include "Routines/RowPasses.h"
+#include "pipe/LibraryCalls.h"
 
 using namespace mlir;
 
 namespace gpipe {
 namespace {
 
-/// A library call's parameters, by their names in `program.h`. Like there, a missing one is zero.
-class Parameters {
-public:
-  explicit Parameters(pipe::LibraryOp call) : values(call.getParameters()) {}
+std::array<int64_t, 3> spatial(const gpipe_int (&sizes)[3]) { return std::to_array(sizes); }
 
-  int64_t operator[](StringRef name) const {
-    auto number = values.getAs<IntegerAttr>(name);
-    return number ? number.getInt() : 0;
-  }
-  bool has(StringRef name) const { return (*this)[name] != 0; }
-  int64_t size(StringRef name) const { return std::max<int64_t>((*this)[name], 1); }
-
-  template <size_t Length>
-  std::array<int64_t, Length> sizes(StringRef name) const {
-    std::array<int64_t, Length> list;
-    list.fill(1);
-    if (auto given = values.getAs<DenseI64ArrayAttr>(name))
-      llvm::copy(given.asArrayRef().take_front(Length), list.begin());
-    return list;
-  }
-
-private:
-  DictionaryAttr values;
-};
-
-Arithmetic arithmeticOf(pipe::LaunchOp launch, const Parameters &call) {
-  if (launch.getInputs().empty())
-    return Arithmetic::F32;
-  Type element = nn::elementOf(launch.getInputs().front());
-  if (element.isBF16())
+/// The arithmetic of a call whose first input has this type.
+Arithmetic arithmeticOf(Type element, bool tf32 = false) {
+  if (isa_and_present<BFloat16Type>(element))
     return Arithmetic::Bf16;
-  if (element.isF16())
+  if (isa_and_present<Float16Type>(element))
     return Arithmetic::F16;
-  return call.has("tf32") ? Arithmetic::Tf32 : Arithmetic::F32;
+  return tf32 ? Arithmetic::Tf32 : Arithmetic::F32;
 }
 
-MatmulWork describeMatmul(const Parameters &call, Arithmetic arithmetic) {
-  auto [outer, inner] = call.sizes<2>("batch");
-  return {.m = call.size("m"),
-          .n = call.size("n"),
-          .k = call.size("k"),
-          .batch = outer * inner,
-          .calls = std::min(outer, inner),
-          .transposedA = call.has("a_transposed"),
-          .transposedB = call.has("b_transposed"),
-          .accumulates = call.has("accumulate"),
-          .arithmetic = arithmetic};
+Workload costOf(pipe::GemmAttr call, Type element) {
+  return MatmulWork{.m = call.getM(),
+                    .n = call.getN(),
+                    .k = std::max<int64_t>(call.getK(), 1),
+                    .batch = call.getOuterBatch() * call.getInnerBatch(),
+                    .calls = std::min(call.getOuterBatch(), call.getInnerBatch()),
+                    .transposedA = call.getA().getTransposed(),
+                    .transposedB = call.getB().getTransposed(),
+                    .accumulates = call.getAccumulate(),
+                    .arithmetic = arithmeticOf(element, call.getTf32())};
 }
 
-ConvolutionWork describeConvolution(StringRef function, const Parameters &call,
-                                    Arithmetic arithmetic) {
-  using Pass = ConvolutionWork::Pass;
-  return {.pass = function == "conv"              ? Pass::Forward
-                  : function == "conv_input_grad" ? Pass::InputGradient
-                                                  : Pass::FilterGradient,
-          .samples = call.size("samples"),
-          .inputChannels = call.size("input_channels"),
-          .outputChannels = call.size("output_channels"),
-          .groups = call.size("groups"),
-          .input = call.sizes<3>("input"),
-          .output = call.sizes<3>("output"),
-          .size = call.sizes<3>("size"),
-          .strides = call.sizes<3>("strides"),
-          .arithmetic = arithmetic,
-          .isDilated = nn::product(call.sizes<3>("dilations")) > 1};
+Workload costOf(pipe::ConvolutionAttr call, Type element) {
+  gpipe_window w = forRuntime(call);
+  return ConvolutionWork{.pass = static_cast<ConvolutionWork::Pass>(call.getPass()),
+                         .samples = w.samples,
+                         .inputChannels = std::max<int64_t>(w.input_channels, 1),
+                         .outputChannels = w.output_channels,
+                         .groups = w.groups,
+                         .input = spatial(w.input),
+                         .output = spatial(w.output),
+                         .size = spatial(w.size),
+                         .strides = spatial(w.strides),
+                         .arithmetic = arithmeticOf(element, call.getTf32()),
+                         .isDilated = nn::product(w.dilations) > 1};
 }
 
-AttentionWork describeAttention(bool gradient, const Parameters &call, Arithmetic arithmetic) {
-  return {.samples = call.size("samples"),
-          .heads = call.size("heads"),
-          .keyHeads = call.size("key_heads"),
-          .queries = call.size("queries"),
-          .keys = call.size("keys"),
-          .depth = call.size("depth"),
-          .valueDepth = call.size("value_depth"),
-          .gradient = gradient,
-          .causal = call.has("causal"),
-          .biased = call.has("biased"),
-          .arithmetic = arithmetic,
-          .trains = call.has("trains")};
+Workload costOf(pipe::AttentionAttr call, Type element) {
+  return AttentionWork{.samples = call.getSamples(),
+                       .heads = call.getHeads(),
+                       .keyHeads = call.getKeyHeads(),
+                       .queries = call.getQueries(),
+                       .keys = call.getKeys(),
+                       .depth = call.getDepth(),
+                       .valueDepth = call.getValueDepth(),
+                       .gradient = call.getGradient(),
+                       .causal = call.getCausal(),
+                       .biased = call.getBias() != nullptr,
+                       .arithmetic = arithmeticOf(element),
+                       .trains = call.getTrains()};
 }
 
-PoolWork describePool(bool gradient, const Parameters &call, Arithmetic arithmetic) {
-  int64_t planes = call.size("samples") * call.size("input_channels");
-  return {.gradient = gradient,
-          .maximum = call.has("maximum"),
-          .taps = nn::product(call.sizes<3>("size")),
-          .inputElements = planes * nn::product(call.sizes<3>("input")),
-          .outputElements = planes * nn::product(call.sizes<3>("output")),
-          .arithmetic = arithmetic};
+Workload costOf(pipe::PoolAttr call, Type element) {
+  gpipe_window w = forRuntime(call);
+  int64_t planes = w.samples * w.input_channels;
+  return PoolWork{.gradient = call.getGradient(),
+                  .maximum = call.getMaximum(),
+                  .taps = nn::product(w.size),
+                  .inputElements = planes * nn::product(w.input),
+                  .outputElements = planes * nn::product(w.output),
+                  .arithmetic = arithmeticOf(element)};
 }
 
-LookupWork describeLookup(bool scatters, const Parameters &call) {
-  int64_t rowBytes = call.size("inner") * call.size("element_bytes");
-  return {.scatters = scatters,
-          .accumulates = call.has("accumulate"),
-          .rows = call.size("outer") * call.size("indices"),
-          .rowBytes = rowBytes,
-          .tableBytes = call.size("outer") * call.size("entries") * rowBytes};
-}
-
-Workload describeLibraryCall(pipe::LaunchOp launch, pipe::LibraryOp library) {
-  Parameters call(library);
-  Arithmetic arithmetic = arithmeticOf(launch, call);
-  StringRef function = library.getFunction();
-  if (function == "matmul")
-    return describeMatmul(call, arithmetic);
-  if (function.starts_with("conv"))
-    return describeConvolution(function, call, arithmetic);
-  if (function.starts_with("attention"))
-    return describeAttention(function.ends_with("grad"), call, arithmetic);
-  if (function.starts_with("pool"))
-    return describePool(function.ends_with("grad"), call, arithmetic);
-  return describeLookup(function == "scatter_add", call);
+Workload costOf(pipe::LookupAttr call, Type) {
+  int64_t rowBytes = call.getInner() * call.getElementBytes();
+  return LookupWork{.scatters = call.getScatters(),
+                    .accumulates = call.getAccumulate(),
+                    .rows = call.getOuter() * std::max<int64_t>(call.getIndices(), 1),
+                    .rowBytes = rowBytes,
+                    .tableBytes =
+                        call.getOuter() * std::max<int64_t>(call.getEntries(), 1) * rowBytes};
 }
 
 /// The bytes of its buffer that a load or a store touches.
@@ -171,7 +130,9 @@ KernelWork describeKernel(pipe::KernelOp kernel) {
 Workload describeLaunch(pipe::LaunchOp launch, pipe::Routine routine) {
   if (auto kernel = dyn_cast<pipe::KernelOp>(*routine))
     return describeKernel(kernel);
-  return describeLibraryCall(launch, cast<pipe::LibraryOp>(*routine));
+  Type element = launch.getInputs().empty() ? Type() : nn::elementOf(launch.getInputs().front());
+  return std::visit([&](auto call) { return costOf(call, element); },
+                    callOf(cast<pipe::LibraryOp>(*routine)));
 }
 
 } // namespace gpipe

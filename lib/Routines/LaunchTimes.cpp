@@ -16,10 +16,10 @@ namespace gpipe {
 
 std::string modelKey(ModuleOp module) {
   std::set<std::string> tensors;
-  module.walk([&](nn::WeightOp weight) {
-    if (weight.getRole() != nn::WeightRole::OptimizerState)
-      tensors.insert(concat(weight.getName().str(), " ", nn::sizeOf(weight)));
-  });
+  for (auto global : module.getOps<pipe::GlobalOp>())
+    if (global.getRole() != nn::WeightRole::OptimizerState)
+      tensors.insert(concat(global.getTensorName().str(), " ",
+                            cast<ShapedType>(global.getType()).getNumElements()));
   return llvm::utohexstr(llvm::xxh3_64bits(llvm::join(tensors, "\n")), /*LowerCase=*/true);
 }
 

@@ -59,9 +59,7 @@ void addPostsAndWaits(pipe::ProgramOp program) {
   pipe::ProgramIndex index(program);
   if (index.ranks.empty())
     throw Error("the program has no schedule; run --pipe-plan and --pipe-schedule first");
-  if (llvm::any_of(index.ranks, [](auto rank) {
-        return !llvm::all_of(*rank.getBody(), llvm::IsaPred<pipe::RunOp>);
-      }))
+  if (program.getTransfersOrdered())
     throw Error("the program has its transfers ordered already");
 
   Schedule schedule = scheduleOf(program);
@@ -78,8 +76,7 @@ void addPostsAndWaits(pipe::ProgramOp program) {
     if (isReplicated)
       orderCollectives(rank, index);
   }
-  if (!program.getStepUs())
-    program.setStepUs(APFloat(simulate(schedule, costs).stepUs));
+  program.setTransfersOrdered(true);
 }
 
 struct OrderTransfers : impl::OrderTransfersPassBase<OrderTransfers> {

@@ -29,14 +29,13 @@ Schedule buildNamed(pipe::ProgramOp program, StringRef name) {
   Schedule schedule =
       buildSchedule(trains ? name : "forward", form, program.getMicroBatches(), costsOf(program));
   if (hasFragment(program, FragmentKind::Recompute))
-    addRecomputation(schedule, program.getRecompute() == "except-last");
+    addRecomputation(schedule,
+                     program.getPlanOrDefault().getRecompute() == pipe::Recompute::ExceptLast);
   return schedule;
 }
 
 void checkFits(const Schedule &schedule, pipe::ProgramOp program) {
-  if (schedule.placement != program.getRanksOfChunks() ||
-      std::ssize(schedule.orders) != program.getRanks())
-    throw Error("the schedule places the chunks on other ranks than the program does");
+
   if (microBatchesOf(schedule) != program.getMicroBatches())
     throw Error("the schedule has ", microBatchesOf(schedule), " micro-batches, and the batch has ",
                 program.getMicroBatches());
@@ -70,12 +69,12 @@ struct SchedulePass : impl::SchedulePassBase<SchedulePass> {
       throw Error("the program is scheduled already");
     if (batch > 0 || !program.getBatch())
       program.setBatch(batch > 0 ? batch.getValue() : program.getMicroBatchSize());
-    std::optional<StringRef> actions = program.getActions();
-    Schedule chosen =
-        actions ? readScheduleCsv(actions->str(), "actions") : buildNamed(program, schedule);
+    bool isPlanned = schedule.empty() && program.getSchedule();
+    std::string name = schedule.empty() ? "1f1b" : schedule.getValue();
+    Schedule chosen = isPlanned ? plannedScheduleOf(program) : buildNamed(program, name);
     checkFits(chosen, program);
-    if (!actions)
-      program.setSchedule(schedule.getValue());
+    if (!isPlanned)
+      program.setScheduleAttr(asAttribute(&getContext(), name, chosen));
     addRanks(chosen, program);
   }
 

@@ -9,7 +9,7 @@ namespace gpipe {
 PipelineCosts costsOf(pipe::ProgramOp program) {
   PipelineCosts costs;
   costs.durations.resize(program.getRanksOfChunks().size());
-  costs.updates.resize(program.getRanks().value_or(0));
+  costs.updates.resize(program.getStageCount());
   for (auto fragment : program.getOps<pipe::FragmentOp>()) {
     RunKind kind = runKindOf(fragment.getKind());
     int chunk = fragment.getChunkNumber();
@@ -31,9 +31,29 @@ PipelineCosts costsOf(pipe::ProgramOp program) {
   return costs;
 }
 
+pipe::ScheduleAttr asAttribute(mlir::MLIRContext *context, llvm::StringRef name,
+                               const Schedule &schedule) {
+  std::vector<pipe::ScheduledRun> runs;
+  for (auto [rank, order] : llvm::enumerate(schedule.orders))
+    for (auto [kind, microBatch, chunk] : order)
+      runs.push_back({static_cast<int>(rank), fragmentKindOf(kind), chunk, microBatch});
+  return pipe::ScheduleAttr::get(context, name, runs);
+}
+
+Schedule plannedScheduleOf(pipe::ProgramOp program) {
+  Schedule schedule{program.getRanksOfChunks()};
+  schedule.orders.resize(program.getStageCount());
+  llvm::ArrayRef<pipe::ScheduledRun> runs = program.getScheduleAttr().getRuns();
+  for (auto [rank, kind, chunk, microBatch] : runs) {
+    schedule.orders[rank].push_back({runKindOf(kind), microBatch, chunk});
+    schedule.splitsBackward |= kind == pipe::FragmentKind::WeightGradient;
+  }
+  return schedule;
+}
+
 Schedule scheduleOf(pipe::ProgramOp program) {
   Schedule schedule{program.getRanksOfChunks()};
-  schedule.orders.resize(program.getRanks().value_or(0));
+  schedule.orders.resize(program.getStageCount());
   for (auto rank : program.getOps<pipe::RankOp>())
     for (auto run : rank.getOps<pipe::RunOp>()) {
       schedule.orders[rank.getRank()].push_back(

@@ -3,7 +3,6 @@
 
 #include "Passes.h"
 #include "Sharding/Buckets.h"
-#include "Support/Autodiff.h"
 #include "Support/Packing.h"
 
 #include "mlir/IR/Builders.h"
@@ -38,7 +37,8 @@ void close(Bucket &bucket, ImplicitLocOpBuilder &builder, CollectiveKind kind, b
   Type packed;
   if (rounds)
     packed = RankedTensorType::get({bucket.bytes / int64_t{sizeof(float)}}, builder.getBF16Type());
-  auto collective = builder.create<pipe::CollectiveOp>(packed, 0, kind, bucket.buffers);
+  auto collective =
+      builder.create<pipe::CollectiveOp>(packed, 0, kind, pipe::Axis::Data, bucket.buffers);
   for (Value buffer : bucket.buffers)
     if (auto shard = buffer.getDefiningOp<pipe::ShardOp>(); shard && collective.isBucket())
       shard->moveBefore(collective);
@@ -64,7 +64,7 @@ void reduceAccumulators(pipe::FragmentOp fragment, bool roundsGradients, int64_t
     Value accumulator = launch.getResults().back();
     pipe::ShardOp shard = pipe::shardTakenFrom(accumulator);
     CollectiveKind kind = shard ? CollectiveKind::ReduceScatter : CollectiveKind::AllReduce;
-    bool rounds = roundsGradients && launch->hasAttr(kGradientOf);
+    bool rounds = roundsGradients && launch.getGradientOf();
     Bucket &bucket = buckets[{kind, rounds}];
     bucket.add(shard ? shard.getResult() : accumulator);
     if (bucket.bytes < bucketBytes)
@@ -105,7 +105,7 @@ struct Replicate : impl::ReplicatePassBase<Replicate> {
       if (fragment.getKind() == pipe::FragmentKind::Update)
         gatherWeights(fragment);
       else
-        reduceAccumulators(fragment, program.getReducesInBf16(), bucketBytes);
+        reduceAccumulators(fragment, program.getPlanOrDefault().getReducesInBf16(), bucketBytes);
     pipe::numberCollectives(program);
   }
 };

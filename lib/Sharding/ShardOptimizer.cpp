@@ -3,7 +3,6 @@
 
 #include "Passes.h"
 #include "Sharding/UpdateKernels.h"
-#include "Support/Autodiff.h"
 
 #include "mlir/IR/Builders.h"
 #include "llvm/ADT/EquivalenceClasses.h"
@@ -42,7 +41,7 @@ SmallVector<SmallVector<LaunchOp>> findUpdates(FragmentOp fragment) {
 
 bool isGradient(Value value) {
   OpResult sum = pipe::definitionOf(pipe::sentAs(value));
-  return pipe::isAccumulated(sum) && sum.getOwner()->hasAttr(kGradientOf);
+  return pipe::isAccumulated(sum) && sum.getDefiningOp<LaunchOp>().getGradientOf();
 }
 
 /// Gives a fragment's or a transfer's result another type, on every rank that it reaches.
@@ -67,8 +66,8 @@ public:
       if (fragment.getKind() == pipe::FragmentKind::Update)
         updates.append(findUpdates(fragment));
       else
-        for (auto weight : fragment.getOps<nn::WeightOp>())
-          readInPasses.insert({fragment.getRank(), weight->getPropertiesAsAttribute()});
+        for (auto weight : fragment.getOps<pipe::UseOp>())
+          readInPasses.insert({fragment.getRank(), weight.getGlobalAttr()});
     // All before any, since the ranks that share a weight also share its gradients.
     llvm::erase_if(updates, [&](ArrayRef<LaunchOp> update) { return !canShard(update); });
     for (ArrayRef<LaunchOp> update : updates)
@@ -84,7 +83,7 @@ private:
   /// The last launch assigns the weight.
   static int64_t elementsOf(ArrayRef<LaunchOp> update) {
     for (Value input : update.back()->getOperands())
-      if (input.getDefiningOp<nn::WeightOp>())
+      if (input.getDefiningOp<pipe::UseOp>())
         return nn::sizeOf(input);
     return 0;
   }
@@ -99,7 +98,7 @@ private:
                                  [&](Value x) {
                                    return x.getDefiningOp<LaunchOp>() ||
                                           (form == UpdateForm::Elementwise &&
-                                           (x.getDefiningOp<nn::WeightOp>() || isGradient(x)));
+                                           (x.getDefiningOp<pipe::UseOp>() || isGradient(x)));
                                  });
            });
   }
@@ -112,7 +111,7 @@ private:
       UpdateForm form = formOfUpdate(kernelOf(launch), elements);
       SmallVector<Value> partialSums;
       for (Value input : llvm::filter_to_vector(launch.getInputs(), isTensor))
-        if (auto weight = input.getDefiningOp<nn::WeightOp>())
+        if (auto weight = input.getDefiningOp<pipe::UseOp>())
           shardWeight(weight, size);
         else if (isa<BlockArgument>(input))
           shardGradient(input, size);
@@ -122,7 +121,8 @@ private:
           partialSums.push_back(input);
       if (!partialSums.empty()) {
         builder.setInsertionPoint(launch);
-        builder.create<pipe::CollectiveOp>(Type(), 0, pipe::CollectiveKind::AllReduce, partialSums);
+        builder.create<pipe::CollectiveOp>(Type(), 0, pipe::CollectiveKind::AllReduce,
+                                           pipe::Axis::Data, partialSums);
       }
       shrink(launch, form, elements, size);
     }
@@ -150,11 +150,12 @@ private:
       launch.setCostUs(APFloat(cost.getValueAsDouble() * double(size) / double(elements)));
   }
 
-  void shardWeight(nn::WeightOp weight, int64_t size) {
+  void shardWeight(pipe::UseOp weight, int64_t size) {
     int rank = weight->getParentOfType<FragmentOp>().getRank();
-    bool isAlone = !readInPasses.contains({rank, weight->getPropertiesAsAttribute()});
+    bool isAlone = !readInPasses.contains({rank, weight.getGlobalAttr()});
     builder.setInsertionPointAfter(weight);
-    auto shard = builder.create<pipe::ShardOp>(nn::typeOf(weight).clone({size}), weight, isAlone);
+    auto shard = builder.create<pipe::ShardOp>(nn::typeOf(weight).clone({size}), weight,
+                                               pipe::Axis::Data, isAlone);
     weight.getResult().replaceAllUsesExcept(shard, shard);
   }
 
@@ -166,8 +167,8 @@ private:
     auto fragment = cast<FragmentOp>(sum.getDefiningOp()->getParentOp());
     Operation *yield = fragment.getBody()->getTerminator();
     builder.setInsertionPoint(yield);
-    Value shard =
-        builder.create<pipe::ShardOp>(nn::typeOf(sum).clone({size}), sum, /*alone=*/false);
+    Value shard = builder.create<pipe::ShardOp>(nn::typeOf(sum).clone({size}), sum,
+                                                pipe::Axis::Data, /*alone=*/false);
     for (OpOperand &yielded : yield->getOpOperands())
       if (yielded.get() == sum) {
         yielded.set(shard);
@@ -190,7 +191,7 @@ struct ShardOptimizer : impl::ShardOptimizerPassBase<ShardOptimizer> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
     auto programs = llvm::filter_to_vector(module.getOps<pipe::ProgramOp>(), [](pipe::ProgramOp x) {
-      return x.getShardsOptimizer() && x.getReplicaCount() > 1;
+      return x.getPlanOrDefault().getShardsOptimizer() && x.getReplicaCount() > 1;
     });
     if (programs.empty())
       return markAllAnalysesPreserved();

@@ -11,9 +11,6 @@
 
 namespace gpipe {
 
-/// On an imported module: the names of the weights that `--unfreeze` matched, if any.
-inline constexpr llvm::StringLiteral kUnfrozen = "nn.unfrozen";
-
 /// A name matches itself, even if it has brackets.
 inline bool matchesGlob(const std::string &glob, llvm::StringRef name) {
   return name == glob || fnmatch(glob.c_str(), name.str().c_str(), 0) == 0;

@@ -6,9 +6,6 @@
 
 namespace gpipe {
 
-/// On a frozen weight that a 16-bit `--nn-precision` keeps only in 16 bits, whatever reads it.
-inline constexpr llvm::StringLiteral kRoundable = "nn.roundable";
-
 /// The rows and columns of a weight: its first axis that is longer than 1, and all that follow.
 std::array<int64_t, 2> asMatrix(llvm::ArrayRef<int64_t> shape);
 

@@ -1,7 +1,6 @@
 // Low-rank adaptation, after Hu et al., "LoRA" (2021).
 
 #include "Passes.h"
-#include "Support/Findings.h"
 #include "Transforms/Adapters.h"
 #include "formats/Adapters.h"
 #include "nn/Builder.h"
@@ -112,12 +111,12 @@ struct AddAdapters : impl::AddAdaptersPassBase<AddAdapters> {
       if (weight.getRole() == WeightRole::Trained && !changing.contains(weight.getName())) {
         weight.setRole(WeightRole::Frozen);
         if (!layersReading(weight).empty())
-          weight->setAttr(kRoundable, UnitAttr::get(&getContext()));
+          weight.setRoundable(true);
       }
       if (adapted.contains(weight.getName()))
         addAdapter(weight, rank);
     }
-    getOperation()->setAttr(kHasAdapters, UnitAttr::get(&getContext()));
+    kHasAdapters.mark(getOperation());
   }
 
   LogicalResult checkNames(ArrayRef<WeightOp> all) {

@@ -2,7 +2,6 @@
 // counts the right predictions.
 
 #include "Passes.h"
-#include "Support/LossMarks.h"
 #include "Transforms/Losses.h"
 #include "Transforms/Probabilities.h"
 
@@ -94,8 +93,9 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
     if (!holdsFloats(output))
       return refuse() << "holds no floats";
     // Training may go on past the squashing, as through a dropout.
-    Squashing squashing =
-        model.getSymName() == StringRef(names::kTrain) ? squashingOf(output.getValue()) : Squashing::None;
+    Squashing squashing = model.getSymName() == StringRef(names::kTrain)
+                              ? squashingOf(output.getValue())
+                              : Squashing::None;
     if (loss == "bce" && squashing == Squashing::Softmax)
       return refuse() << "holds probabilities from a softmax, and not from a sigmoid; use "
                          "cross-entropy, or a loss of your own";
@@ -165,7 +165,7 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
       module.emitError("has no model @infer");
       return signalPassFailure();
     }
-    auto axis = module->getAttrOfType<IntegerAttr>(kClassAxis);
+    auto axis = nn::kClassAxis.of(module);
     classAxis = axis ? axis.getInt() : -1;
     // The importer supplies those that compute something else than `@infer`.
     for (StringRef name : {names::kEval, names::kTrain}) {

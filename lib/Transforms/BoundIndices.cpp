@@ -1,5 +1,4 @@
 #include "Passes.h"
-#include "Support/Ports.h"
 
 #include "mlir/IR/Builders.h"
 
@@ -40,12 +39,11 @@ struct BoundIndices : impl::BoundIndicesPassBase<BoundIndices> {
           tighten(lookups[operand], reached);
     }
 
-    mlir::Builder b(&getContext());
     for (auto input : getOperation().getOps<nn::InputOp>())
       if (nn::GatherOp gather = byName.lookup(input.getNameAttr())) {
         SmallVector<StringRef> nodes = nn::nodeNames(gather.getLoc());
-        input->setAttr(kEntries, b.getI64IntegerAttr(entriesOf(gather)));
-        input->setAttr(kLookup, b.getStringAttr(nodes.empty() ? "" : nodes.front()));
+        input.setEntries(entriesOf(gather));
+        input.setLookup(nodes.empty() ? "" : nodes.front());
       }
   }
 };

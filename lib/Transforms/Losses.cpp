@@ -1,7 +1,5 @@
 #include "Transforms/Losses.h"
 
-#include "Support/LossMarks.h"
-#include "Support/Ports.h"
 #include "Transforms/Probabilities.h"
 
 using namespace mlir;
@@ -22,7 +20,7 @@ LossTerms LossBuilder::crossEntropy(int64_t classAxis) {
 
 LossTerms LossBuilder::nextTokenCrossEntropy(int64_t classAxis) {
   InputOp labels = classLabels(classAxis);
-  labels->setAttr(kFallback, b.builder.getStringAttr("tokens"));
+  labels.setFallback(Fallback::Tokens);
   int64_t axis = rankOf(labels) - 1;
   if (batchAxis && batchAxis.getInt() == axis)
     --axis;
@@ -56,7 +54,7 @@ LossTerms LossBuilder::binaryCrossEntropy() {
 
 LossTerms LossBuilder::given() {
   Operation *quotient = viewedTensor(prediction).getDefiningOp();
-  if (!quotient->hasAttr(kBatchQuotient))
+  if (!nn::kBatchQuotient.isOn(quotient))
     return meanOverSamples(withoutPadding(prediction));
   return {quotient->getOperand(0), quotient->getOperand(1)};
 }

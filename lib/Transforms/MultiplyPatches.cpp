@@ -39,7 +39,7 @@ struct Patches {
   Shape split, order;
 };
 
-Value asMatrix(nn::Builder &b, Value tensor, int64_t rows) {
+Value withRows(nn::Builder &b, Value tensor, int64_t rows) {
   return b.reshape(tensor, {rows, sizeOf(tensor) / rows});
 }
 
@@ -48,14 +48,14 @@ int64_t pixelsOf(Value image) { return product(shapeOf(image).drop_back()); }
 Value multiply(nn::Builder &b, ConvOp op) {
   Patches patches(op.getInput(), op.getWindow().getSize());
   Value rows = b.transpose(b.reshape(op.getInput(), patches.split), patches.order);
-  Value filter = asMatrix(b, op.getFilter(), shapeOf(op).back());
-  return b.matmul(asMatrix(b, rows, pixelsOf(op)), b.swapLastAxes(filter));
+  Value filter = withRows(b, op.getFilter(), shapeOf(op).back());
+  return b.matmul(withRows(b, rows, pixelsOf(op)), b.swapLastAxes(filter));
 }
 
 Value multiply(nn::Builder &b, ConvInputGradOp op) {
   Patches patches(op, op.getWindow().getSize());
-  Value rows = b.matmul(asMatrix(b, op.getOutput(), pixelsOf(op.getOutput())),
-                        asMatrix(b, op.getFilter(), shapeOf(op.getOutput()).back()));
+  Value rows = b.matmul(withRows(b, op.getOutput(), pixelsOf(op.getOutput())),
+                        withRows(b, op.getFilter(), shapeOf(op.getOutput()).back()));
   return b.transpose(b.reshape(rows, permute(patches.split, patches.order)),
                      invertPermutation(patches.order));
 }

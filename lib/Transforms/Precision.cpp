@@ -2,7 +2,6 @@
 // another. No op changes its arithmetic, which is always in 32 bits.
 
 #include "Passes.h"
-#include "Transforms/Adapters.h"
 #include "nn/Builder.h"
 
 using namespace mlir;
@@ -53,7 +52,7 @@ public:
   void run() {
     auto ops = llvm::to_vector(llvm::make_pointer_range(body));
     for (Operation *op : ops) {
-      if (auto weight = dyn_cast<WeightOp>(op); weight && weight->removeAttr(kRoundable))
+      if (auto weight = dyn_cast<WeightOp>(op); weight && weight.getRoundable())
         keepOnlyRounded(weight);
       else if (isLibraryCall(op) || isa<OutputOp>(op))
         visitLibraryCall(op);
@@ -73,6 +72,7 @@ private:
   /// What is looked up in it is widened again, since it starts a residual stream.
   void keepOnlyRounded(WeightOp weight) const {
     weight.setRole(WeightRole::Rounded);
+    weight.setRoundable(false);
     setStorage(weight, narrow);
     for (OpOperand *reader : readersOf(weight))
       if (auto lookup = dyn_cast<GatherOp>(reader->getOwner())) {
@@ -176,7 +176,7 @@ struct Precision : impl::PrecisionPassBase<Precision> {
     } else if (precision == "tf32") {
       for (Operation &op : body)
         if (gainsFromRounding(&op))
-          op.setAttr(kTf32, types.getUnitAttr());
+          nn::kTf32.mark(&op);
     } else if (precision != "f32") {
       emitError(getOperation().getLoc()) << "unknown precision '" << precision << "'";
       signalPassFailure();

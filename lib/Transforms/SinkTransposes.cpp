@@ -1,5 +1,4 @@
 #include "Passes.h"
-#include "Views/Transposes.h"
 #include "nn/Builder.h"
 
 using namespace mlir;
@@ -16,7 +15,7 @@ using namespace nn;
 Value applyTransposed(nn::Builder &b, Operation *op, ArrayRef<int64_t> permutation) {
   auto operands = llvm::map_to_vector(
       op->getOperands(), [&](Value operand) { return b.transpose(operand, permutation); });
-  return reapplyTransposed(b, op, operands, permutation);
+  return b.reapplyTransposed(op, operands, permutation);
 }
 
 /// The channels-first view of an image whose groups of channels are the rows of `norm`, if any is.

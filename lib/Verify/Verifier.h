@@ -66,8 +66,10 @@ struct RankListing {
   int64_t arenaBytes = 0;
   /// The start of `accumulatorFrame` is zeroed before each step.
   int64_t accumulatorFrame = -1, accumulatorBytes = 0;
-  /// A frame that is outside the arena.
-  int64_t hostFrame = -1, hostBytes = 0;
+  /// The sizes of the first frames, which are outside the arena and hold only residents.
+  std::vector<int64_t> storeBytes;
+
+  bool isStore(int64_t frame) const { return frame >= 0 && frame < std::ssize(storeBytes); }
 };
 
 /// Throws Error unless

@@ -116,25 +116,27 @@ private:
 
   void addBuffer(size_t number) {
     const Buffer &buffer = rank.buffers[number];
-    int64_t room = buffer.frame == rank.hostFrame ? rank.hostBytes : rank.arenaBytes;
+    int64_t room = rank.isStore(buffer.frame) ? rank.storeBytes[buffer.frame] : rank.arenaBytes;
     if (buffer.frame < 0 || buffer.frame >= std::ssize(frames) || buffer.offset < 0 ||
         room < buffer.bytes || buffer.offset > room - buffer.bytes)
       throw Error(describeBuffer(buffer), " is outside the rank's memory");
-    bool isSum = buffer.kind == Buffer::Accumulator,
+    bool accumulates = buffer.kind == Buffer::Accumulator,
          lastsTheStep = buffer.kind != Buffer::Transient;
-    if (isSum != (buffer.frame == rank.accumulatorFrame) ||
-        (isSum && buffer.offset + buffer.bytes > rank.accumulatorBytes))
-      throw Error(describeBuffer(buffer), isSum ? " is not" : " is", " zeroed before each step");
+    if (accumulates != (buffer.frame == rank.accumulatorFrame) ||
+        (accumulates && buffer.offset + buffer.bytes > rank.accumulatorBytes))
+      throw Error(describeBuffer(buffer), accumulates ? " is not" : " is",
+                  " zeroed before each step");
     Frame &frame = frames[buffer.frame];
-    if ((!frame.buffers.empty() || buffer.frame == rank.hostFrame) &&
-        lastsTheStep != (frame.lastsTheStep || buffer.frame == rank.hostFrame))
+    if ((!frame.buffers.empty() || rank.isStore(buffer.frame)) &&
+        lastsTheStep != (frame.lastsTheStep || rank.isStore(buffer.frame)))
       throw Error("frame ", buffer.frame, " mixes buffers of the step and of one micro-batch");
     frame.buffers.push_back(number);
     frame.bytes =
-        std::max(frame.bytes, isSum ? rank.accumulatorBytes : buffer.offset + buffer.bytes);
+        std::max(frame.bytes, accumulates ? rank.accumulatorBytes : buffer.offset + buffer.bytes);
     frame.lastsTheStep = lastsTheStep;
     if (buffer.writer >= 0) {
-      frame.flows[{buffer.writer, isSum}].insert(buffer.readers.begin(), buffer.readers.end());
+      frame.flows[{buffer.writer, accumulates}].insert(buffer.readers.begin(),
+                                                       buffer.readers.end());
       written[buffer.writer].push_back(number);
     }
     if (buffer.original >= 0)
@@ -204,8 +206,8 @@ private:
     std::vector<Span> lives(frames.size());
     for (size_t number = 0; number < frames.size(); ++number)
       for (const auto &[flow, readers] : frames[number].flows) {
-        auto [writer, isSum] = flow;
-        int writtenIn = isSum ? microBatches - 1 : microBatch;
+        auto [writer, accumulates] = flow;
+        int writtenIn = accumulates ? microBatches - 1 : microBatch;
         Span writing = spans[writer][writtenIn], &life = lives[number];
         if (!writing.happens() && rank.tasks[writer].kind == RankListing::Task::OptionalFragment)
           continue;
@@ -225,7 +227,7 @@ private:
     for (size_t number = 0; number < frames.size(); ++number) {
       const Frame &frame = frames[number];
       int64_t start = rank.frames[microBatch][number];
-      if (frame.bytes == 0 || static_cast<int64_t>(number) == rank.hostFrame)
+      if (frame.bytes == 0 || rank.isStore(static_cast<int64_t>(number)))
         continue;
       if (frame.lastsTheStep && start != rank.frames.front()[number])
         throw Error("frame ", number, " lasts for the whole step, but moves in micro-batch ",

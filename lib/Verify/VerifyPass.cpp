@@ -4,6 +4,7 @@
 #include "Support/Packing.h"
 #include "Verify/Verifier.h"
 
+#include "Verify/VerifyGlobals.h"
 #include "formats/Error.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -104,10 +105,9 @@ public:
     for (int64_t row = 0; row < rows; ++row)
       listing.frames.emplace_back(cells + row * columns, cells + (row + 1) * columns);
     listing.arenaBytes = rank.getArenaBytes().value_or(0);
-    listing.accumulatorFrame = pipe::kAccumulatorFrame;
+    listing.accumulatorFrame = GPIPE_ACCUMULATOR_FRAME;
     listing.accumulatorBytes = rank.getAccumulatorBytes().value_or(0);
-    listing.hostBytes = rank.getHostBytes().value_or(0);
-    listing.hostFrame = rank.getHostBytes() ? columns - 1 : -1;
+    listing.storeBytes = rank.getStoreBytes().value_or(ArrayRef<int64_t>()).vec();
     return std::move(listing);
   }
 
@@ -164,7 +164,7 @@ private:
                   " has no address; run --pipe-allocate first");
     Buffer buffer{Buffer::Resident, address->frame, address->offset, pipe::heldBytes(result)};
     int number = std::ssize(listing.buffers);
-    if (Operation *op = result.getOwner(); isa<nn::WeightOp, nn::ConstantOp>(op)) {
+    if (Operation *op = result.getOwner(); pipe::isResident(op)) {
       // Each fragment names the weights and constants that it reads, and equal names are one
       // buffer.
       number = residents.try_emplace(op->getPropertiesAsAttribute(), number).first->second;
@@ -209,27 +209,40 @@ std::vector<RankListing> listRanks(pipe::ProgramOp program) {
   return listings;
 }
 
-void checkCaps(pipe::ProgramOp program) {
-  ArrayRef<int64_t> caps = program.getMemoryBytes().value_or(ArrayRef<int64_t>());
-  for (auto rank : program.getOps<pipe::RankOp>())
-    if (rank.getRank() < std::ssize(caps) && rank.getPeakBytes() > caps[rank.getRank()])
-      throw Error("rank ", rank.getRank(), " takes ", rank.getPeakBytes(),
-                  " bytes, and its cap is ", caps[rank.getRank()]);
+void checkCaps(ModuleOp module) {
+  pipe::ProgramOp main = pipe::mainProgramOf(module);
+  if (!main.getDevices())
+    return;
+  for (auto [rank, device, bytes] : llvm::enumerate(
+           main.getDevices()->getAsRange<pipe::DeviceAttr>(), pipe::peakBytesOf(module)))
+    if (bytes > device.getMemoryBytes())
+      throw Error("rank ", rank, " takes ", bytes, " bytes, and its cap is ",
+                  device.getMemoryBytes());
 }
 
 struct Verify : impl::VerifyPassBase<Verify> {
   void runOnOperation() override {
-    pipe::ProgramOp program = getOperation();
-    try {
-      verifyListings(listRanks(program), program.getMicroBatches(), program.getReplicaCount());
-      checkCaps(program);
-      markAllAnalysesPreserved();
-    } catch (const Error &error) {
-      emitError(program.getLoc()) << "@" << program.getSymName()
-                                  << " is not safe to run: " << error.what();
-      signalPassFailure();
-    }
+    ModuleOp module = getOperation();
+    markAllAnalysesPreserved();
+    for (auto program : module.getOps<pipe::ProgramOp>())
+      check(program, [&] {
+        verifyListings(listRanks(program), program.getMicroBatches(), program.getReplicaCount());
+        verifyGlobals(program);
+      });
+    if (pipe::ProgramOp main = pipe::mainProgramOf(module); main && isSafe)
+      check(main, [&] { checkCaps(module); });
   }
+
+  void check(pipe::ProgramOp program, function_ref<void()> proof) try {
+    proof();
+  } catch (const Error &error) {
+    emitError(program.getLoc()) << "@" << program.getSymName()
+                                << " is not safe to run: " << error.what();
+    isSafe = false;
+    signalPassFailure();
+  }
+
+  bool isSafe = true;
 };
 
 } // namespace

@@ -1,26 +1,10 @@
 #include "Views/Transposes.h"
 
-#include "llvm/Support/SaveAndRestore.h"
-
 using namespace mlir;
 
 namespace gpipe {
 
 using namespace nn;
-
-Value reapplyTransposed(nn::Builder &b, Operation *op, ValueRange operands,
-                        ArrayRef<int64_t> permutation) {
-  llvm::SaveAndRestore location(b.location, op->getLoc());
-  Type type = typeOf(op->getResult(0)).clone(permute(shapeOf(op->getResult(0)), permutation));
-  if (auto concat = dyn_cast<ConcatOp>(op))
-    return b.concat(operands, invertPermutation(permutation)[concat.getAxis()]);
-  if (auto pad = dyn_cast<PadOp>(op))
-    return b.make<PadOp>(type, operands.front(), permute(pad.getBefore(), permutation));
-  if (auto slice = dyn_cast<SliceOp>(op))
-    return b.make<SliceOp>(type, operands.front(), permute(slice.getStarts(), permutation),
-                           permute(slice.getSteps(), permutation));
-  return b.reapply(op, operands);
-}
 
 Value transposeAtLeaves(nn::Builder &b, Value value, ArrayRef<int64_t> permutation, int depth) {
   constexpr int kDeepest = 32;
@@ -39,7 +23,7 @@ Value transposeAtLeaves(nn::Builder &b, Value value, ArrayRef<int64_t> permutati
     return isa<SliceOp>(op) ? b.transpose(operand, permutation)
                             : transposeAtLeaves(b, operand, permutation, depth + 1);
   });
-  return reapplyTransposed(b, op, operands, permutation);
+  return b.reapplyTransposed(op, operands, permutation);
 }
 
 } // namespace gpipe

@@ -6,11 +6,6 @@
 
 namespace gpipe {
 
-/// Repeats an elementwise op, a concat, a pad or a slice on `operands`, which are its own
-/// transposed by `permutation`.
-mlir::Value reapplyTransposed(nn::Builder &b, mlir::Operation *op, mlir::ValueRange operands,
-                              llvm::ArrayRef<int64_t> permutation);
-
 /// Transposes `value`, by transposing the inputs of the ops that only its reader needs. Those ops
 /// then run in the reader's order, and can still fuse with it.
 mlir::Value transposeAtLeaves(nn::Builder &b, mlir::Value value,

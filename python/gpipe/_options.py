@@ -41,6 +41,7 @@ class CompileOptions(RunOptions, total=False):
     plan: StrPath
     report: StrPath
     emit: StrPath
+    dump_ir: StrPath
     target: str
     instructions: str
     devices: StrPath | Sequence[StrPath]

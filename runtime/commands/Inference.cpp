@@ -82,7 +82,7 @@ void infer(const gpipe_program &program, const CommonOptions &options, const fs:
     feed.write = [&](int port, MicroBatch microBatch, const std::byte *tensor) {
       archive->write(port, microBatch, tensor);
     };
-    run.executor.stream(run.data.batchesInEpoch(), feed,
+    run.executor.stream(run.pipeline, run.data.batchesInEpoch(), feed,
                         [&](int64_t batch) { log.record(batch + 1, log.lap()); });
     if (archive)
       archive->commit();

@@ -67,7 +67,7 @@ void addTrainingFlags(CLI::App &command, TrainingOptions &options) {
 
 CLI::App *addLinksCommand(CLI::App &app, const gpipe_program &program, LinkOptions &options) {
   CLI::App *command = app.add_subcommand("links", "Time each collective among the ranks, by size");
-  options.ranks = std::max(options.ranks, mostRanks(program));
+  options.ranks = std::max(options.ranks, worldSize(program));
   command->add_option("--ranks", options.ranks, "How many, if no launcher starts them")
       ->check(CLI::Range(int64_t{2}, kMostThreads).description(""))
       ->capture_default_str();
@@ -160,7 +160,7 @@ int runProgram(const gpipe_program &program, const std::string &name, int argc, 
   };
   return runCommandLine(app, argc, argv, [&] {
     if (forks)
-      forkRanks(linksCommand->parsed() ? links.ranks : mostRanks(program));
+      forkRanks(linksCommand->parsed() ? links.ranks : worldSize(program));
     runInAllProcesses(program, sharedFlags(app), command);
   });
 }

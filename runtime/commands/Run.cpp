@@ -43,7 +43,10 @@ void withRun(const gpipe_program &program, std::string_view command, const Commo
   PlatformOptions choices = options.platform;
   choices.timesRoutines = !options.profile.empty();
   choices.timesWork = choices.timesRoutines || options.printsTimings || !options.trace.empty();
-  std::unique_ptr<Platform> platform = openPlatform(pipeline, choices);
+  Pipelines pipelines{&pipeline};
+  if (care.validates)
+    pipelines.push_back(&findPipeline(program, names::kEval));
+  std::unique_ptr<Platform> platform = openPlatform(pipelines, choices);
   DataSet data(openShards(options.data), pipeline);
   checkData(data);
 
@@ -66,7 +69,7 @@ void withRun(const gpipe_program &program, std::string_view command, const Commo
                     observers,
                     care.measuresGradients,
                     care.survivesBadData};
-    Executor executor(session);
+    Executor executor(session, pipelines);
     if (options.verbose)
       executor.printMethods(std::cerr);
     takeSteps({pipeline, data, executor});
@@ -104,7 +107,7 @@ LossSums sumLosses(const Run &run) {
   feed.write = [&](int output, MicroBatch, const std::byte *tensor) {
     sums.add(run.pipeline.outputs.items[output], tensor);
   };
-  run.executor.stream(run.data.batchesInEpoch(), feed, [](int64_t) {});
+  run.executor.stream(run.pipeline, run.data.batchesInEpoch(), feed, [](int64_t) {});
   return sums;
 }
 

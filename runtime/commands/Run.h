@@ -23,9 +23,11 @@ void checkData(DataSet &data);
 /// Reads `data`, and watches its files.
 Feed feedOf(DataSet &data);
 
-/// What `Session` calls these.
 struct StepCare {
+  /// As in `Session`.
   bool measuresGradients = false, survivesBadData = false;
+  /// Whether `eval` takes turns with the pipeline.
+  bool validates = false;
 };
 
 /// Sets up a command's pipeline and calls `takeSteps`. Then writes the trace and the measurements

@@ -76,6 +76,7 @@ void Stepper::restore(const Checkpoint &checkpoint, const std::function<ArrayFil
 }
 
 void Stepper::setLoadedWeights(ArrayFile weights, const std::vector<std::string> &changed) {
+  executor.setSource(weights);
   initialWeights = std::move(weights);
   for (const std::string &name : changed)
     base.erase(name);

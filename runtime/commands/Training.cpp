@@ -71,7 +71,7 @@ public:
       : run(run), sampler(run.data.sampler()), options(options), training(training), total(total),
         stepper(program, run.pipeline, run.executor, training, scheduleEnd) {
     if (!training.validation.empty())
-      validation.emplace(program, options.platform, training.validation);
+      validation.emplace(program, run.executor, training.validation);
     auto initial = [&] { return weightsFrom(program, options.weights, options.ownWeights); };
     if (resumed) {
       stepper.restore(*resumed, initial);
@@ -197,7 +197,7 @@ private:
 
   /// Returns the fields for the log.
   std::string validate(const Progress &progress) {
-    LossSums sums = validation->evaluate(stepper, run.executor);
+    LossSums sums = validation->evaluate();
     std::string fields = ", \"val_loss\": " + formatExactly(sums.mean());
     std::string line = concat("validation after step ", stepper.stepsTaken(), "  loss ", std::fixed,
                               std::setprecision(4), sums.mean());
@@ -271,7 +271,9 @@ void train(const gpipe_program &program, const CommonOptions &options,
   };
   // A run that saves has each update wait until the step is known to be good.
   withRun(program, names::kTrain, options, takeSteps,
-          {.measuresGradients = training.clipNorm.has_value(), .survivesBadData = saves});
+          {.measuresGradients = training.clipNorm.has_value(),
+           .survivesBadData = saves,
+           .validates = !training.validation.empty()});
 }
 
 } // namespace gpipe::runtime

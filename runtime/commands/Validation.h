@@ -3,25 +3,21 @@
 #pragma once
 
 #include "commands/Run.h"
-#include "commands/Stepper.h"
 
 namespace gpipe::runtime {
 
-/// It takes turns on the devices with training, so that each keeps to its planned memory.
+/// It reads them where training keeps them, and borrows the memory of training's activations.
 class Validation {
 public:
-  /// Checks the data now, so that it does not fail hours into the run.
-  Validation(const gpipe_program &program, const PlatformOptions &options,
-             std::span<const fs::path> paths);
+  /// Checks the data and opens the pipeline now, so that neither fails hours into the run.
+  Validation(const gpipe_program &program, Executor &executor, std::span<const fs::path> paths);
 
-  LossSums evaluate(Stepper &stepper, Executor &training);
+  LossSums evaluate();
 
 private:
-  const gpipe_program &program;
   const gpipe_pipeline &pipeline;
-  const PlatformOptions &options;
   DataSet data;
-  std::unique_ptr<Platform> platform;
+  Executor &executor;
 };
 
 } // namespace gpipe::runtime

@@ -5,14 +5,16 @@
 
 namespace gpipe::runtime {
 
-uint64_t totalBytes(const std::vector<LazyArray> &tensors) {
+static uint64_t totalBytes(const std::vector<LazyArray> &tensors) {
   uint64_t total = 0;
   for (const LazyArray &tensor : tensors)
     total += tensor.type.byteCount();
   return total;
 }
 
-ArrayFile copyInto(Scratch &scratch, const std::vector<LazyArray> &tensors, const fs::path &name) {
+/// `scratch` has room for their `totalBytes`. Errors call the result `name`.
+static ArrayFile copyInto(Scratch &scratch, const std::vector<LazyArray> &tensors,
+                          const fs::path &name) {
   uint64_t offset = 0;
   for (const LazyArray &tensor : tensors)
     forEachSlab(tensor.fetch(), [&](std::span<const std::byte> slab) {

@@ -8,10 +8,6 @@
 
 namespace gpipe::runtime {
 
-uint64_t totalBytes(const std::vector<LazyArray> &tensors);
-/// `scratch` has room for their `totalBytes`. Errors call the result `name`.
-ArrayFile copyInto(Scratch &scratch, const std::vector<LazyArray> &tensors, const fs::path &name);
-
 /// `weights`, with copies of those that a checkpoint takes from it and not from the ranks. So a
 /// step can be saved whatever becomes of their file. `folder` is as for `Scratch`.
 ArrayFile owningSavedWeights(const gpipe_program &program, const ArrayFile &weights,

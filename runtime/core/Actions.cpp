@@ -3,7 +3,7 @@
 namespace gpipe::runtime {
 
 static bool isUpdate(const gpipe_rank &rank, int fragment) {
-  return rank.fragment_kinds.items[fragment] == std::string_view("update");
+  return rank.fragments.items[fragment].kind == GPIPE_UPDATE;
 }
 
 bool isUpdate(const gpipe_rank &rank, const gpipe_action &action) {
@@ -11,15 +11,15 @@ bool isUpdate(const gpipe_rank &rank, const gpipe_action &action) {
 }
 
 static std::string nameOfFragment(const gpipe_rank &rank, int fragment) {
-  std::string_view kind = rank.fragment_kinds.items[fragment];
-  std::string name = concat(kind, " pass");
-  if (kind == "weight_gradient")
+  gpipe_fragment_kind kind = rank.fragments.items[fragment].kind;
+  std::string name = concat(nameOf(kind), " pass");
+  if (kind == GPIPE_WEIGHT_GRADIENT)
     name = "weight gradient";
-  else if (kind == "recompute")
+  else if (kind == GPIPE_RECOMPUTE)
     name = "recomputation";
-  gpipe_int chunk = rank.fragment_chunks.items[fragment];
+  gpipe_int chunk = rank.fragments.items[fragment].chunk;
   for (int other = 0; other < rank.fragments.count; ++other)
-    if (!isUpdate(rank, other) && rank.fragment_chunks.items[other] != chunk)
+    if (!isUpdate(rank, other) && rank.fragments.items[other].chunk != chunk)
       return concat(name, " in chunk ", chunk);
   return name;
 }

@@ -14,7 +14,7 @@ inline bool isCollective(const gpipe_action &action) {
 
 /// The other end of one of rank `number`'s transfers, among the ranks of all replicas.
 inline int peerOf(const gpipe_pipeline &pipeline, int number, const gpipe_transfer &transfer) {
-  return rankAt(pipeline, {transfer.peer, seatOf(pipeline, number).replica});
+  return rankAlong(pipeline.mesh, number, GPIPE_STAGE_AXIS, transfer.peer);
 }
 
 /// As in "all-reduce".

@@ -21,7 +21,7 @@ namespace gpipe::runtime {
 DryRun::DryRun(const gpipe_program &program, const gpipe_pipeline &pipeline, const FragmentRun &run)
     : program(program), pipeline(pipeline) {
   replica = run.replica;
-  run.fragment(this, run.frames);
+  run.fragment->function(this, run.frames);
 }
 
 void DryRun::launch(int routine, void *const *buffers) {
@@ -41,13 +41,13 @@ void DryRun::writeOutput(int output, const void *buffer) {
   hasBatchedPorts |= pipeline.outputs.items[output].batch_axis >= 0;
 }
 
-Dispatcher::Dispatcher(Device &device, std::vector<Routine> routines, const IoStaging &io,
+Dispatcher::Dispatcher(RankMemory &memory, std::vector<Routine> routines, const IoStaging &io,
                        Cancellation &cancellation)
-    : routines(std::move(routines)), device(device), io(io), cancellation(cancellation) {
+    : routines(std::move(routines)), device(memory.device()), io(io), cancellation(cancellation) {
   size_t workspaceBytes = 0;
   for (const Routine &routine : this->routines)
     workspaceBytes = std::max(workspaceBytes, routine.workspaceBytes);
-  workspace = device.allocate(workspaceBytes);
+  workspace = memory.takeTransient(workspaceBytes);
 }
 
 void Dispatcher::issue(const FragmentRun &run, bool launches) {
@@ -55,7 +55,7 @@ void Dispatcher::issue(const FragmentRun &run, bool launches) {
   replica = run.replica;
   launched = 0;
   isLaunching = launches;
-  run.fragment(this, run.frames);
+  run.fragment->function(this, run.frames);
   flushCopies();
 }
 

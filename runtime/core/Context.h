@@ -4,6 +4,7 @@
 
 #include "core/Cancellation.h"
 #include "core/IoStaging.h"
+#include "core/RankMemory.h"
 
 struct gpipe_context {
   virtual ~gpipe_context() = default;
@@ -19,7 +20,7 @@ namespace gpipe::runtime {
 
 /// One fragment, for one micro-batch.
 struct FragmentRun {
-  gpipe_fragment fragment;
+  const gpipe_fragment *fragment;
   char *const *frames;
   int microBatch;
   int replica = 0;
@@ -49,7 +50,7 @@ private:
 /// Issues runs to a device, and checks for cancellation before each launch.
 class Dispatcher final : gpipe_context {
 public:
-  Dispatcher(Device &device, std::vector<Routine> routines, const IoStaging &io,
+  Dispatcher(RankMemory &memory, std::vector<Routine> routines, const IoStaging &io,
              Cancellation &cancellation);
 
   /// Without `launches`, the run only reads its inputs and writes its outputs.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "comm/Communicator.h"
+#include "core/Program.h"
 #include "gpipe/contract/NcclBuffers.h"
 #include "gpipe/program.h"
 
@@ -114,8 +115,8 @@ public:
   /// A lookup sets `badIndex`, which is in host memory, when it meets an index out of range.
   virtual Routine prepare(const gpipe_routine &routine, int *badIndex) = 0;
   /// All ranks call this at once. Those of one color, in order, are the members of the collectives
-  /// that they `post`.
-  virtual void joinGroup(int color) = 0;
+  /// that they `post` on `axis`.
+  virtual void joinGroup(gpipe_axis axis, int color) = 0;
   /// Among all ranks, for this device's memory. Null where ranks share a GPU.
   virtual Communicator *communicator() = 0;
   /// Makes room for messages with tickets below `count`.
@@ -151,7 +152,7 @@ public:
   /// Starts a message after the work so far, without holding back later work.
   virtual void post(size_t ticket, const Message &message) = 0;
   /// Likewise starts collectives. `group` must last until the wait.
-  virtual void post(size_t ticket, std::span<const Call> group) = 0;
+  virtual void post(size_t ticket, gpipe_axis axis, std::span<const Call> group) = 0;
   /// Holds back later work until what was posted is complete.
   virtual void wait(size_t ticket) = 0;
   /// Calls `reached` with the time at which the work so far was complete: on this thread, in order,
@@ -192,6 +193,6 @@ public:
 /// Each target's library defines this. Under a launcher, all processes call it.
 std::unique_ptr<Platform> openPlatform(int ranks, const PlatformOptions &options);
 /// With as many channels as the plan has left memory for.
-std::unique_ptr<Platform> openPlatform(const gpipe_pipeline &pipeline, PlatformOptions options);
+std::unique_ptr<Platform> openPlatform(const Pipelines &pipelines, PlatformOptions options);
 
 } // namespace gpipe::runtime

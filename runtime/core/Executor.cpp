@@ -1,9 +1,7 @@
 #include "core/Executor.h"
 
-#include "core/Parking.h"
 #include "core/Residents.h"
 #include "formats/Mapping.h"
-#include "formats/Pages.h"
 
 #include <algorithm>
 #include <cmath>
@@ -12,13 +10,19 @@
 
 namespace gpipe::runtime {
 
-Executor::Executor(Session &session)
-    : session(session),
+Executor::Executor(const Session &session, const Pipelines &pipelines)
+    : session(session), pipelines(pipelines),
       exchange(Processes::current() ? std::make_unique<ProcessExchange>(session) : nullptr),
-      ranks(worldSize(session.pipeline)),
+      memories(worldSize(session.pipeline)),
       team(exchange ? 1 : worldSize(session.pipeline), [this] { stopAll(); }) {
   try {
-    interruptibly([this] { openRanks(); });
+    interruptibly([&] {
+      reservation.emplace(pipelines, session.platform.isHost());
+      runRanks([&](int rank) {
+        memories[rank] = std::make_unique<RankMemory>(session, pipelines, rank);
+      });
+      open(session.pipeline);
+    });
   } catch (...) {
     closeRanks();
     throw;
@@ -35,12 +39,12 @@ Executor::~Executor() {
 void Executor::runRanks(const std::function<void(int)> &job) {
   if (!exchange)
     team.run(job);
-  else if (exchange->rank() < std::ssize(ranks))
+  else
     team.run([&](int) { job(exchange->rank()); });
 }
 
 void Executor::runRanksAndHelp(const std::function<void(int)> &job) {
-  std::atomic<size_t> working = exchange ? 1 : ranks.size();
+  std::atomic<size_t> working = exchange ? 1 : memories.size();
   runRanks([&](int rank) {
     try {
       job(rank);
@@ -55,33 +59,26 @@ void Executor::runRanksAndHelp(const std::function<void(int)> &job) {
 /// For an exception handler.
 void Executor::stopAll() {
   hasFailed = true;
-  session.cancellation.request();
+  session.cancellation->request();
   if (exchange)
     Processes::current()->fail(std::current_exception());
   session.platform.abort();
 }
 
-void Executor::openRanks() {
-  reservation.emplace(session.pipeline, session.platform.isHost());
-  runRanks([&](int rank) { ranks[rank] = std::make_unique<Rank>(session, rank); });
-  if (session.platform.isHost())
-    return;
-  // In turn: a rank that is still allocating could not serve a peer's transfer, and a first
-  // launch that waits for the whole device could spoil a recording on it.
-  runRanks([&](int rank) { ranks[rank]->rehearse(); });
-  runRanks([&](int rank) { ranks[rank]->recordRuns(); });
-}
-
 void Executor::closeRanks() noexcept {
   std::atomic<bool> isStuck = false;
   runRanks([&](int rank) {
-    if (ranks[rank] && !ranks[rank]->disconnect())
+    if (memories[rank] && !memories[rank]->device().disconnect())
       isStuck = true;
   });
   if (isStuck) // Leaves the memory to the end of the process, so that the error gets reported.
-    new (std::nothrow) std::vector(std::move(ranks));
+    new (std::nothrow) std::pair(std::move(turns), std::move(memories));
   else
-    runRanks([this](int rank) { ranks[rank].reset(); });
+    runRanks([this](int rank) {
+      for (auto &[pipeline, turn] : turns)
+        turn.ranks[rank].reset();
+      memories[rank].reset();
+    });
   reservation.reset();
 }
 
@@ -98,103 +95,17 @@ void Executor::together(const std::function<void()> &work) {
 void Executor::interruptibly(const std::function<void()> &work, bool keepsWeights) {
   if (exchange)
     stopIfInterrupted();
-  session.cancellation.arm(keepsWeights);
+  session.cancellation->arm(keepsWeights);
   try {
     together(work);
   } catch (const Aborted &) { // NOLINT(bugprone-empty-catch): no error came first, so a signal did.
   }
-  session.cancellation.disarm();
-}
-
-/// A run may take up momentum from the checkpoint of one without.
-static bool lacksMomentum(const ArrayFile &file, const gpipe_resident &resident) {
-  return resident.role == GPIPE_OPTIMIZER_STATE && !file.contains(resident.tensor.name) &&
-         std::string_view(resident.tensor.name).starts_with(concat(names::kMomentumBuffer, "/"));
-}
-
-size_t Executor::slabBytes() const {
-  // Only the host's own memory is planned, and each copy to another device takes a round trip.
-  return session.platform.isHost() ? kSlabBytes : SIZE_MAX;
-}
-
-void Executor::whileClosed(const ArrayFile &weights, const std::function<void()> &body) {
-  std::vector<std::optional<Scratch>> states(ranks.size());
-  failTogether([&] {
-    for (size_t rank = 0; rank < ranks.size(); ++rank)
-      if (ranks[rank])
-        states[rank].emplace(parkedBytes(*ranks[rank]));
-  });
-  together([&] { runRanks([&](int rank) { park(*ranks[rank], *states[rank]); }); });
-  isInFlux = true;
-  closeRanks();
-  session.isReopened = true;
-  std::exception_ptr failure;
-  try {
-    body();
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  // No signal stops this, since there may be steps to save. Nor do frozen weights that have
-  // changed.
-  together([&] {
-    openRanks();
-    runRanks([&](int rank) {
-      Bytes state = states[rank]->contents();
-      try {
-        unpark(*ranks[rank], state, weights, slabBytes());
-      } catch (const FileChanged &) {
-        checkUnchanged(state);
-        tryReading([] { throw; });
-      }
-    });
-  });
-  isInFlux = false;
-  reportFaults();
-  if (failure)
-    std::rethrow_exception(failure);
+  session.cancellation->disarm();
 }
 
 bool Executor::holdsWholeStep() const {
   // Only the host's own memory can be read without the ranks' help.
   return !isInFlux && (!hasFailed || (session.platform.isHost() && !exchange));
-}
-
-void Executor::load(const ArrayFile &weights, const ArrayFile *optimizerState,
-                    const std::set<std::string> &storedLater) {
-  auto fileFor = [&](const gpipe_resident &resident) {
-    const ArrayFile *file = resident.role == GPIPE_OPTIMIZER_STATE ? optimizerState : &weights;
-    bool isRead = resident.role != GPIPE_CONSTANT && file && !lacksMomentum(*file, resident) &&
-                  !storedLater.contains(resident.tensor.name);
-    return isRead ? file : nullptr;
-  };
-  for (const gpipe_rank &stage : items(session.pipeline.ranks))
-    for (const gpipe_resident &resident : items(stage.residents))
-      if (const ArrayFile *file = fileFor(resident))
-        checkShape(*file, resident);
-
-  auto loadRank = [&](int number) {
-    Rank &rank = *ranks[number];
-    for (const gpipe_resident &resident : items(rank.tables.residents)) {
-      if (resident.role == GPIPE_CONSTANT)
-        rank.store(
-            resident, 0,
-            std::as_bytes(std::span(resident.contents, typeOf(resident.tensor).byteCount())));
-      else if (const ArrayFile *file = fileFor(resident))
-        rank.load(resident, *file, slabBytes());
-      else
-        rank.clear(resident);
-    }
-  };
-  interruptibly([&] { runRanks(loadRank); });
-}
-
-void Executor::store(const ArrayFile &weights) {
-  auto storeRank = [&](int number) {
-    for (const gpipe_resident &resident : items(ranks[number]->tables.residents))
-      if (isWeight(resident) && weights.contains(resident.tensor.name))
-        ranks[number]->load(resident, weights, slabBytes());
-  };
-  interruptibly([&] { runRanks(storeRank); });
 }
 
 bool Executor::tryReading(const std::function<void()> &read) {
@@ -205,7 +116,7 @@ bool Executor::tryReading(const std::function<void()> &read) {
       read();
     return true;
   } catch (const Error &error) {
-    if (!session.survivesBadData)
+    if (!current->session.survivesBadData)
       throw;
     std::scoped_lock lock(noting);
     readFault = error.what();
@@ -214,10 +125,10 @@ bool Executor::tryReading(const std::function<void()> &read) {
 }
 
 void Executor::reportFaults() {
-  if (!session.survivesBadData)
+  if (!current->session.survivesBadData)
     return;
   std::string unread = std::exchange(readFault, ""), badIndex;
-  for (const std::unique_ptr<Rank> &rank : ranks)
+  for (const std::unique_ptr<Rank> &rank : current->ranks)
     if (rank) {
       badIndex = badIndex.empty() ? rank->describeBadIndex() : badIndex;
       rank->clearFlags();
@@ -230,9 +141,10 @@ void Executor::reportFaults() {
 }
 
 std::string Executor::findNonFiniteGradient() {
-  std::vector<std::string> names(ranks.size());
-  together(
-      [&] { runRanks([&](int rank) { names[rank] = ranks[rank]->findNonFiniteGradient(); }); });
+  std::vector<std::string> names(current->ranks.size());
+  together([&] {
+    runRanks([&](int rank) { names[rank] = current->ranks[rank]->findNonFiniteGradient(); });
+  });
   std::erase(names, "");
   return firstOfAll(names.empty() ? "" : names.front());
 }
@@ -244,29 +156,31 @@ Feed Executor::guarded(const Feed &feed) {
       std::scoped_lock lock(writing);
       feed.write(output, microBatch, tensor);
     };
-  if (session.survivesBadData)
+  if (current->session.survivesBadData)
     safe.read = [this, &feed](int input, MicroBatch microBatch, std::byte *tensor) {
       auto read = [&] { feed.read(input, microBatch, tensor); };
       if (!tryReading(std::cref(read)))
-        std::fill_n(tensor, typeOf(session.pipeline.inputs.items[input].tensor).byteCount(),
+        std::fill_n(tensor,
+                    typeOf(current->session.pipeline.inputs.items[input].tensor).byteCount(),
                     std::byte{0});
     };
   return safe;
 }
 
 bool Executor::step(int64_t batch, const Feed &feed, bool keepsWeights) {
+  switchTo(session.pipeline);
   Time start = Time::clock::now();
   Feed forRanks = guarded(feed);
   bool updates = true;
   int signal = 0;
   interruptibly(
       [&] {
-        runRanksAndHelp([&](int rank) { ranks[rank]->startStep(batch, forRanks); });
+        runRanksAndHelp([&](int rank) { current->ranks[rank]->startStep(batch, forRanks); });
         tryReading(feed.checkReads);
         if (session.pausesBeforeUpdate()) {
           updates = inspectGradients(feed);
           isInFlux = updates;
-          runRanksAndHelp([&](int rank) { ranks[rank]->finishStep(updates); });
+          runRanksAndHelp([&](int rank) { current->ranks[rank]->finishStep(updates); });
         }
         if (exchange)
           signal = exchange->deliver(exchange->takeReport(batch), feed);
@@ -282,7 +196,7 @@ bool Executor::step(int64_t batch, const Feed &feed, bool keepsWeights) {
 
 bool Executor::inspectGradients(const Feed &feed) {
   std::vector<GradientSummary> summaries;
-  for (const std::unique_ptr<Rank> &rank : ranks) {
+  for (const std::unique_ptr<Rank> &rank : current->ranks) {
     if (!rank)
       continue;
     SquaredNorms norms;
@@ -305,8 +219,9 @@ bool Executor::inspectGradients(const Feed &feed) {
   return std::ranges::none_of(summaries, &GradientSummary::overflowed);
 }
 
-void Executor::stream(int64_t batches, const Feed &feed,
+void Executor::stream(const gpipe_pipeline &pipeline, int64_t batches, const Feed &feed,
                       const std::function<void(int64_t)> &finished) {
+  switchTo(pipeline);
   auto noteBatch = [&, previous = Time::clock::now()](int64_t batch) mutable {
     previous = noteStep(previous);
     finished(batch);
@@ -322,17 +237,31 @@ void Executor::stream(int64_t batches, const Feed &feed,
 void Executor::streamThreads(int64_t batches, const Feed &feed,
                              const std::function<void(int64_t)> &finished) {
   std::mutex mutex;
-  std::vector<int64_t> progress(ranks.size());
+  std::vector<int64_t> progress(memories.size());
+  // Cancelling would leave a GPU unreadable, and training may have steps to save. So beside it, a
+  // signal only ends the stream after the batches that any rank has begun.
+  bool finishesBatches = trains(session.pipeline);
+  int64_t begun = 0;
+  auto goesOn = [&](int64_t batch) {
+    std::scoped_lock lock(mutex);
+    if (finishesBatches && signalOfThisProcess() != 0)
+      batches = begun;
+    begun = std::max(begun, std::min(batch + 1, batches));
+    return batch < batches;
+  };
   auto streamRank = [&](int rank) {
-    for (int64_t batch = 0; batch < batches; ++batch) {
-      ranks[rank]->startStep(batch, feed);
+    for (int64_t batch = 0; goesOn(batch); ++batch) {
+      current->ranks[rank]->startStep(batch, feed);
       std::scoped_lock lock(mutex);
       progress[rank] = batch + 1;
       if (std::ranges::min(progress) > batch)
         finished(batch);
     }
   };
-  interruptibly([&] { runRanksAndHelp(streamRank); });
+  if (!finishesBatches)
+    return interruptibly([&] { runRanksAndHelp(streamRank); });
+  runRanksAndHelp(streamRank);
+  stopIfInterrupted();
 }
 
 // Outputs travel while the next batches are computed. Every process looks at a delivery the same
@@ -354,7 +283,7 @@ void Executor::streamProcesses(int64_t batches, const Feed &feed,
   int signal = 0;
   interruptibly([&] {
     for (; batch < batches && signal == 0; ++batch) {
-      runRanks([&](int rank) { ranks[rank]->startStep(batch, forRanks); });
+      runRanks([&](int rank) { current->ranks[rank]->startStep(batch, forRanks); });
       deliveries.push_back(std::async(std::launch::async, deliver,
                                       batch > 0 ? deliveries.back() : std::shared_future<int>(),
                                       exchange->takeReport(batch)));
@@ -374,50 +303,9 @@ void Executor::streamProcesses(int64_t batches, const Feed &feed,
 
 Time Executor::noteStep(Time start) {
   Time end = Time::clock::now();
-  if (session.observers.profile)
-    session.observers.profile->addStep({start, end});
+  if (std::optional<Profile> &profile = current->session.observers.profile)
+    profile->addStep({start, end});
   return end;
-}
-
-std::vector<LazyArray> Executor::residents(gpipe_role role) {
-  std::vector<LazyArray> arrays;
-  std::set<std::string> seen; // Ranks that share a weight hold equal copies.
-  for (int stage = 0; stage < session.pipeline.ranks.count; ++stage) {
-    auto held = items(session.pipeline.ranks.items[stage].residents);
-    for (int index = 0; index < std::ssize(held); ++index)
-      if (held[index].role == role && seen.insert(held[index].tensor.name).second)
-        arrays.push_back({held[index].tensor.name, typeInFiles(held[index]),
-                          [this, stage, index] { return fetchWhole(stage, index); }});
-  }
-  return arrays;
-}
-
-Bytes Executor::fetchWhole(int stage, int resident) {
-  const gpipe_pipeline &pipeline = session.pipeline;
-  const gpipe_resident &held = pipeline.ranks.items[stage].residents.items[resident];
-  if (!holdsShard(held))
-    return inFileOrder(held, fetch(rankAt(pipeline, {stage, 0}), resident));
-  return inFileOrder(held, Bytes::make(typeOf(held.tensor).byteCount(), [&](std::byte *next) {
-                       for (int replica = 0; replica < replicasOf(pipeline); ++replica) {
-                         Bytes shard = fetch(rankAt(pipeline, {stage, replica}), resident);
-                         next = std::ranges::copy(shard.span, next).out;
-                       }
-                     }));
-}
-
-Bytes Executor::fetch(int holder, int resident) {
-  if (!exchange)
-    return fetchOwn(holder, resident);
-  return exchange->fetch(holder, resident, std::bind_front(&Executor::fetchOwn, this, holder));
-}
-
-Bytes Executor::fetchOwn(int holder, int resident) {
-  Bytes contents;
-  runRanks([&](int rank) {
-    if (rank == holder)
-      contents = ranks[rank]->fetch(ranks[rank]->tables.residents.items[resident]);
-  });
-  return contents;
 }
 
 void Executor::onLeader(const std::function<void()> &body) {
@@ -429,7 +317,7 @@ void Executor::onLeader(const std::function<void()> &body) {
 }
 
 void Executor::printMethods(std::ostream &os) const {
-  for (const std::unique_ptr<Rank> &rank : ranks)
+  for (const std::unique_ptr<Rank> &rank : turns.at(&session.pipeline).ranks)
     if (rank)
       rank->printMethods(os);
 }

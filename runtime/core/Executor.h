@@ -1,4 +1,4 @@
-// Runs one of a program's pipelines on all of its ranks.
+// Runs a program's pipelines on all ranks.
 
 #pragma once
 
@@ -9,6 +9,9 @@
 
 namespace gpipe::runtime {
 
+/// The pipelines share the ranks' devices, communicators and stores, and take turns in the rest of
+/// their memory. So going from one to another moves no weights, but for a few at the cuts.
+///
 /// After Ctrl-C or SIGTERM, all that may take long stops early and throws `Interrupted`.
 ///
 /// Under a launcher each process has one rank, and all make the same calls. Every feed then gets
@@ -16,18 +19,23 @@ namespace gpipe::runtime {
 /// step finish, and an error in one process is an error in all.
 class Executor {
 public:
-  explicit Executor(Session &session);
+  /// `session` is that of the first of `pipelines`. The others are those that change no weights.
+  Executor(const Session &session, const Pipelines &pipelines);
   ~Executor();
 
   /// Without `optimizerState`, that starts at zero. A tensor that is missing or has another shape
-  /// is an error before any is replaced. The weights that are `storedLater` are not read.
-  void load(const ArrayFile &weights, const ArrayFile *optimizerState = nullptr,
-            const std::set<std::string> &storedLater = {});
+  /// is an error before any is replaced.
+  void load(const ArrayFile &weights, const ArrayFile *optimizerState = nullptr);
+  /// Says where the weights that were loaded are now, for the copies of those that do not train.
+  void setSource(const ArrayFile &weights);
+  /// Makes a pipeline ready to run. `stream` would do that too, when it first needs it.
+  void open(const gpipe_pipeline &pipeline);
   /// Replaces only the weights that `weights` has.
   void store(const ArrayFile &weights);
 
-  /// Takes a step on all ranks. Returns false if the gradients of a scaled loss overflowed, so that
-  /// the update was skipped. With `keepsWeights`, a step that is interrupted has changed none.
+  /// Takes a step of the first pipeline. Returns false if the gradients of a scaled loss
+  /// overflowed, so that the update was skipped. With `keepsWeights`, a step that is interrupted
+  /// has changed none.
   bool step(int64_t batch, const Feed &feed, bool keepsWeights);
 
   /// After a step that returned false: a weight whose gradient is not finite, or "".
@@ -37,7 +45,8 @@ public:
 
   /// Takes a step for each batch. A rank goes on to the next without waiting for the others, so the
   /// pipeline never drains. Calls `finished` with each batch in turn, once all ranks have done it.
-  void stream(int64_t batches, const Feed &feed, const std::function<void(int64_t)> &finished);
+  void stream(const gpipe_pipeline &pipeline, int64_t batches, const Feed &feed,
+              const std::function<void(int64_t)> &finished);
 
   /// The present values of the tensors in `role`, as files store them. Outside `onLeader`, all
   /// processes must fetch the same ones in the same order.
@@ -46,14 +55,25 @@ public:
   /// Runs `body` in the leader alone, where it may fetch any residents.
   void onLeader(const std::function<void()> &body);
 
-  /// Frees all that the ranks hold while `body` runs, and then brings them back as they were, also
-  /// if it throws. `weights` has the frozen ones.
-  void whileClosed(const ArrayFile &weights, const std::function<void()> &body);
+  /// Whether the ranks have stopped for good, after one of them failed.
+  bool isBroken() const { return session.cancellation->wasRequested(); }
 
   /// A line for each routine that had several ways to run.
   void printMethods(std::ostream &os) const;
 
 private:
+  /// A pipeline, ready to run.
+  struct Turn {
+    Session session;
+    /// Those of other processes are null.
+    std::vector<std::unique_ptr<Rank>> ranks;
+  };
+
+  /// Gives the transient memory to a pipeline, and fills its copy frame, unless it has it already.
+  void switchTo(const gpipe_pipeline &pipeline);
+  void fillCopies(const gpipe_pipeline &pipeline);
+  /// Calls `visit` with each resident of a rank's store.
+  void forEachStored(int rank, const std::function<void(const gpipe_resident &)> &visit) const;
   /// Calls `job` with each rank of this process, on that rank's thread.
   void runRanks(const std::function<void(int)> &job);
   void runRanksAndHelp(const std::function<void(int)> &job);
@@ -80,20 +100,26 @@ private:
   Bytes fetchWhole(int stage, int resident);
   /// Returns when it ended, which is now.
   Time noteStep(Time start);
-  size_t slabBytes() const;
-  void openRanks();
+
   void closeRanks() noexcept;
 
-  Session &session;
+  const Session &session;
+  Pipelines pipelines;
+  Observers unobserved;
+  std::optional<ArrayFile> source;
   /// Only under a launcher.
   std::unique_ptr<ProcessExchange> exchange;
-  /// Those of other processes are null.
-  std::vector<std::unique_ptr<Rank>> ranks;
+  /// By rank. Those of other processes are null.
+  std::vector<std::unique_ptr<RankMemory>> memories;
+  std::map<const gpipe_pipeline *, Turn> turns;
+  /// The turn that is running, or ran last, and whether its copy frame is as it should be.
+  Turn *current = nullptr;
+  bool hasCopies = false;
   std::optional<HostReservation> reservation;
   std::mutex writing, noting;
   /// The first error of `tryReading`.
   std::string readFault;
-  /// Whether a rank has failed, and whether the residents are between two steps' values or parked.
+  /// Whether a rank has failed, and whether the residents are between two steps' values.
   std::atomic<bool> hasFailed = false;
   bool isInFlux = false;
   Team team;

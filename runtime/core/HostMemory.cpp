@@ -24,15 +24,18 @@ static void checkFits(int64_t needed, int64_t limit, const char *holder) {
         "; compile with a smaller --memory or batch, or spread them over hosts with mpirun");
 }
 
-HostReservation::HostReservation(const gpipe_pipeline &pipeline, bool onHost) {
+HostReservation::HostReservation(const Pipelines &pipelines, bool onHost) {
+  const gpipe_pipeline &pipeline = *pipelines.front();
   Processes *processes = Processes::current();
   std::vector<int> ranks(worldSize(pipeline));
   std::iota(ranks.begin(), ranks.end(), 0);
   for (int rank : processes ? processes->neighbours().ranks() : ranks) {
-    if (rank >= worldSize(pipeline))
-      continue;
-    const gpipe_rank &tables = tablesOf(pipeline, rank);
-    int64_t bytes = tables.host_bytes + (onHost ? tables.arena_bytes : 0);
+    const gpipe_int *store = tablesOf(pipeline, rank).store_bytes;
+    int64_t arena = 0;
+    for (const gpipe_pipeline *each : pipelines)
+      arena = std::max<int64_t>(arena, tablesOf(*each, rank).arena_bytes);
+    int64_t bytes = store[GPIPE_HOST_FRAME] +
+                    (onHost ? store[GPIPE_WEIGHT_FRAME] + store[GPIPE_STATE_FRAME] + arena : 0);
     all += bytes;
     own += !processes || rank == processes->world().rank() ? bytes : 0;
   }

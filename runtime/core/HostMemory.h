@@ -6,12 +6,12 @@
 
 namespace gpipe::runtime {
 
-/// Counts a pipeline's memory on this host for as long as it lives, with that of the process's
-/// other pipelines. Throws if they are more than the host, or a control group, has.
+/// Counts the ranks' memory on this host for as long as it lives, with that of the process's other
+/// executors. Throws if they are more than the host, or a control group, has.
 class HostReservation {
 public:
   /// The ranks are `onHost`, or else only their offloaded state is.
-  HostReservation(const gpipe_pipeline &pipeline, bool onHost);
+  HostReservation(const Pipelines &pipelines, bool onHost);
   HostReservation(const HostReservation &) = delete;
   HostReservation &operator=(const HostReservation &) = delete;
   ~HostReservation();

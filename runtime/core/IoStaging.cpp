@@ -14,8 +14,8 @@ IoStaging::PortBuffers::PortBuffers(const gpipe_port &port, const gpipe_pipeline
 }
 
 IoStaging::IoStaging(const gpipe_pipeline &pipeline, int replica, const PortSet &ports,
-                     Platform &platform, Device &device)
-    : pipeline(pipeline), replica(replica), device(device), isDirect(platform.isHost()) {
+                     Platform &platform, RankMemory &memory)
+    : pipeline(pipeline), replica(replica), device(memory.device()), isDirect(platform.isHost()) {
   if (isDirect)
     return;
   for (int output : ports.outputs)
@@ -26,8 +26,8 @@ IoStaging::IoStaging(const gpipe_pipeline &pipeline, int replica, const PortSet 
     if (port.source == GPIPE_HYPERPARAMETER)
       continue;
     size_t bytes = buffers.tensors * buffers.tensorBytes;
-    buffers.next = device.allocate(bytes);
-    buffers.current = device.allocate(bytes);
+    buffers.next = memory.takeTransient(bytes);
+    buffers.current = memory.takeTransient(bytes);
     uploads.push_back({buffers.next.get(), buffers.host.get(), bytes});
     moves.push_back({buffers.current.get(), buffers.next.get(), bytes});
   }

@@ -4,6 +4,7 @@
 
 #include "core/Device.h"
 #include "core/Feed.h"
+#include "core/RankMemory.h"
 
 #include <map>
 #include <optional>
@@ -22,7 +23,10 @@ struct PortSet {
 class IoStaging {
 public:
   IoStaging(const gpipe_pipeline &pipeline, int replica, const PortSet &ports, Platform &platform,
-            Device &device);
+            RankMemory &memory);
+
+  /// Says that another pipeline has overwritten the batch on the device.
+  void forgetBatch() { hostBatch = -1; }
 
   /// Starts a step, while the device is at rest. `feed` must last until it ends.
   void open(int64_t batch, const Feed &feed);

@@ -23,12 +23,12 @@ void agreeOnProgram(const gpipe_program &program) {
   agreeOn("program", kChecksum);
 }
 
-void checkProcessCount(const gpipe_program &program, const gpipe_pipeline &pipeline) {
-  int most = mostRanks(program), processes = Processes::current()->world().size();
-  if (processes != most && processes != worldSize(pipeline))
-    throw Error("this program has ", most, most == 1 ? " rank" : " ranks", ", and ", processes,
-                " processes were started; start ", most,
-                processes > most ? concat(", since rank ", most, " has no part in it") : "");
+void checkProcessCount(const gpipe_program &program) {
+  int ranks = worldSize(program), processes = Processes::current()->world().size();
+  if (processes != ranks)
+    throw Error("this program has ", ranks, ranks == 1 ? " rank" : " ranks", ", and ", processes,
+                " processes were started; start ", ranks,
+                processes > ranks ? concat(", since rank ", ranks, " has no part in it") : "");
 }
 
 void runInAllProcesses(const gpipe_program &program, std::string_view flags,

@@ -26,12 +26,12 @@ Value receiveValue(Communicator &communicator, int peer) {
 
 } // namespace
 
-ProcessExchange::ProcessExchange(Session &session) : session(session) {
-  agreeOnProgram(session.program);
-  checkProcessCount(session.program, session.pipeline);
+ProcessExchange::ProcessExchange(const Session &first) : session(&first) {
+  agreeOnProgram(session->program);
+  checkProcessCount(session->program);
   processes = Processes::current()->world().split(0, 0);
-  if (session.observers.trace) // Hosts share no clock, but all are here at about the same time.
-    session.observers.trace->restartClock();
+  if (session->observers.trace) // Hosts share no clock, but all are here at about the same time.
+    session->observers.trace->restartClock();
 }
 
 std::vector<GradientSummary> ProcessExchange::share(const GradientSummary &own) {
@@ -59,15 +59,15 @@ Feed ProcessExchange::withholdingOutputs(const Feed &feed) {
     outbox.put(output);
     outbox.put(microBatch);
     outbox.putText({reinterpret_cast<const char *>(tensor),
-                    typeOf(session.pipeline.outputs.items[output].tensor).byteCount()});
+                    typeOf(session->pipeline.outputs.items[output].tensor).byteCount()});
   };
   return withholding;
 }
 
 ProcessExchange::BatchReport ProcessExchange::takeReport(int64_t batch) {
-  auto &[trace, profile] = session.observers;
+  auto &[trace, profile] = session->observers;
   Packet observations;
-  if (rank() > 0 && rank() < worldSize(session.pipeline)) {
+  if (rank() > 0) {
     observations.putText(trace ? trace->takeEvents(rank()) : "");
     observations.putText(profile ? profile->packRank(rank()) : "");
   }
@@ -79,7 +79,7 @@ int ProcessExchange::deliver(const BatchReport &report, const Feed &feed) {
   packet.put(report.batch);
   packet.put(signalOfThisProcess());
   packet.bytes += report.outputs;
-  bool forAll = session.pipeline.name != names::kInfer;
+  bool forAll = session->pipeline.name != names::kInfer;
   std::vector<std::string> texts = gatherTexts(*processes, packet.bytes, forAll);
   int signal = 0;
   for (int sender = 0; sender < std::ssize(texts); ++sender) {
@@ -92,7 +92,7 @@ int ProcessExchange::deliver(const BatchReport &report, const Feed &feed) {
   }
   if (!forAll)
     processes->run(Call::broadcast(&signal, &signal, 1, DataType::I32, 0));
-  if (session.options.timesWork)
+  if (session->options.timesWork)
     observe(report.observations);
   return signal;
 }
@@ -107,7 +107,7 @@ void ProcessExchange::writeOutputs(PacketReader outputs, const Feed &feed) const
 }
 
 void ProcessExchange::observe(const std::string &observations) {
-  auto &[trace, profile] = session.observers;
+  auto &[trace, profile] = session->observers;
   std::vector<std::string> texts = gatherTexts(*processes, observations, /*forAll=*/false);
   for (int sender = 0; sender < std::ssize(texts); ++sender) {
     if (texts[sender].empty())

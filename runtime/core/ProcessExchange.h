@@ -23,7 +23,10 @@ public:
     std::string outputs, observations;
   };
 
-  explicit ProcessExchange(Session &session);
+  explicit ProcessExchange(const Session &first);
+
+  /// From now on, batches are of this pipeline.
+  void switchTo(const Session &next) { session = &next; }
 
   int rank() const { return processes->rank(); }
 
@@ -47,7 +50,7 @@ private:
   void writeOutputs(PacketReader outputs, const Feed &feed) const;
   void observe(const std::string &observations);
 
-  Session &session;
+  const Session *session;
   std::unique_ptr<Communicator> processes;
   Packet outbox;
   bool isServed = false;

@@ -65,11 +65,11 @@ std::string Profile::formatJson() const {
     }
     for (int fragment = 0; fragment < tables.fragments.count; ++fragment)
       fragments.push_back({{"rank", number},
-                           {"chunk", tables.fragment_chunks.items[fragment]},
-                           {"kind", tables.fragment_kinds.items[fragment]},
+                           {"chunk", tables.fragments.items[fragment].chunk},
+                           {"kind", nameOf(tables.fragments.items[fragment].kind)},
                            {"calls", counted(rank.fragments[fragment]).calls},
                            {"total_us", counted(rank.fragments[fragment]).microseconds},
-                           {"predicted_us", tables.fragment_us.items[fragment]}});
+                           {"predicted_us", tables.fragments.items[fragment].microseconds}});
     memory.push_back({{"rank", number},
                       {"device", rank.device},
                       {"allocated_bytes", rank.allocatedBytes},
@@ -105,9 +105,10 @@ std::string Profile::formatTable() const {
     const gpipe_rank &tables = pipeline.ranks.items[number];
     for (int fragment = 0; fragment < tables.fragments.count; ++fragment) {
       const Tally &tally = counted(talliesOf(number).fragments[fragment]);
-      std::string_view kind = tables.fragment_kinds.items[fragment];
-      printRow(number, kind == "update" ? "all" : concat(tables.fragment_chunks.items[fragment]),
-               kind, tally.calls, tally.mean() / 1e3, tables.fragment_us.items[fragment] / 1e3);
+      std::string_view kind = nameOf(tables.fragments.items[fragment].kind);
+      printRow(number, kind == "update" ? "all" : concat(tables.fragments.items[fragment].chunk),
+               kind, tally.calls, tally.mean() / 1e3,
+               tables.fragments.items[fragment].microseconds / 1e3);
     }
   }
   printRow("all", "all", "step", counted(steps).calls, counted(steps).mean() / 1e3,

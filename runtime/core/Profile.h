@@ -52,7 +52,7 @@ private:
     size_t allocatedBytes = 0;
   };
 
-  const RankTallies &talliesOf(int stage) const { return ranks[rankAt(pipeline, {stage, 0})]; }
+  const RankTallies &talliesOf(int stage) const { return ranks[rankAt(pipeline.mesh, {stage, 0})]; }
   const Tally &counted(const Tallies &tallies) const { return tallies[steps[1].calls > 0]; }
 
   const gpipe_program &program;

@@ -28,38 +28,29 @@ inline ArrayType typeOf(const gpipe_tensor &tensor) {
   return {{tensor.kind, tensor.element_bytes}, {shape.begin(), shape.end()}};
 }
 
-inline int replicasOf(const gpipe_pipeline &pipeline) { return std::max(pipeline.replicas, 1); }
-
-/// The ranks of all replicas.
-inline int worldSize(const gpipe_pipeline &pipeline) {
-  return pipeline.ranks.count * replicasOf(pipeline);
+inline int replicasOf(const gpipe_pipeline &pipeline) {
+  return pipeline.mesh.size[GPIPE_DATA_AXIS];
 }
+inline int worldSize(const gpipe_pipeline &pipeline) { return rankCount(pipeline.mesh); }
+inline int worldSize(const gpipe_program &program) { return worldSize(program.pipelines.items[0]); }
 
-/// Those of the pipeline that has the most.
-inline int mostRanks(const gpipe_program &program) {
-  int most = 0;
-  for (const gpipe_pipeline &pipeline : items(program.pipelines))
-    most = std::max(most, worldSize(pipeline));
-  return most;
-}
-
-struct Seat {
-  int stage, replica;
-};
-
-inline Seat seatOf(const gpipe_pipeline &pipeline, int rank) {
-  if (pipeline.replicas_adjacent)
-    return {rank / replicasOf(pipeline), rank % replicasOf(pipeline)};
-  return {rank % pipeline.ranks.count, rank / pipeline.ranks.count};
-}
-
-inline int rankAt(const gpipe_pipeline &pipeline, Seat seat) {
-  return pipeline.replicas_adjacent ? seat.stage * replicasOf(pipeline) + seat.replica
-                                    : seat.replica * pipeline.ranks.count + seat.stage;
+inline int replicaOf(const gpipe_pipeline &pipeline, int rank) {
+  return coordinateOf(pipeline.mesh, rank)[GPIPE_DATA_AXIS];
 }
 
 inline const gpipe_rank &tablesOf(const gpipe_pipeline &pipeline, int rank) {
-  return pipeline.ranks.items[seatOf(pipeline, rank).stage];
+  return pipeline.ranks.items[coordinateOf(pipeline.mesh, rank)[GPIPE_STAGE_AXIS]];
+}
+
+inline bool trains(const gpipe_pipeline &pipeline) { return pipeline.name == names::kTrain; }
+
+/// Those that take turns on one set of devices. The first owns the store.
+using Pipelines = std::vector<const gpipe_pipeline *>;
+
+/// As in "weight_gradient".
+inline const char *nameOf(gpipe_fragment_kind kind) {
+  constexpr std::array kNames{"forward", "backward", "update", "weight_gradient", "recompute"};
+  return kNames[kind];
 }
 
 inline std::span<std::byte> locate(const gpipe_buffer &buffer, char *const *frames, int replica) {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <iostream>
 
 namespace gpipe::runtime {
@@ -24,27 +23,26 @@ PortSet unionOf(std::vector<PortSet> sets) {
 
 } // namespace
 
-Rank::Rank(Session &session, int number)
-    : tables(tablesOf(session.pipeline, number)), session(session), program(session.program),
-      pipeline(session.pipeline), number(number), seat(seatOf(pipeline, number)),
-      device(openDevice()), arena(device->allocate(tables.arena_bytes)),
-      hostFrame(tables.host_bytes > 0 ? session.platform.allocateHost(tables.host_bytes) : nullptr),
+Rank::Rank(const Session &session, RankMemory &memory, int number)
+    : tables(tablesOf(session.pipeline, number)), session(session), memory(memory),
+      device(memory.device()), program(session.program), pipeline(session.pipeline), number(number),
+      replica(replicaOf(pipeline, number)), arena(takeArena()),
       flags(session.platform.allocateHost((1 + program.routines.count) * sizeof(int))),
       frames(locateFrames()), portsOfFragments(findPorts()),
-      io(pipeline, seat.replica, unionOf(portsOfFragments), session.platform, *device),
-      dispatcher(*device, prepareRoutines(), io, session.cancellation),
+      io(pipeline, replica, unionOf(portsOfFragments), session.platform, memory),
+      dispatcher(memory, prepareRoutines(), io, *session.cancellation),
       startingActions(tables.actions.count) {
   checkAllocation();
   if (session.observers.profile)
-    session.observers.profile->noteDevice(number, *device);
+    session.observers.profile->noteDevice(number, device);
   if (session.measuresGradients)
-    meter.emplace(tables, seat.replica, framesOf(pipeline.micro_batches - 1), session.platform);
+    meter.emplace(tables, replica, framesOf(pipeline.micro_batches - 1), session.platform);
   clearFlags();
   size_t tickets = static_cast<size_t>(tables.transfers.count) * pipeline.micro_batches;
   for (const gpipe_collective &collective : items(tables.collectives))
-    collectives.emplace_back(collective, framesOf(pipeline.micro_batches - 1), seat.replica,
-                             tickets++);
-  device->reserveTickets(tickets);
+    collectives.emplace_back(collective, framesOf(pipeline.micro_batches - 1),
+                             coordinateOf(pipeline.mesh, number)[collective.axis], tickets++);
+  device.reserveTickets(tickets);
   for (const gpipe_action &action : items(tables.actions)) {
     if (session.pausesBeforeUpdate() && isUpdate(tables, action)) {
       startingActions = std::min(startingActions, actions.size());
@@ -56,19 +54,23 @@ Rank::Rank(Session &session, int number)
   }
 }
 
-std::unique_ptr<Device> Rank::openDevice() {
-  std::unique_ptr<Device> opened = session.platform.openDevice(number, [this] { poll(); });
-  if (replicasOf(pipeline) > 1)
-    opened->joinGroup(seat.stage);
-  return opened;
+Memory Rank::takeArena() {
+  memory.rewind();
+  return memory.takeTransient(tables.arena_bytes);
+}
+
+void Rank::takeTurn() {
+  memory.poll = [this] { poll(); };
+  io.forgetBatch();
 }
 
 std::vector<char *> Rank::locateFrames() const {
   int framesEach = tables.frames.count / pipeline.micro_batches;
   std::vector<char *> starts;
   for (int cell = 0; cell < tables.frames.count; ++cell) {
-    bool isOnHost = hostFrame && cell % framesEach == tables.host_frame;
-    std::byte *start = isOnHost ? hostFrame.get() : arena.get() + tables.frames.items[cell];
+    int frame = cell % framesEach;
+    std::byte *start = frame < GPIPE_STORE_FRAMES ? memory.startOf(static_cast<gpipe_frame>(frame))
+                                                  : arena.get() + tables.frames.items[cell];
     starts.push_back(reinterpret_cast<char *>(start));
   }
   return starts;
@@ -84,12 +86,12 @@ std::vector<PortSet> Rank::findPorts() const {
 std::vector<Routine> Rank::prepareRoutines() {
   std::vector<Routine> routines(program.routines.count);
   for (gpipe_int index : items(tables.routines)) {
-    session.cancellation.check();
+    session.cancellation->check();
     const gpipe_routine &routine = program.routines.items[index];
-    routines[index] = device->prepare(routine, badIndexFlag(index));
+    routines[index] = device.prepare(routine, badIndexFlag(index));
     if (routine.function == GPIPE_GATHER || routine.function == GPIPE_SCATTER_ADD)
       lookups.push_back(index);
-    if (session.options.timesRoutines)
+    if (session.options.timesRoutines && session.observers.profile)
       timeRoutine(static_cast<int>(index), routines[index]);
   }
   return routines;
@@ -97,22 +99,21 @@ std::vector<Routine> Rank::prepareRoutines() {
 
 void Rank::timeRoutine(int index, Routine &routine) {
   routine.run = [this, index, run = routine.run](void *const *buffers, std::byte *workspace) {
-    device->notify([this](Time start) { routineStart = start; });
+    device.notify([this](Time start) { routineStart = start; });
     run(buffers, workspace);
-    device->notify([this, index](Time end) {
+    device.notify([this, index](Time end) {
       if (steps > 0)
-        session.observers.profile->addRoutine(number, index, steps > 1 || session.isReopened,
-                                              {routineStart, end});
+        session.observers.profile->addRoutine(number, index, steps > 1, {routineStart, end});
     });
   };
 }
 
 void Rank::checkAllocation() const {
-  auto allocated = static_cast<gpipe_int>(device->allocatedBytes());
-  if (tables.peak_bytes == 0 || allocated <= tables.peak_bytes)
+  size_t allocated = device.allocatedBytes();
+  if (allocated <= memory.plannedBytes())
     return;
   std::string excess = concat("rank ", number, " takes ", allocated,
-                              " bytes, and its plan has room for ", tables.peak_bytes);
+                              " bytes, and its plan has room for ", memory.plannedBytes());
   if (!session.options.overridesPlan)
     throw Error(excess, "; to run it all the same, give --workspace");
   std::cerr << concat("warning: with this --workspace, ", excess, "\n");
@@ -124,12 +125,12 @@ Action Rank::makeAction(const gpipe_action &action) {
   if (action.verb == GPIPE_RUN)
     return {name, [this, run = pieceOf(action)] { dispatcher.issue(run); }};
   if (action.verb == GPIPE_START)
-    return {name, [this, subject] { collectives[subject].start(*device); }};
+    return {name, [this, subject] { collectives[subject].start(device); }};
   if (action.verb == GPIPE_FINISH)
-    return {name, [this, subject] { collectives[subject].finish(*device); }};
+    return {name, [this, subject] { collectives[subject].finish(device); }};
   size_t ticket = subject * pipeline.micro_batches + action.micro_batch;
   if (action.verb == GPIPE_WAIT)
-    return {name, [this, ticket] { device->wait(ticket); }};
+    return {name, [this, ticket] { device.wait(ticket); }};
   return {name, makePost(subject, action.micro_batch, ticket)};
 }
 
@@ -137,14 +138,14 @@ std::function<void()> Rank::makePost(int subject, int microBatch, size_t ticket)
   const gpipe_transfer &transfer = tables.transfers.items[subject];
   std::vector<std::span<std::byte>> buffers;
   for (const gpipe_buffer &buffer : items(transfer.buffers))
-    buffers.push_back(locate(buffer, framesOf(microBatch), seat.replica));
+    buffers.push_back(locate(buffer, framesOf(microBatch), replica));
   gpipe_int ordinal = std::count_if(tables.transfers.items, &transfer, [&](const auto &earlier) {
     return earlier.peer == transfer.peer && earlier.sends == transfer.sends;
   });
   gpipe_int identity = ordinal * pipeline.micro_batches + microBatch;
   int peer = peerOf(pipeline, number, transfer);
   return [this, ticket, sends = transfer.sends != 0, peer, buffers, identity] {
-    device->post(ticket, Message{sends, peer, buffers, identity});
+    device.post(ticket, Message{sends, peer, buffers, identity});
   };
 }
 
@@ -158,24 +159,24 @@ void Rank::rehearse() {
   auto performLatest = [&](gpipe_verb verb, int subject) {
     if (const auto &byMicroBatch = pieces[{verb, subject}]; !byMicroBatch.empty())
       for (const Action *piece : byMicroBatch.rbegin()->second)
-        device->perform(*piece);
+        device.perform(*piece);
   };
   io.refill();
-  device->zero(accumulators().data(), accumulators().size());
+  device.zero(accumulators().data(), accumulators().size());
   for (int fragment = 0; fragment < tables.fragments.count; ++fragment)
     performLatest(GPIPE_RUN, fragment);
   inspectAccumulators();
-  device->synchronize();
+  device.synchronize();
   clearFlags();
   for (int transfer = 0; transfer < tables.transfers.count; ++transfer) {
     performLatest(GPIPE_POST, transfer);
     performLatest(GPIPE_WAIT, transfer);
-    device->synchronize();
+    device.synchronize();
   }
   for (int collective = 0; collective < tables.collectives.count; ++collective) {
     performLatest(GPIPE_START, collective);
     performLatest(GPIPE_FINISH, collective);
-    device->synchronize();
+    device.synchronize();
   }
 }
 
@@ -193,9 +194,9 @@ void Rank::recordRuns() {
     if (auto found = recordings.find(work); found != recordings.end())
       issue = found->second;
     else if (recordings.size() < kMostRecordings)
-      issue = recordings[work] = device->record(issue);
+      issue = recordings[work] = device.record(issue);
   }
-  device->synchronize();
+  device.synchronize();
 }
 
 void Rank::startStep(int64_t newBatch, const Feed &feed) {
@@ -203,13 +204,13 @@ void Rank::startStep(int64_t newBatch, const Feed &feed) {
   ++steps;
   io.open(batch, feed);
   *overflowFlag() = 0;
-  device->zero(accumulators().data(), accumulators().size());
+  device.zero(accumulators().data(), accumulators().size());
   for (size_t index = 0; index < startingActions; ++index)
     perform(index, actions[index]);
   inspectAccumulators();
   io.readNext();
   io.refill();
-  device->synchronize();
+  device.synchronize();
   poll();
 }
 
@@ -220,7 +221,7 @@ void Rank::finishStep(bool updates) {
       perform(index, skipped->second);
     else if (updates || !isCollective(tables.actions.items[index]))
       perform(index, actions[index]);
-  device->synchronize();
+  device.synchronize();
 }
 
 void Rank::perform(size_t index, const Action &action) {
@@ -230,24 +231,24 @@ void Rank::perform(size_t index, const Action &action) {
   if (isRun && !admitRun(entry))
     return;
   if (isTimed)
-    device->notify([this](Time start) { actionStart = start; });
-  device->perform(action);
-  if (isTimed || (isRun && (session.cancellation.keepsWeights() ||
+    device.notify([this](Time start) { actionStart = start; });
+  device.perform(action);
+  if (isTimed || (isRun && (session.cancellation->keepsWeights() ||
                             !portsOfFragments[entry.subject].outputs.empty()))) {
     runsQueued += isRun;
-    device->notify([this, index](Time end) { afterAction(index, end); });
+    device.notify([this, index](Time end) { afterAction(index, end); });
   }
 }
 
 bool Rank::admitRun(const gpipe_action &run) {
   // Queued work cannot be taken back, and must finish before the weights can be read. So only one
   // run waits behind the current one, which is enough to keep the device busy.
-  while (session.cancellation.keepsWeights() && runsQueued > 1) {
+  while (session.cancellation->keepsWeights() && runsQueued > 1) {
     io.readNext();
-    device->advance();
+    device.advance();
   }
-  return isUpdate(tables, run) ? session.cancellation.beginUpdate()
-                               : !session.cancellation.isRequested();
+  return isUpdate(tables, run) ? session.cancellation->beginUpdate()
+                               : !session.cancellation->isRequested();
 }
 
 void Rank::afterAction(size_t index, Time end) {
@@ -263,17 +264,17 @@ void Rank::afterAction(size_t index, Time end) {
   if (endLaunch != 0)
     return;
   if (profile)
-    profile->addFragment(number, subject, steps > 1 || session.isReopened, {runStart, end});
+    profile->addFragment(number, subject, steps > 1, {runStart, end});
   io.deliver(portsOfFragments[subject].outputs, microBatch);
 }
 
 void Rank::poll() {
-  session.cancellation.check();
+  session.cancellation->check();
   // Indices mean nothing in a rehearsal, or once a peer has skipped the run that makes them.
   if (steps == 0 || session.survivesBadData)
     return;
   std::string fault = describeBadIndex();
-  if (fault.empty() || session.cancellation.wasRequested())
+  if (fault.empty() || session.cancellation->wasRequested())
     return;
   if (Processes::current()) // The others do not know of it.
     throw Error(fault);
@@ -292,17 +293,17 @@ std::string Rank::describeBadIndex() const {
 
 void Rank::inspectAccumulators() {
   if (pipeline.scales_loss || (session.survivesBadData && !skippedUpdate.empty()))
-    device->findNonFinite({reinterpret_cast<const float *>(accumulators().data()),
-                           accumulators().size() / sizeof(float)},
-                          overflowFlag());
+    device.findNonFinite({reinterpret_cast<const float *>(accumulators().data()),
+                          accumulators().size() / sizeof(float)},
+                         overflowFlag());
   if (meter)
-    meter->measure(*device);
+    meter->measure(device);
 }
 
 std::string Rank::findNonFiniteGradient() {
-  GradientMeter own(tables, seat.replica, framesOf(pipeline.micro_batches - 1), session.platform);
-  own.measure(*device);
-  device->synchronize();
+  GradientMeter own(tables, replica, framesOf(pipeline.micro_batches - 1), session.platform);
+  own.measure(device);
+  device.synchronize();
   SquaredNorms norms;
   own.addTo(norms);
   auto odd = std::ranges::find_if(norms, [](const auto &x) { return !std::isfinite(x.second); });
@@ -310,50 +311,6 @@ std::string Rank::findNonFiniteGradient() {
 }
 
 void Rank::clearFlags() { std::fill(overflowFlag(), badIndexFlag(program.routines.count), 0); }
-
-void Rank::zero(const gpipe_resident &resident, size_t offset, size_t bytes) {
-  if (resident.offloaded) {
-    std::memset(addressOf(resident) + offset, 0, bytes);
-  } else {
-    device->zero(addressOf(resident) + offset, bytes);
-    device->synchronize();
-  }
-}
-
-void Rank::clear(const gpipe_resident &resident) {
-  Holding held = holdingOf(resident);
-  zero(resident, 0, held.size + held.padding);
-}
-
-void Rank::load(const gpipe_resident &resident, const ArrayFile &file, size_t slabBytes) {
-  Holding held = holdingOf(resident);
-  readResident(file, resident, held, slabBytes,
-               std::bind_front(&Rank::store, this, std::cref(resident)));
-  if (held.padding > 0)
-    zero(resident, held.size, held.padding);
-}
-
-void Rank::store(const gpipe_resident &resident, size_t offset, std::span<const std::byte> bytes) {
-  session.cancellation.check();
-  Holding held = holdingOf(resident);
-  size_t first = std::max(offset, held.start),
-         end = std::min(offset + bytes.size(), held.start + held.size);
-  if (first < end)
-    device->copyNow(
-        {addressOf(resident) + first - held.start, &bytes[first - offset], end - first});
-}
-
-Bytes Rank::fetch(const gpipe_resident &resident) {
-  size_t bytes = holdingOf(resident).size;
-  if (bytes == 0)
-    return {};
-  if (!session.platform.isHost())
-    return Bytes::make(
-        bytes, [&](std::byte *host) { device->copyNow({host, addressOf(resident), bytes}); });
-  // The caller may copy the tensor, which then takes the place of its gradient.
-  device->discard(accumulators());
-  return {nullptr, {addressOf(resident), bytes}};
-}
 
 void Rank::printMethods(std::ostream &os) const {
   for (gpipe_int index : items(tables.routines))

@@ -6,9 +6,7 @@
 #include "core/Collective.h"
 #include "core/Context.h"
 #include "core/GradientMeter.h"
-#include "core/Profile.h"
-#include "core/Residents.h"
-#include "core/Trace.h"
+#include "core/RankMemory.h"
 
 namespace gpipe::runtime {
 
@@ -18,46 +16,20 @@ public:
   using SharedError::SharedError;
 };
 
-/// What takes note of a run. Either may be missing.
-struct Observers {
-  std::optional<Trace> trace;
-  std::optional<Profile> profile;
-};
-
-/// What all ranks share.
-struct Session {
-  const gpipe_program &program;
-  const gpipe_pipeline &pipeline;
-  Platform &platform;
-  const PlatformOptions &options;
-  Observers &observers;
-  bool measuresGradients;
-  /// Whether data that cannot be read, an index out of range, or a loss or gradient that is not
-  /// finite skips the update, and leaves the ranks fit for another step.
-  bool survivesBadData = false;
-  Cancellation cancellation{platform.isHost()};
-  /// Whether ranks have taken steps before these were opened, so that no step is a warm-up.
-  bool isReopened = false;
-
-  /// Whether any rank's update depends on all ranks' gradients.
-  bool pausesBeforeUpdate() const {
-    return pipeline.scales_loss || measuresGradients ||
-           (survivesBadData && pipeline.name == names::kTrain);
-  }
-};
-
-/// Allocates all that its steps need when it is constructed. It uses its device from one thread.
+/// Takes all that its steps need when it is constructed. It uses its device from one thread.
 class Rank {
 public:
-  /// `number` counts the ranks of all replicas.
-  Rank(Session &session, int number);
+  /// `number` is its place in the mesh.
+  Rank(const Session &session, RankMemory &memory, int number);
+
+  /// Starts the pipeline's turn, after another has used the transient memory.
+  void takeTurn();
 
   /// Runs each fragment, transfer and collective once, on whatever the arena holds. A first use may
   /// wait for the whole device, which inside a step could close a cycle of waits.
   void rehearse();
   /// Has the device record the runs, to replay them in every step.
   void recordRuns();
-  bool disconnect() noexcept { return device->disconnect(); }
 
   /// Takes a step, or if it pauses, what comes before the update. It waits for this rank's
   /// device, and for other ranks only where it needs their messages.
@@ -73,22 +45,15 @@ public:
   /// The rest of a step that pauses.
   void finishStep(bool updates);
 
-  void clear(const gpipe_resident &resident);
-  void load(const gpipe_resident &resident, const ArrayFile &file, size_t slabBytes);
-  /// `offset` is into the whole tensor. A rank that holds a shard keeps only that.
-  void store(const gpipe_resident &resident, size_t offset, std::span<const std::byte> bytes);
-  /// The tensor, or the rank's shard of it without padding. Valid until the next step.
-  Bytes fetch(const gpipe_resident &resident);
-  Holding holdingOf(const gpipe_resident &resident) const {
-    return runtime::holdingOf(resident, seat.replica, replicasOf(pipeline));
-  }
+  /// Says that the last step's gradients are no longer needed.
+  void discardAccumulators() { device.discard(accumulators()); }
 
   void printMethods(std::ostream &os) const;
 
   const gpipe_rank &tables;
 
 private:
-  std::unique_ptr<Device> openDevice();
+  Memory takeArena();
   std::vector<char *> locateFrames() const;
   std::vector<PortSet> findPorts() const;
   std::vector<Routine> prepareRoutines();
@@ -101,13 +66,12 @@ private:
   void afterAction(size_t index, Time end);
   void poll();
   void inspectAccumulators();
-  void zero(const gpipe_resident &resident, size_t offset, size_t bytes);
 
   char *const *framesOf(int microBatch) const {
     return frames.data() + microBatch * frames.size() / pipeline.micro_batches;
   }
   FragmentRun runOf(int fragment, int microBatch) const {
-    return {tables.fragments.items[fragment], framesOf(microBatch), microBatch, seat.replica};
+    return {&tables.fragments.items[fragment], framesOf(microBatch), microBatch, replica};
   }
   FragmentRun pieceOf(const gpipe_action &action) const {
     FragmentRun run = runOf(action.subject, action.micro_batch);
@@ -115,20 +79,20 @@ private:
     run.endLaunch = action.end_launch;
     return run;
   }
-  std::byte *addressOf(const gpipe_resident &resident) const {
-    return (resident.offloaded ? hostFrame : arena).get() + resident.offset;
-  }
+
   std::span<std::byte> accumulators() const {
-    return {arena.get() + tables.accumulator_offset, static_cast<size_t>(tables.accumulator_bytes)};
+    return {arena.get() + tables.frames.items[GPIPE_ACCUMULATOR_FRAME],
+            static_cast<size_t>(tables.accumulator_bytes)};
   }
   int *overflowFlag() const { return reinterpret_cast<int *>(flags.get()); }
   int *badIndexFlag(gpipe_int routine) const { return overflowFlag() + 1 + routine; }
 
-  Session &session;
+  const Session &session;
+  RankMemory &memory;
+  Device &device;
   const gpipe_program &program;
   const gpipe_pipeline &pipeline;
-  int number;
-  Seat seat;
+  int number, replica;
   /// The batch of the latest step, and how many steps have begun.
   int64_t batch = 0, steps = 0;
   int runsQueued = 0;
@@ -136,8 +100,7 @@ private:
   /// The routines that can meet an index out of range.
   std::vector<gpipe_int> lookups;
 
-  std::unique_ptr<Device> device;
-  Memory arena, hostFrame, flags;
+  Memory arena, flags;
   std::vector<char *> frames;
   std::vector<PortSet> portsOfFragments;
   IoStaging io;

@@ -16,13 +16,13 @@ std::string openingOf(const gpipe_pipeline &pipeline, int number, const gpipe_ac
   const gpipe_rank &rank = tablesOf(pipeline, number);
   std::string name = nameOf(pipeline, number, action), category = "run", details;
   if (action.verb == GPIPE_RUN) {
-    details = concat(R"("kind":")", rank.fragment_kinds.items[action.subject], R"(","chunk":)",
-                     rank.fragment_chunks.items[action.subject]);
+    details = concat(R"("kind":")", nameOf(rank.fragments.items[action.subject].kind),
+                     R"(","chunk":)", rank.fragments.items[action.subject].chunk);
   } else if (isCollective(action)) {
     const gpipe_collective &collective = rank.collectives.items[action.subject];
     gpipe_int bytes = 0;
     for (const gpipe_part &part : items(collective.parts))
-      bytes += part.buffer.bytes * (part.buffer.is_shard ? replicasOf(pipeline) : 1);
+      bytes += part.buffer.bytes * (part.buffer.is_shard ? pipeline.mesh.size[collective.axis] : 1);
     category = "collective";
     details = concat(R"("kind":")", nameOf(collective.kind), R"(","bytes":)", bytes);
   } else {
@@ -51,7 +51,7 @@ Trace::Trace(const fs::path &path, const gpipe_pipeline &pipeline) : tracks(worl
       "\n"
       R"({"ph":"M","pid":0,"tid":0,"name":"process_name","args":{"name":"gpipe"}})";
   for (int number = 0; number < std::ssize(tracks); ++number) {
-    auto [stage, replica] = seatOf(pipeline, number);
+    auto [stage, replica] = coordinateOf(pipeline.mesh, number);
     header += concat(
         ",\n", R"({"ph":"M","pid":0,"tid":)", number,
         R"(,"name":"thread_name","args":{"name":"rank )", number,

@@ -68,11 +68,11 @@ Routine CudaDevice::prepare(const gpipe_routine &routine, int *badIndex) {
   return prepared;
 }
 
-void CudaDevice::joinGroup(int color) {
+void CudaDevice::joinGroup(gpipe_axis axis, int color) {
   if (transfers.communicator())
-    transfers.joinGroup(color);
+    transfers.joinGroup(axis, color);
   else
-    relay.emplace(network.hosts[rank]->split(color, 0), platform);
+    relays[axis].emplace(network.hosts[rank]->split(color, 0), platform);
 }
 
 std::function<void()> CudaDevice::record(std::function<void()> issue) {
@@ -155,15 +155,16 @@ void CudaDevice::sumSquares(std::span<const float *const> terms, size_t elements
   check(enqueueSumSquares(terms, elements, parts, compute.get()));
 }
 
-void CudaDevice::post(size_t ticket, std::span<const Call> group) {
-  if (relay)
-    relay->post(ticket, group);
+void CudaDevice::post(size_t ticket, gpipe_axis axis, std::span<const Call> group) {
+  if (relays[axis])
+    relays[axis]->post(ticket, group);
   else
-    transfers.post(ticket, group, currentAction);
+    transfers.post(ticket, axis, group, currentAction);
 }
 
 void CudaDevice::wait(size_t ticket) {
-  if (!relay || !relay->wait(ticket, *this))
+  if (std::ranges::none_of(relays,
+                           [&](auto &relay) { return relay && relay->wait(ticket, *this); }))
     transfers.wait(ticket, currentAction);
 }
 

@@ -19,7 +19,7 @@ public:
 
   std::string name() const override;
   Routine prepare(const gpipe_routine &routine, int *badIndex) override;
-  void joinGroup(int color) override;
+  void joinGroup(gpipe_axis axis, int color) override;
   Communicator *communicator() override { return transfers.communicator(); }
   void reserveTickets(size_t count) override { transfers.reserveTickets(count); }
   std::function<void()> record(std::function<void()> issue) override;
@@ -38,7 +38,7 @@ public:
   void post(size_t ticket, const Message &message) override {
     transfers.post(ticket, message, currentAction);
   }
-  void post(size_t ticket, std::span<const Call> group) override;
+  void post(size_t ticket, gpipe_axis axis, std::span<const Call> group) override;
   void wait(size_t ticket) override;
   void notify(std::function<void(Time)> reached) override {
     mark(currentAction, std::move(reached));
@@ -72,7 +72,7 @@ private:
   Owned<cudaEvent_t> uploaded = makeEvent();
   Libraries libraries;
   Transfers transfers;
-  std::optional<HostRelay> relay;
+  std::array<std::optional<HostRelay>, GPIPE_AXES> relays;
   std::map<std::tuple<gpipe_type, gpipe_type, size_t>, Conversion> conversions;
   std::string_view currentAction;
   bool isCapturing = false;

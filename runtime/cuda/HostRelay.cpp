@@ -9,6 +9,7 @@ bool HostRelay::wait(size_t ticket, Device &device) {
   if (posted == groups.end())
     return false;
   std::vector<Call> calls(posted->second.begin(), posted->second.end());
+  groups.erase(posted); // Another pipeline may use the ticket for a message.
   auto inputOf = [&](const Call &call) { return call.inputOf(hosts->rank(), hosts->size()); };
   auto outputOf = [&](const Call &call) { return call.outputOf(hosts->rank(), hosts->size()); };
   auto padded = [](size_t bytes) { return (bytes + 255) / 256 * 256; };

@@ -84,9 +84,10 @@ void Transfers::post(size_t ticket, const Message &message, std::string_view act
   }
 }
 
-void Transfers::post(size_t ticket, std::span<const Call> calls, std::string_view action) {
+void Transfers::post(size_t ticket, gpipe_axis axis, std::span<const Call> calls,
+                     std::string_view action) {
   check(cudaEventRecord(postings[ticket].ready.get(), compute));
-  enqueue(postings[ticket], [&] { group->enqueue(calls, action); });
+  enqueue(postings[ticket], [&] { groups[axis]->enqueue(calls, action); });
 }
 
 void Transfers::enqueue(Posting &posting, const std::function<void()> &issue) {
@@ -114,8 +115,15 @@ void Transfers::wait(size_t ticket, std::string_view action) {
   waitFor(compute, completion);
 }
 
+std::array<NcclCommunicator *, GPIPE_AXES + 1> Transfers::communicators() const {
+  std::array<NcclCommunicator *, GPIPE_AXES + 1> all{};
+  *std::ranges::transform(groups, all.begin(), [](auto &group) { return group.get(); }).out =
+      world.get();
+  return all;
+}
+
 void Transfers::poll() const {
-  for (const NcclCommunicator *communicator : {group.get(), world.get()})
+  for (const NcclCommunicator *communicator : communicators())
     if (communicator)
       communicator->poll();
 }
@@ -123,7 +131,7 @@ void Transfers::poll() const {
 void Transfers::disconnect() noexcept {
   try {
     if (!network.watchdog.isAborted() && !isBusy()) {
-      for (NcclCommunicator *communicator : {group.get(), world.get()})
+      for (NcclCommunicator *communicator : communicators())
         if (communicator)
           communicator->close();
       return;
@@ -131,7 +139,10 @@ void Transfers::disconnect() noexcept {
   } catch (...) { // NOLINT(bugprone-empty-catch): aborting is all that is left to do.
   }
   network.watchdog.abort();
-  abortCommunicators({group ? group->release() : nullptr, world ? world->release() : nullptr});
+  std::vector<ncclComm_t> handles;
+  for (NcclCommunicator *communicator : communicators())
+    handles.push_back(communicator ? communicator->release() : nullptr);
+  abortCommunicators(handles);
 }
 
 } // namespace gpipe::runtime::cuda

@@ -47,12 +47,12 @@ public:
   Transfers(int rank, Network &network, cudaStream_t compute);
 
   /// These two need NCCL, as does a `post` of collectives.
-  void joinGroup(int color) { group = world->divide(color, 0); }
+  void joinGroup(gpipe_axis axis, int color) { groups[axis] = world->divide(color, 0); }
   Communicator *communicator() { return world.get(); }
 
-  void reserveTickets(size_t count) { postings.resize(count); }
+  void reserveTickets(size_t count) { postings.resize(std::max(postings.size(), count)); }
   void post(size_t ticket, const Message &message, std::string_view action);
-  void post(size_t ticket, std::span<const Call> calls, std::string_view action);
+  void post(size_t ticket, gpipe_axis axis, std::span<const Call> calls, std::string_view action);
   void wait(size_t ticket, std::string_view action);
   /// Whether enqueued work can be waiting for a peer that never comes.
   bool canStall() const { return world != nullptr; }
@@ -65,6 +65,8 @@ public:
 private:
   /// Has `issue` put its work on the stream, between the posting's two events.
   void enqueue(Posting &posting, const std::function<void()> &issue);
+  /// The groups first, and null for those that do not exist.
+  std::array<NcclCommunicator *, GPIPE_AXES + 1> communicators() const;
   void copyBetween(const Posting &mine, const Posting &other);
 
   int rank;
@@ -73,7 +75,8 @@ private:
   Owned<cudaStream_t> stream = makeStream(/*urgent=*/true);
   /// By ticket.
   std::deque<Posting> postings;
-  std::unique_ptr<NcclCommunicator> world, group;
+  std::unique_ptr<NcclCommunicator> world;
+  std::array<std::unique_ptr<NcclCommunicator>, GPIPE_AXES> groups;
 };
 
 } // namespace gpipe::runtime::cuda

@@ -8,7 +8,8 @@
 
 namespace gpipe::runtime {
 
-inline constexpr const char *kTokensArray = names::kTokens.data(), *kMaskArray = names::kMask.data();
+inline constexpr const char *kTokensArray = names::kTokens.data(),
+                            *kMaskArray = names::kMask.data();
 inline constexpr int64_t kIgnoredLabel = -100;
 
 /// Replaces those of `labels` that `mask` hides. They are the tokens from index `first` on.

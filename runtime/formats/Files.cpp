@@ -1,8 +1,8 @@
 #include "formats/Files.h"
 
+#include "formats/Errno.h"
 #include "formats/Error.h"
 #include "formats/Pages.h"
-#include "formats/Errno.h"
 
 #include <algorithm>
 #include <bit>
@@ -15,11 +15,7 @@ namespace gpipe {
 
 static_assert(std::endian::native == std::endian::little, "stored tensors are mapped as they are");
 
-namespace {
-
-
-
-} // namespace
+namespace {} // namespace
 
 Bytes Bytes::slice(uint64_t offset, uint64_t length) const {
   if (offset > size() || length > size() - offset)

@@ -1,8 +1,8 @@
 #include "formats/Mapping.h"
 
+#include "formats/Errno.h"
 #include "formats/Pages.h"
 #include "formats/Scratch.h"
-#include "formats/Errno.h"
 
 #include <algorithm>
 #include <atomic>
@@ -92,8 +92,6 @@ void onBusError(int signal, siginfo_t *info, void *context) {
 Error cannotRead(std::string_view name, std::string_view reason) {
   return Error("cannot read ", name.empty() ? "a scratch file" : quote(name), ": ", reason);
 }
-
-
 
 bool operator==(const timespec &x, const timespec &y) {
   return x.tv_sec == y.tv_sec && x.tv_nsec == y.tv_nsec;

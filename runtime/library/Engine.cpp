@@ -4,14 +4,15 @@ namespace gpipe::library {
 
 using namespace runtime;
 
-Engine::Engine(const gpipe_program &program, const gpipe_pipeline &pipeline,
+Engine::Engine(const gpipe_program &program, const Pipelines &pipelines,
                const PlatformOptions &options, bool measuresGradients) {
   try {
     onOwnThread([&] {
-      platform = openPlatform(pipeline, options);
-      session.reset(new Session{program, pipeline, *platform, options, observers, measuresGradients,
+      platform = openPlatform(pipelines, options);
+      session.reset(new Session{program, *pipelines.front(), *platform, options, observers,
+                                measuresGradients,
                                 /*survivesBadData=*/true});
-      executor.emplace(*session);
+      executor.emplace(*session, pipelines);
     });
   } catch (...) {
     close();

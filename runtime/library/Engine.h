@@ -1,4 +1,4 @@
-// One of a program's pipelines, kept on its devices from call to call.
+// A program's pipelines, kept on their devices from call to call.
 
 #pragma once
 
@@ -10,7 +10,7 @@ namespace gpipe::library {
 /// settings and current GPU neither matter nor change.
 class Engine {
 public:
-  Engine(const gpipe_program &program, const gpipe_pipeline &pipeline,
+  Engine(const gpipe_program &program, const runtime::Pipelines &pipelines,
          const runtime::PlatformOptions &options, bool measuresGradients = false);
   Engine(const Engine &) = delete;
   Engine &operator=(const Engine &) = delete;
@@ -18,9 +18,10 @@ public:
 
   /// All use of the executor goes inside `action`.
   void run(const std::function<void(runtime::Executor &)> &action);
+  bool trains() const { return runtime::trains(session->pipeline); }
   bool measuresGradients() const { return session->measuresGradients; }
   /// Whether its ranks have stopped for good, after one of them failed.
-  bool isBroken() const { return session->cancellation.wasRequested(); }
+  bool isBroken() const { return executor->isBroken(); }
 
 private:
   void onOwnThread(const std::function<void()> &action);

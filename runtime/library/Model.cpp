@@ -96,7 +96,7 @@ void Model::setWeights(const Arrays &weights) {
   blamingArguments([&] { agreeOnArrays("weights", file); });
   if (stepper)
     withTrainer([&](Executor &executor) { executor.store(file); });
-  outdateReaders(/*storedToo=*/!copies.empty());
+  isLoaded = false;
   copies.merge(replaced);
   replaced = std::move(copies);
   if (stepper)
@@ -107,12 +107,13 @@ void Model::setWeights(const Arrays &weights) {
 
 void Model::openTrainer(bool measuresGradients) {
   const gpipe_pipeline &pipeline = pipelineFor(names::kTrain);
-  if (!trainer)
+  if (!stepper && !isLost)
     failTogether([&] { first = owningSavedWeights(program, first); });
   stepper.reset();
-  trainer.reset();
-  trainer.emplace(program, pipeline, options.common.platform, measuresGradients);
-  trainer->run([&](Executor &executor) {
+  engine.reset();
+  isLoaded = false;
+  engine.emplace(program, pipelinesFrom(pipeline), options.common.platform, measuresGradients);
+  engine->run([&](Executor &executor) {
     Stepper fresh(program, pipeline, executor, options.step, scheduleEnd);
     fresh.start(storedWeights());
     failTogether([&] { fresh.prepareToSave(); });
@@ -123,9 +124,9 @@ void Model::openTrainer(bool measuresGradients) {
 void Model::withTrainer(const std::function<void(Executor &)> &action) {
   if (!stepper && !isLost)
     openTrainer(options.step.clipNorm.has_value());
-  if (isLost || trainer->isBroken())
+  if (isLost || engine->isBroken())
     throw Error("an earlier failure lost the state of training; restore a checkpoint");
-  trainer->run(action);
+  engine->run(action);
 }
 
 void Model::forEachTrained(const std::function<bool(const std::string &)> &isWanted,
@@ -152,7 +153,7 @@ gpipe_step_result Model::step(const Arrays &inputs) {
             .readsAhead = false};
   StepResult result;
   withTrainer([&](Executor &) { result = stepper->step(feed, /*keepsWeights=*/false); });
-  outdateReaders(/*storedToo=*/false);
+
   return {stepper->stepsTaken(),        result.loss,
           result.learningRate,          result.gradientNorm.value_or(NAN),
           result.lossScale.value_or(1), !result.updated};
@@ -224,18 +225,18 @@ void Model::restore(const fs::path &folder) {
   }
 
   auto load = [&] {
-    trainer->run([&](Executor &) {
+    engine->run([&](Executor &) {
       stepper->restore(*checkpoint, [&] { return overlay(asFile("weights", replaced), first); });
       failTogether([&] { stepper->prepareToSave(); });
     });
   };
   bool clips = resumed.clipNorm.has_value();
-  isLost |= stepper && trainer->isBroken();
+  isLost |= stepper && engine->isBroken();
   if (isLost || !stepper)
     openTrainer(clips);
   load();
   // Only now is the checkpoint known to be good, so that the present state may go.
-  if (clips && !trainer->measuresGradients()) {
+  if (clips && !engine->measuresGradients()) {
     isLost = true;
     openTrainer(clips);
     load();
@@ -248,43 +249,29 @@ void Model::restore(const fs::path &folder) {
   runs.push_back(checkpoint->runOrChecksum());
   savesEvery = checkpoint->savesEvery;
   savesKept = checkpoint->savesKept;
-  outdateReaders(/*storedToo=*/true);
 }
 
 // Inference and evaluation.
 
-void Model::outdateReaders(bool storedToo) {
-  for (auto &[pipeline, reader] : readers) {
-    reader.hasTrained = false;
-    reader.hasStored &= !storedToo;
-  }
+Pipelines Model::pipelinesFrom(const gpipe_pipeline &owner) const {
+  Pipelines all{&owner};
+  for (const gpipe_pipeline &pipeline : items(program.pipelines))
+    if (&pipeline != &owner && !trains(pipeline))
+      all.push_back(&pipeline);
+  return all;
 }
 
-void Model::withReader(const gpipe_pipeline &pipeline,
-                       const std::function<void(Executor &)> &action) {
-  Reader &reader = readers[&pipeline];
-  if (!reader.engine || reader.engine->isBroken()) {
-    reader.hasStored = reader.hasTrained = false;
-    reader.engine.emplace(program, pipeline, options.common.platform);
+void Model::withWeights(const std::function<void(Executor &)> &action) {
+  if (stepper || isLost)
+    return withTrainer(action);
+  if (!engine || engine->isBroken() || engine->trains()) {
+    isLoaded = false;
+    engine.emplace(program, pipelinesFrom(pipelineFor(names::kInfer)), options.common.platform);
   }
-  if (!reader.hasStored) {
-    std::set<std::string> trained;
-    for (const auto &[name, weight] : info.weights())
-      if (weight.isTrained && stepper)
-        trained.insert(name);
-    reader.engine->run(
-        [&](Executor &executor) { executor.load(storedWeights(), nullptr, trained); });
-    reader.hasTrained = false;
-  }
-  reader.hasStored = true;
-  if (!reader.hasTrained && (stepper || isLost))
-    forEachTrained([](const std::string &) { return true; },
-                   [&](const std::string &name, const Array &now) {
-                     ArrayFile one = asFile("weights", {{name, now}});
-                     reader.engine->run([&](Executor &executor) { executor.store(one); });
-                   });
-  reader.hasTrained = true;
-  reader.engine->run(action);
+  if (!isLoaded)
+    engine->run([&](Executor &executor) { executor.load(storedWeights()); });
+  isLoaded = true;
+  engine->run(action);
 }
 
 void Model::infer(const Arrays &inputs, const Arrays &outputs) {
@@ -294,8 +281,8 @@ void Model::infer(const Arrays &inputs, const Arrays &outputs) {
   Feed feed{.read = std::bind_front(&DataSet::read, data.get()),
             .write = std::bind_front(&Outputs::write, &results),
             .readsAhead = data->batchesInEpoch() > 1};
-  withReader(pipeline, [&](Executor &executor) {
-    executor.stream(data->batchesInEpoch(), feed, [](int64_t) {});
+  withWeights([&](Executor &executor) {
+    executor.stream(pipeline, data->batchesInEpoch(), feed, [](int64_t) {});
   });
   results.finish();
 }
@@ -304,7 +291,7 @@ gpipe_evaluation Model::evaluate(const Arrays &inputs) {
   const gpipe_pipeline &pipeline = pipelineFor(names::kEval);
   std::unique_ptr<DataSet> data = openData(inputs, pipeline);
   LossSums sums;
-  withReader(pipeline, [&](Executor &executor) { sums = sumLosses({pipeline, *data, executor}); });
+  withWeights([&](Executor &executor) { sums = sumLosses({pipeline, *data, executor}); });
   return {sums.mean(), sums.correct ? sums.accuracy() : NAN, data->samples()};
 }
 

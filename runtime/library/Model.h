@@ -11,8 +11,8 @@
 
 namespace gpipe::library {
 
-/// Each pipeline is opened on first use. Once training is, it holds the trained weights, and the
-/// other two copy them when they are next used. `gpipe.h` describes the functions.
+/// Each pipeline is opened on first use. All share one copy of the weights, and until training is
+/// opened, no memory is taken for it. `gpipe.h` describes the functions.
 class Model {
 public:
   using Arrays = std::vector<CallerArray>;
@@ -33,13 +33,6 @@ public:
   const Info info;
 
 private:
-  /// A pipeline that changes no weights.
-  struct Reader {
-    std::optional<Engine> engine;
-    /// Whether it has `storedWeights`, and on top of them the trainer's.
-    bool hasStored = false, hasTrained = false;
-  };
-
   const gpipe_pipeline &pipelineFor(std::string_view command) const;
   std::unique_ptr<runtime::DataSet> openData(const Arrays &inputs, const gpipe_pipeline &pipeline);
   const WeightInfo &weightFor(const CallerArray &array) const;
@@ -53,9 +46,10 @@ private:
   /// Calls `visit` on the caller's thread.
   void forEachTrained(const std::function<bool(const std::string &)> &isWanted,
                       const std::function<void(const std::string &, const Array &)> &visit);
-  void withReader(const gpipe_pipeline &pipeline,
-                  const std::function<void(runtime::Executor &)> &action);
-  void outdateReaders(bool storedToo);
+  /// Likewise for a pipeline that changes no weights.
+  void withWeights(const std::function<void(runtime::Executor &)> &action);
+  /// `owner`, and then those that change no weights.
+  runtime::Pipelines pipelinesFrom(const gpipe_pipeline &owner) const;
 
   const gpipe_program &program;
   Options options;
@@ -70,11 +64,13 @@ private:
   std::optional<int64_t> savesEvery, savesKept;
   int64_t scheduleEnd = 0;
 
-  std::optional<Engine> trainer;
+  /// It has training too once there is a `stepper`.
+  std::optional<Engine> engine;
+  /// Without one: whether the engine has `storedWeights`.
+  bool isLoaded = false;
   std::optional<runtime::Stepper> stepper;
   /// Set while the trainer is one that replaced a broken one, and has restored nothing yet.
   bool isLost = false;
-  std::map<const gpipe_pipeline *, Reader> readers;
 };
 
 } // namespace gpipe::library

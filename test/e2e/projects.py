@@ -69,7 +69,7 @@ def layers(folder):
 
 def assert_has_licences(project):
     """Conda's packages always come with a licence. For others, the build may have found none."""
-    for library, variable in {"CLI11": "CLI11", "nlohmann-json": "JSON"}.items():
+    for library, variable in {"CLI11": "CLI11", "nlohmann-json": "JSON", "zlib": "ZLIB"}.items():
         prefix = Path(configured(f"GPIPE_{variable}_INCLUDE_DIR")).parent
         if (prefix / "conda-meta").exists() or any(BIN.parent.glob(f"licences/{library}/*")):
             assert any(project.glob(f"third_party/licences/{library}/*")), f"no licence: {library}"

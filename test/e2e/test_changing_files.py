@@ -50,14 +50,16 @@ def test_a_run_owns_the_weights_that_it_loaded(program, change, tmp_path):
     assert_is_a_good_step(program, tmp_path / "saved")
 
 
-def test_adapters_are_saved_when_their_base_changes(tmp_path):
+def test_adapters_go_on_when_their_base_changes(tmp_path):
     adapted, saved = compile_layers(tmp_path, lora="w*"), tmp_path / "saved"
     weights = shutil.copy(f"{adapted.path}.weights", tmp_path / "weights")
     with running(
         adapted, saved, tmp_path / "log", weights=weights, validate=adapted.options["data"]
     ) as process:
         scramble(weights)
-        assert "has changed while in use" in process.stderr.read()
+        await_steps(process, tmp_path / "log", 7)
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
     step = assert_is_a_good_step(adapted, saved)
     assert train(adapted, saved, steps=step + 1, resume=True) == ""
 

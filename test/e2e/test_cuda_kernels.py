@@ -59,8 +59,8 @@ def test_epilogues(tmp_path):
     check_inference(g, tmp_path, emit=tmp_path / "project", **EMULATED)
 
     lines = (tmp_path / "project" / "host.c").read_text().splitlines()
-    products = [line for line in lines if "GPIPE_MATMUL" in line]
-    biased = [line for line in products if ".bias = 1" in line]
+    gemms = [line for line in lines if "GPIPE_MATMUL" in line]
+    biased = [line for line in gemms if ".bias = 1" in line]
     # A ReLU and an exact GELU stay apart, so one routine serves both their products.
-    assert len(products) == 3
-    assert sorted(line.split(".activation = ")[1][0] for line in biased) == ["0", "1"]
+    assert len(gemms) == 3
+    assert sorted(".activation = 1" in line for line in biased) == [False, True]

@@ -13,6 +13,7 @@ import pytest
 
 import gpipe
 from gpipe._native import CArray
+from gpipe._options import CompileOptions, RunOptions
 from gpipe_reference.launching import find_mpirun, mpirun
 from gpipe_reference.tools import BIN, ROOT, Program, checkpoint_weights, configured, run
 from graphs import Graph, assert_close
@@ -275,6 +276,14 @@ def test_a_library_for_gpus_runs_or_says_that_it_needs_one(tmp_path):
     else:
         with pytest.raises(gpipe.Error, match="needs an NVIDIA GPU"):
             model.infer(g.data)
+
+
+def test_the_keywords_are_the_compiler_s_flags():
+    flags = set(re.findall(r"^ +(?:-\w, *)?--([\w-]+)", run(BIN / "gpipe-compile", "--help"), re.M))
+    keywords = CompileOptions.__annotations__.keys() - RunOptions.__annotations__.keys()
+    # `gpipe.compile` names the first two itself, and always makes a library.
+    others = {"output", "loss", "example", "library", "bundle", "help", "version"}
+    assert {name.replace("_", "-") for name in keywords} == flags - others
 
 
 def test_compile_errors_are_exceptions(home, on_cpu, monkeypatch):

@@ -203,23 +203,19 @@ def test_the_step_before_a_loss_of_nan_is_saved(program, tmp_path):
     assert assert_is_a_good_step(program, tmp_path / "saved", no_shuffle=True) == 2
 
 
-def test_no_room_for_scratch_files_loses_no_step(tmp_path):
-    """Each file of the checkpoint is within the limit, and the two together are not."""
+def test_validation_writes_nothing_to_disk(tmp_path):
+    """No file may be larger than a small part of the weight."""
     g = Graph()
     x = g.op("MatMul", g.batched(g.normal(4, 1024)), g.weight(g.normal(1024, 1024)))
     model, data = g.output(x).save(tmp_path, labels=g.normal(4, 1024))
     program = Program.compile(model, tmp_path / "program", loss="mse", stages=1)
-    options = flags(
-        data=data, validate=data, validate_every=2, steps=5, checkpoint=tmp_path / "saved"
-    )
-    result = subprocess.run(
+    options = flags(data=data, validate=data, validate_every=2, steps=5, log=tmp_path / "log")
+    subprocess.run(
         [program.path, "train", *options],
-        capture_output=True,
-        text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10 << 20, 10 << 20)),
+        check=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16)),
     )
-    assert "set TMPDIR" in result.stderr
-    assert (result.returncode, manifest_of(tmp_path / "saved")["step"]) == (1, 2)
+    assert (tmp_path / "log").read_text().count("val_loss") == 3
 
 
 def test_a_hangup_under_nohup_stops_nothing(program, tmp_path):

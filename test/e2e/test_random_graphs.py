@@ -26,7 +26,7 @@ def ranks_of(text):
         for sizes in re.findall(r"<([\dx]+)x", types):
             exchanged += 4 * math.prod(map(int, sizes.split("x")))
     for kind, rank, rest, body in re.findall(
-        r"pipe.stage (\w+) on (\d+)(.*)\n((?s:.*?))\n    }", program
+        r"pipe.fragment (\w+) on (\d+)(.*)\n((?s:.*?))\n    }", program
     ):
         chunk = re.search(r"chunk (\d+)", rest)
         times[kind, rank, chunk and chunk[1]] = sum(
@@ -35,8 +35,10 @@ def ranks_of(text):
         buckets[rank] += body.count("pipe.collective")
     for rank, sizes, body in re.findall(r"pipe.rank (\d+) (.*)\n((?s:.*?))\n    }", program):
         runs = re.findall(r"pipe.run (\w+)(?: chunk (\d+))?", body)
+        weights, state = re.search(r"store_bytes = array<i64: (\d+), (\d+)", sizes).groups()
+        transient = re.findall(r"(?:arena|workspace)_bytes = (\d+)", sizes)
         yield SimpleNamespace(
-            peak=sum(map(int, re.findall(r"(?:arena|workspace)_bytes = (\d+)", sizes))),
+            peak=sum(map(int, [weights, state, *transient])),
             busy=sum(times[kind, rank, chunk or None] for kind, chunk in runs),
             buckets=buckets[rank],
             exchanged=exchanged,
@@ -65,7 +67,7 @@ def test_the_planners_model_matches_the_real_passes(seed, tmp_path):
         options = f"stages={stages} replicas={replicas} batch={512 * replicas * pick([1, 3, 8])}"
         options += f" schedule={pick(['1f1b', 'gpipe', 'zero-bubble', 'v-half'])}"
         options += f" recompute={pick(['never', 'always', 'except-last'])}"
-        options += pick(["", " reduce-in-bf16", " offload-optimizer"])
+        options += pick(["", " reduce-precision=bf16", " offload-optimizer"])
         command = [BIN / "gpipe-opt", f"--pipe-plan=print-estimates {options}", *PLANNED]
         result = subprocess.run(command, input=lowered, capture_output=True, text=True, check=True)
         estimates = re.findall(

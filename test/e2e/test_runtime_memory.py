@@ -1,13 +1,14 @@
 """A program keeps to the memory that its plan names."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from gpipe_reference.limits import MB, peak_memory
-from gpipe_reference.tools import Program, attempt, checkpoint_weights
+from gpipe_reference.tools import ROOT, Program, attempt, checkpoint_weights
 from graphs import Graph, assert_close
 
 
@@ -95,6 +96,27 @@ def test_large_weights_are_loaded_and_saved_within_the_plan(tmp_path):
         assert abs(resident - planned) <= 0.1 * planned + 100 * MB
     assert_close(checkpoint_weights(saved), g.weights, 0)
     assert_close(dict(np.load(output)), {g.outputs[0].name: table[tokens] @ head.T})
+
+
+def test_a_library_keeps_one_copy_of_its_weights(tmp_path):
+    g, width = Graph(), 4096
+    x = g.batched(g.normal(4, width), "x")
+    for _ in range(4):
+        x = g.op("MatMul", x, g.weight(g.normal(width, width) / 64))
+    model, data = g.output(x).save(tmp_path, labels=g.normal(4, width))
+    options = {"loss": "mse", "optimizer": "sgd", "freeze": "*", "unfreeze": min(g.weights)}
+    library = Program.compile(model, tmp_path / "model.so", library=True, stages=2, batch=4, **options)
+
+    def peak_after(calls):
+        script = (
+            "import sys; sys.path.insert(0, sys.argv[1]); import gpipe, numpy;"
+            "model, data = gpipe.load(sys.argv[2]), dict(numpy.load(sys.argv[3]));"
+        )
+        return peak_memory(sys.executable, "-c", script + calls, ROOT / "python", library.path, data)
+
+    trained = peak_after("model.step(data)")
+    used = peak_after("model.step(data); model.infer(data); model.evaluate(data); model.step(data)")
+    assert used - trained < 0.1 * sum(weight.nbytes for weight in g.weights.values())
 
 
 def test_weights_of_another_type_and_order_are_converted_in_slabs(tmp_path):

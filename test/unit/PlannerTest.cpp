@@ -39,7 +39,7 @@ TEST(Ranks, LeaveRoomForNcclsBuffers) {
   auto reservedMib = [](const std::string &gpu, int count, int stages, int replicas) {
     std::vector<Device> kinds;
     Cluster cluster = parseDevices(concat(count, "x", gpu));
-    int64_t cap = seatRanks(cluster, stages, {replicas}, 0, kinds).memory.back();
+    int64_t cap = placeRanks(cluster, stages, {replicas}, 0, kinds).memory.back();
     return (cluster.device(0).memoryBytes - cap) >> 20U;
   };
   EXPECT_EQ(reservedMib("H100", 1, 1, 1), 0);
@@ -51,7 +51,7 @@ TEST(Ranks, LeaveRoomForNcclsBuffers) {
 
 Ranks oneRankWith(int64_t memory) {
   std::vector<Device> kinds;
-  return seatRanks(parseDevices("1xH100"), 1, {}, memory, kinds);
+  return placeRanks(parseDevices("1xH100"), 1, {}, memory, kinds);
 }
 
 std::vector<int64_t> asEstimated(const Plan &plan) { return {plan.estimates[0].peakBytes}; }

@@ -1,7 +1,7 @@
 // Compiles vectorised kernels through LLVM, with the table through which the runtime finds them.
 
-#include "Codegen/Cpu/Vectorize.h"
 #include "Codegen/Emitters.h"
+#include "pipe/Pipe.h"
 
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
 #include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
@@ -163,8 +163,8 @@ llvm::Error optimize(llvm::Module &module, llvm::TargetMachine &machine) {
 LogicalResult emitCpuObject(ModuleOp module, raw_ostream &os, StringRef instructions) {
   SmallVector<KernelFunction> kernels;
   for (Operation &op : *module.getBody()) {
-    auto items = op.getAttrOfType<IntegerAttr>(kItemsAttribute);
-    auto elements = op.getAttrOfType<IntegerAttr>(kElementsAttribute);
+    auto items = pipe::kItems.of(&op);
+    auto elements = pipe::kElements.of(&op);
     if (!isa<func::FuncOp>(op) || !items || !elements)
       return op.emitOpError("is not a vectorised kernel; run --pipe-vectorize-kernels first");
     kernels.push_back({cast<func::FuncOp>(op).getName().str(), items.getInt(), elements.getInt()});

@@ -1,6 +1,6 @@
 // Lowers fused kernels to loops over vectors.
 
-#include "Codegen/Cpu/Vectorize.h"
+#include "pipe/Pipe.h"
 
 #include "Passes.h"
 #include "Routines/ScalarOps.h"
@@ -93,8 +93,8 @@ private:
     auto function = b.create<func::FuncOp>(kernel.getSymName(), b.getFunctionType(parameters, {}));
     for (unsigned buffer = 0; buffer < buffers; ++buffer)
       function.setArgAttr(buffer, LLVM::LLVMDialect::getNoAliasAttrName(), b.getUnitAttr());
-    function->setAttr(kItemsAttribute, b.getI64IntegerAttr(nn::product(items)));
-    function->setAttr(kElementsAttribute, b.getI64IntegerAttr(nn::product(space)));
+    pipe::kItems.set(function, b.getI64IntegerAttr(nn::product(items)));
+    pipe::kElements.set(function, b.getI64IntegerAttr(nn::product(space)));
     return function.addEntryBlock();
   }
 

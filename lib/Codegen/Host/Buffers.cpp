@@ -59,8 +59,9 @@ std::string describeCollective(pipe::CollectiveOp collective) {
   if (packed)
     packing = formatv(", .accumulators = {0}, .packed = {1}", describeRange(start, bucketBytes),
                       describeRange(pipe::addressOf(packed).value(), bucketBytes / 2));
-  return formatv("{{{0}, {1}{2}}", enumerator(stringifyEnum(collective.getKind())),
-                 cList("gpipe_part", parts), packing);
+  return formatv("{{{0}, {1}_AXIS, {2}{3}}", enumerator(stringifyEnum(collective.getKind())),
+                 enumerator(stringifyEnum(collective.getAxis())), cList("gpipe_part", parts),
+                 packing);
 }
 
 } // namespace gpipe

@@ -5,9 +5,6 @@
 #include "Codegen/Host/CText.h"
 #include "Codegen/Host/Routines.h"
 #include "Routines/LaunchTimes.h"
-#include "Support/Autodiff.h"
-#include "Support/Findings.h"
-#include "Support/Ports.h"
 #include "nn/Numbers.h"
 #include "pipe/Pipe.h"
 
@@ -36,24 +33,25 @@ std::string describeTensor(StringRef name, Type element, ArrayRef<int64_t> shape
                  cList(shape));
 }
 
+std::string declaredField(StringAttr declared) {
+  return declared ? ", .declared = " + cString(declared) : "";
+}
+
 /// The last fields of a port, which most lack.
-std::string notesOn(Operation *port) {
-  std::string fields;
-  if (auto declared = port->getAttrOfType<StringAttr>(kDeclaredType))
-    fields += ", .declared = " + cString(declared);
-  if (auto fallback = port->getAttrOfType<StringAttr>(kFallback))
-    fields += ", .fallback = " + enumerator(fallback);
-  if (auto entries = port->getAttrOfType<IntegerAttr>(kEntries))
-    fields += formatv(", .entries = {0}, .lookup = {1}", entries.getInt(),
-                      cString(port->getAttrOfType<StringAttr>(kLookup)));
-  if (auto preset = port->getAttrOfType<FloatAttr>(kPreset))
+std::string notesOn(nn::InputOp input) {
+  std::string fields = declaredField(input.getDeclaredAttr());
+  if (std::optional<nn::Fallback> fallback = input.getFallback())
+    fields += ", .fallback = " + enumerator(stringifyEnum(*fallback));
+  if (std::optional<uint64_t> entries = input.getEntries())
+    fields += formatv(", .entries = {0}, .lookup = {1}", *entries, cString(input.getLookupAttr()));
+  if (FloatAttr preset = input.getPresetAttr())
     fields += formatv(", .preset = {0:e16}", preset.getValueAsDouble());
   return fields;
 }
 
 std::string sampleMixerOf(pipe::ProgramOp program) {
-  auto mixer = program->getParentOp()->getAttrOfType<StringAttr>(nn::kSampleMixer);
-  auto spared = program->getParentOp()->getAttrOfType<ArrayAttr>(nn::kIndependentModels);
+  auto mixer = nn::kSampleMixer.of(program->getParentOp());
+  auto spared = nn::kIndependentModels.of(program->getParentOp());
   bool mixes = mixer && !(spared && llvm::is_contained(spared, program.getSymNameAttr()));
   return mixes ? cString(mixer) : "0";
 }
@@ -75,29 +73,34 @@ std::string contentsOf(nn::ConstantOp constant) {
   return bytes;
 }
 
-std::string describeResident(Value tensor, pipe::Address address) {
+std::string describeResident(Value tensor, pipe::Address address, const SymbolTable &symbols) {
   if (auto constant = tensor.getDefiningOp<nn::ConstantOp>())
-    return formatv("{{{0}, GPIPE_CONSTANT, {1}, .contents = {2}}",
-                   describeTensor("", nn::elementOf(tensor), nn::shapeOf(tensor)), address.offset,
-                   cString(contentsOf(constant)));
-  auto weight = tensor.getDefiningOp<nn::WeightOp>();
+    return formatv("{{{0}, GPIPE_CONSTANT, {1}, {2}, .contents = {3}}",
+                   describeTensor("", nn::elementOf(tensor), nn::shapeOf(tensor)), address.frame,
+                   address.offset, cString(contentsOf(constant)));
+  pipe::GlobalOp global = tensor.getDefiningOp<pipe::UseOp>().lookUp(symbols);
   std::string shards;
   if (pipe::ShardOp shard = pipe::shardTakenFrom(tensor))
     shards = formatv(", .shard_elements = {0}, .holds_shard = {1}", nn::sizeOf(shard),
                      int{shard.getAlone()});
-  return formatv("{{{0}, {1}, {2}, .permutation = {3}{4}{5}}",
-                 describeTensor(weight.getName(), nn::elementOf(tensor), nn::shapeOf(tensor)),
-                 enumerator(stringifyEnum(weight.getRole())), address.offset,
-                 cList(weight.getPermutation().value_or(ArrayRef<int64_t>())),
-                 address.frame == pipe::kResidentFrame ? "" : ", .offloaded = 1", shards);
+  return formatv("{{{0}, {1}, {2}, {3}, .permutation = {4}{5}}",
+                 describeTensor(global.getTensorName(), nn::elementOf(tensor), nn::shapeOf(tensor)),
+                 enumerator(stringifyEnum(global.getRole())), address.frame, address.offset,
+                 cList(global.getPermutation().value_or(ArrayRef<int64_t>())), shards);
 }
 
-/// The `kGradientOf` of the launch that adds up `buffer`, on this rank or another. Null if it is
-/// not a gradient.
-ArrayAttr gradientNoteOf(Value buffer) {
+std::string describeMesh(const gpipe_mesh &mesh) {
+  auto list = [](ArrayRef<int> values) {
+    return "{" + cNumbers(llvm::to_vector_of<int64_t>(values)) + "}";
+  };
+  return "{" + list(mesh.size) + ", " + list(mesh.stride) + "}";
+}
+
+/// That of the launch that adds up `buffer`, on this rank or another. Null if it is not a gradient.
+nn::GradientOfAttr gradientOf(Value buffer) {
   OpResult definition = pipe::definitionOf(pipe::sentAs(buffer));
   return pipe::isAccumulated(definition)
-             ? definition.getOwner()->getAttrOfType<ArrayAttr>(kGradientOf)
+             ? definition.getDefiningOp<pipe::LaunchOp>().getGradientOfAttr()
              : nullptr;
 }
 
@@ -105,7 +108,8 @@ ArrayAttr gradientNoteOf(Value buffer) {
 class ProgramPrinter {
 public:
   ProgramPrinter(pipe::ProgramOp program, size_t number, HostRoutines &routines, raw_ostream &os)
-      : program(program), index(program), routines(routines), os(os) {
+      : program(program), index(program), symbols(program->getParentOp()), routines(routines),
+        os(os) {
     bool isPlain = llvm::all_of(program.getSymName(), llvm::isAlpha);
     prefix = isPlain ? program.getSymName().str() : formatv("program{0}", number).str();
   }
@@ -118,18 +122,18 @@ public:
     return formatv(
         "{{{0}, .batch = {1}, .micro_batch_size = {2}, .micro_batches = {3},\n"
         " .inputs = {4},\n .outputs = {5},\n .ranks = {6}{7},\n .step_us = {8},\n"
-        " .replicas = {9}, .replicas_adjacent = {10}, .sample_mixer = {11}}",
+        " .mesh = {9}, .sample_mixer = {10}}",
         cString(program.getSymName()), program.getBatch().value_or(1), program.getMicroBatchSize(),
         program.getMicroBatches(), cList("gpipe_port", inputs), cList("gpipe_port", outputs),
         cList("gpipe_rank", ranks), scalesLoss ? ",\n .scales_loss = 1" : "",
-        cTime(program.getStepUsAttr() ? program.getStepUsAttr().getValueAsDouble() : 0),
-        program.getReplicaCount(), int{program.getReplicasAdjacent()}, sampleMixerOf(program));
+        cTime(program.getPrediction() ? program.getPrediction()->getStepUs().getValueAsDouble()
+                                      : 0),
+        describeMesh(program.getMeshAttr().forRuntime()), sampleMixerOf(program));
   }
 
 private:
   struct RankTables {
-    Items fragments, fragmentKinds, fragmentTimes, transfers, gradients, collectives;
-    SmallVector<int64_t> fragmentChunks;
+    Items fragments, transfers, gradients, collectives;
     /// By frame and offset, since a rank's fragments share them.
     llvm::MapVector<std::pair<int64_t, int64_t>, std::string> residents;
     llvm::SetVector<int64_t> routines;
@@ -150,27 +154,18 @@ private:
         addTransfer(transfer, transfer.getSource() == rank.getRank(), tables);
 
     Items actions = listActions(rank, tables);
-    std::string hostFrame;
-    if (std::optional<uint64_t> bytes = rank.getHostBytes())
-      hostFrame = formatv(",\n .host_frame = {0}, .host_bytes = {1}",
-                          rank.getFramesAttr().getType().getShape().back() - 1, *bytes);
     auto frames = llvm::to_vector(rank.getFramesAttr().getValues<int64_t>());
-    return formatv(
-        "{{.arena_bytes = {0}, .accumulator_offset = {1}, .accumulator_bytes = {2},\n .frames = "
-        "{3},\n"
-        " .residents = {4},\n .routines = {5},\n .fragments = {6},\n .transfers = {7},\n"
-        " .actions = {8},\n .fragment_kinds = {9}{10},\n"
-        " .fragment_chunks = {11},\n .fragment_us = {12},\n .peak_bytes = {13},\n .gradients = "
-        "{14},\n"
-        " .collectives = {15}}",
-        rank.getArenaBytesAttr().getInt(), frames[pipe::kAccumulatorFrame],
-        rank.getAccumulatorBytes().value_or(0), cList(frames),
-        cList("gpipe_resident", Items(llvm::make_second_range(tables.residents))),
-        cList(tables.routines.getArrayRef()), cList("gpipe_fragment", tables.fragments),
-        cList("gpipe_transfer", tables.transfers), cList("gpipe_action", actions),
-        cList("gpipe_text", tables.fragmentKinds), hostFrame, cList(tables.fragmentChunks),
-        cList("double", tables.fragmentTimes), rank.getWorkspaceBytes() ? rank.getPeakBytes() : 0,
-        cList("gpipe_gradient", tables.gradients), cList("gpipe_collective", tables.collectives));
+    return formatv("{{.store_bytes = {{{0}}, .arena_bytes = {1}, .accumulator_bytes = {2}, "
+                   ".transient_bytes = {3},\n .frames = {4},\n"
+                   " .residents = {5},\n .routines = {6},\n .fragments = {7},\n .transfers = {8},\n"
+                   " .actions = {9},\n .gradients = {10},\n .collectives = {11}}",
+                   cNumbers(rank.getStoreBytesAttr()), rank.getArenaBytesAttr().getInt(),
+                   rank.getAccumulatorBytes().value_or(0), rank.getTransientBytes(), cList(frames),
+                   cList("gpipe_resident", Items(llvm::make_second_range(tables.residents))),
+                   cList(tables.routines.getArrayRef()), cList("gpipe_fragment", tables.fragments),
+                   cList("gpipe_transfer", tables.transfers), cList("gpipe_action", actions),
+                   cList("gpipe_gradient", tables.gradients),
+                   cList("gpipe_collective", tables.collectives));
   }
 
   /// A run with actions within it is cut into pieces around them.
@@ -229,8 +224,8 @@ private:
   void addGradients(pipe::FragmentOp update, RankTables &tables) {
     std::map<StringRef, std::map<int64_t, Value>> byWeight;
     for (Value input : update.getInputs())
-      if (ArrayAttr note = gradientNoteOf(input))
-        byWeight[cast<StringAttr>(note[0])][cast<IntegerAttr>(note[1]).getInt()] = input;
+      if (nn::GradientOfAttr gradient = gradientOf(input))
+        byWeight[gradient.getWeight()][gradient.getUse()] = input;
     for (auto &[weight, accumulators] : byWeight)
       if (measuredWeights.insert(weight).second) {
         Items buffers(llvm::map_range(llvm::make_second_range(accumulators), describeBuffer));
@@ -245,13 +240,11 @@ private:
     if (fragment.getKind() == pipe::FragmentKind::Update)
       addGradients(fragment, tables);
     tables.fragmentNumbers[fragment] = tables.fragments.size();
-    tables.fragmentKinds.push_back(cString(stringifyEnum(fragment.getKind())));
-    tables.fragmentChunks.push_back(fragment.getChunkNumber());
-    tables.fragmentTimes.push_back(cTime(fragment.getCostUs()));
-    tables.fragments.push_back(formatv("{0}_{1}_{2}", prefix, stringifyEnum(fragment.getKind()),
-                                       fragment.getChunkNumber()));
-    os << "static void " << tables.fragments.back()
-       << "(gpipe_context *context, char *const *frame) {\n";
+    StringRef kind = stringifyEnum(fragment.getKind());
+    std::string function = formatv("{0}_{1}_{2}", prefix, kind, fragment.getChunkNumber());
+    tables.fragments.push_back(formatv("{{{0}, {1}, {2}, {3}}", function, enumerator(kind),
+                                       fragment.getChunkNumber(), cTime(fragment.getCostUs())));
+    os << "static void " << function << "(gpipe_context *context, char *const *frame) {\n";
     if (llvm::any_of(fragment.getOps<pipe::LaunchOp>(), [](pipe::LaunchOp launch) {
           return llvm::any_of(launch.getInputs(), dependsOnReplica);
         }))
@@ -267,12 +260,12 @@ private:
             tables.collectiveNumbers[collective.getId()] = tables.collectives.size();
             tables.collectives.push_back(describeCollective(collective));
           })
-          .Case<nn::WeightOp, nn::ConstantOp>([&](auto resident) {
+          .Case<pipe::UseOp, nn::ConstantOp>([&](auto resident) {
             pipe::Address address = pipe::addressOf(resident).value();
             bool isNew = !tables.residents.contains({address.frame, address.offset});
             if (nn::sizeOf(resident) > 0 && (isNew || pipe::shardTakenFrom(resident)))
               tables.residents[{address.frame, address.offset}] =
-                  describeResident(resident, address);
+                  describeResident(resident, address, symbols);
           });
     os << "}\n\n";
   }
@@ -309,7 +302,8 @@ private:
       piece = formatv(", .piece = {0}",
                       addInput(input, input.getName().empty() ? SampleWeights : Data,
                                nn::shapeOf(input).drop_front(), input.getPieceAxisAttr()));
-    scalesLoss |= input.getSource() == Hyperparameter && input.getName() == StringRef(names::kLossScale);
+    scalesLoss |=
+        input.getSource() == Hyperparameter && input.getName() == StringRef(names::kLossScale);
     size_t number =
         addInput(input, input.getSource(), nn::shapeOf(input), input.getBatchAxisAttr(), piece);
     os << formatv("  gpipe_read_input(context, {0}, {1});\n", number, cAddress(input));
@@ -321,11 +315,12 @@ private:
     outputs.push_back(formatv(
         "{{{0}, .batch_axis = {1}{2}}",
         describeTensor(output.getName(), nn::elementOf(output.getValue()), output.getShape()),
-        axisOrNone(output.getBatchAxisAttr()), notesOn(output)));
+        axisOrNone(output.getBatchAxisAttr()), declaredField(output.getDeclaredAttr())));
   }
 
   pipe::ProgramOp program;
   pipe::ProgramIndex index;
+  SymbolTable symbols;
   HostRoutines &routines;
   raw_ostream &os;
   std::string prefix;
@@ -339,7 +334,7 @@ LogicalResult checkAllocated(ModuleOp module) {
     auto program = dyn_cast<pipe::ProgramOp>(op);
     auto rank = dyn_cast<pipe::RankOp>(op);
     if (isa<nn::ModelOp>(op) || (program && program.getOps<pipe::RankOp>().empty()) ||
-        (rank && (!rank.getFrames() || !rank.getArenaBytes())) ||
+        (rank && (!rank.getFrames() || !rank.getArenaBytes() || !rank.getStoreBytes())) ||
         (isa_and_present<pipe::ProgramOp, pipe::FragmentOp>(op->getParentOp()) &&
          !llvm::all_of(op->getResults(), [](Value x) { return pipe::addressOf(x).has_value(); })))
       return op->emitOpError("is not ready to emit; run --gpipe-pipeline first");
@@ -365,17 +360,17 @@ LogicalResult emitHost(ModuleOp module, StringRef description, StringRef weights
     pipelines.push_back(ProgramPrinter(program, pipelines.size(), routines, os).print());
 
   Items optional;
-  if (auto weights = module->getAttrOfType<DictionaryAttr>(kOptionalWeights))
+  if (auto weights = nn::kOptionalWeights.of(module))
     for (NamedAttribute weight : weights)
       optional.push_back(formatv("{{{0}, {1}}", cString(weight.getName()),
                                  cString(cast<StringAttr>(weight.getValue()))));
-  auto graph = module->getAttrOfType<StringAttr>(kGraphKey);
+  auto graph = nn::kGraphKey.of(module);
   os << formatv("static const gpipe_program program = {{\n.routines = {0},\n.pipelines = {1},\n"
                 ".description = {2},\n.model = {3},\n.graph = {4},\n.trains_adapters = {5},\n"
                 ".optional_weights = {6},\n.weights_key = {7}};\n\n",
                 cList("gpipe_routine", routines.entries), cList("gpipe_pipeline", pipelines),
                 cString(description), cString(modelKey(module)),
-                cString(graph ? graph.getValue() : ""), int{module->hasAttr(kHasAdapters)},
+                cString(graph ? graph.getValue() : ""), int{nn::kHasAdapters.isOn(module)},
                 cList("gpipe_optional_weight", optional), cString(weightsKey));
   os << "#ifdef GPIPE_LIBRARY\nconst gpipe_program *const gpipe_library_program = "
         "&program;\n#else\n"

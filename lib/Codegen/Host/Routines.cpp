@@ -1,12 +1,12 @@
 #include "Codegen/Host/Routines.h"
 
 #include "Codegen/Host/CText.h"
+#include "Codegen/Host/LibraryCalls.h"
 #include "Cost/Profiles/ProfileFile.h"
 #include "Routines/Describe.h"
 #include "Routines/Workspace.h"
 
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -15,36 +15,16 @@ using llvm::formatv;
 namespace gpipe {
 namespace {
 
-std::string describeLibraryCall(pipe::LibraryOp call) {
-  StringRef member = llvm::StringSwitch<StringRef>(call.getFunction())
-                         .Case("matmul", "matmul")
-                         .Cases("gather", "scatter_add", "lookup")
-                         .Cases("attention", "attention_grad", "attention")
-                         .Default("window");
-  auto fields = llvm::map_range(call.getParameters(), [](NamedAttribute parameter) {
-    std::string value = TypeSwitch<Attribute, std::string>(parameter.getValue())
-                            .Case([](IntegerAttr number) { return llvm::itostr(number.getInt()); })
-                            .Case([](FloatAttr number) {
-                              return formatv("{0:e9}", number.getValueAsDouble()).str();
-                            })
-                            .Case([](DenseI64ArrayAttr list) { return "{" + cNumbers(list) + "}"; })
-                            .Case([](StringAttr text) { return cString(text); });
-    return formatv(".{0} = {1}", parameter.getName().strref(), value).str();
-  });
-  return formatv("{0}, .{1} = {{{2}}", enumerator(call.getFunction()), member,
-                 llvm::join(fields, ", "));
-}
-
-StringRef useOf(FusedLaunch::Buffer buffer, SymbolTable &routines) {
+StringRef useOf(FusedLaunch::Buffer buffer) {
   if (buffer.number >= buffer.launch.getNumOperands())
     return pipe::isAccumulated(buffer.value) ? "updates" : "writes";
-  auto kernel = routines.lookup<pipe::KernelOp>(buffer.launch.getRoutine());
-  return kernel && pipe::writesBuffer(kernel, buffer.number) ? "updates" : "reads";
+  ArrayRef<int> writes = buffer.launch.getWrites().value_or(ArrayRef<int>());
+  return llvm::is_contained(writes, static_cast<int>(buffer.number)) ? "updates" : "reads";
 }
 
 } // namespace
 
-HostRoutines::HostRoutines(ModuleOp module) : routines(module), fusedLaunches(module) {
+HostRoutines::HostRoutines(ModuleOp module) : fusedLaunches(module) {
   llvm::StringMap<pipe::LaunchOp> launches;
   module.walk([&](pipe::LaunchOp launch) { launches[launch.getRoutine()] = launch; });
 
@@ -56,9 +36,10 @@ HostRoutines::HostRoutines(ModuleOp module) : routines(module), fusedLaunches(mo
     if (pipe::LaunchOp launch = launches.lookup(name)) {
       for (Value buffer : buffersOf(launch))
         buffers.push_back({buffer, launch, static_cast<unsigned>(buffers.size())});
-      bool forCuda = launch->getParentOfType<pipe::ProgramOp>().getDevice() == "gpu";
+
       traits[name] = {formatWorkload(describeLaunch(launch, routine)),
-                      workspaceReserve(launch, routine, forCuda)};
+                      workspaceReserve(launch, routine,
+                                       launch->getParentOfType<pipe::ProgramOp>().getTarget())};
     }
     auto call = dyn_cast<pipe::LibraryOp>(*routine);
     add(name, call ? describeLibraryCall(call) : nextKernel(), buffers, name);
@@ -76,7 +57,7 @@ void HostRoutines::add(StringRef name, StringRef function, ArrayRef<FusedLaunch:
   auto operands = llvm::map_to_vector<0>(buffers, [&](FusedLaunch::Buffer buffer) -> std::string {
     return formatv("{{{0}, {1}, {2}}",
                    enumerator(formatv("{0}", nn::elementOf(buffer.value)).str()),
-                   nn::bytesOf(buffer.value), enumerator(useOf(buffer, routines)));
+                   nn::bytesOf(buffer.value), enumerator(useOf(buffer)));
   });
   int64_t workspaceBytes = 0;
   std::vector<std::string> keys;

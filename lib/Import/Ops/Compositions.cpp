@@ -169,15 +169,9 @@ Value gatherPoints(nn::Builder &b, Value table, ArrayRef<Value> coordinates) {
   return b.gather(b.reshape(table, rows), flat, 0);
 }
 
-Value alongChannels(nn::Builder &b, Value vector, Value image) {
-  nn::Shape shape(nn::rankOf(image), 1);
-  shape[1] = nn::shapeOf(image)[1];
-  return b.reshape(vector, shape);
-}
-
 Value scaleAndShiftChannels(Node &node, Value image) {
-  Value scaled = node.b.mul(image, alongChannels(node.b, node.input(1), image));
-  return node.b.add(scaled, alongChannels(node.b, node.input(2), image));
+  Value scaled = node.b.mul(image, node.b.alongChannels(node.input(1), image));
+  return node.b.add(scaled, node.b.alongChannels(node.input(2), image));
 }
 
 nn::BinaryOp asBinary(Value value, nn::BinaryKind kind) {

@@ -14,8 +14,7 @@ mlir::Value insertAxis(nn::Builder &b, mlir::Value x, int64_t axis);
 /// ONNX puts channels before space, and `nn` after. `--nn-sink-transposes` cancels the pairs.
 mlir::Value channelsLast(nn::Builder &b, mlir::Value image);
 mlir::Value channelsFirst(nn::Builder &b, mlir::Value image);
-/// `vector`, shaped to broadcast along axis 1 of `image`.
-mlir::Value alongChannels(nn::Builder &b, mlir::Value vector, mlir::Value image);
+
 /// How a norm ends: its inputs 1 and 2 hold a scale and a shift for each channel.
 mlir::Value scaleAndShiftChannels(Node &node, mlir::Value image);
 

@@ -2,7 +2,6 @@
 
 #include "Import/Node.h"
 #include "Import/Ops/Compositions.h"
-#include "Import/TrainingMode.h"
 #include "nn/Numbers.h"
 
 using namespace mlir;
@@ -26,10 +25,11 @@ Value dropout(Node &node) {
       node.outputs[1].tensor = node.b.full(shapeOf(x), node.b.builder.getI1Type(), 1);
     return x;
   }
-  Operation *op = createDropout(node.b, node.floatInput(0), ratio, node.has("seed"));
+  auto op = node.b.create<nn::DropoutOp>(node.floatInput(0), APFloat(ratio), node.has("seed"),
+                                         IntegerAttr());
   if (node.outputs.size() > 1)
-    node.outputs[1].tensor = op->getResult(1);
-  return op->getResult(0);
+    node.outputs[1].tensor = op.getMask();
+  return op.getResult();
 }
 
 /// The tensor whose mean over all axes but axis 1 is `value`, or null.
@@ -65,6 +65,10 @@ Value batchNorm(Node &node) {
   Value variance = b.reshape(node.floatInput(4), channels);
   float epsilon = node.real("epsilon", 1e-5F), momentum = node.real("momentum", 0.9F);
 
+  auto createNorm = [&](ValueRange running) {
+    return b.create<nn::BatchNormOp>(x.getType(), running.take_front(2).getTypes(), x, running,
+                                     APFloat(epsilon), APFloat(momentum), IntegerAttr());
+  };
   Value normalized;
   // Before opset 14, asking for the statistics is what selects training mode.
   if (node.integer("training_mode", node.hasFurtherOutputs()) != 0) {
@@ -73,14 +77,14 @@ Value batchNorm(Node &node) {
     SmallVector<Value> running{mean, variance};
     if (node.hasInput(5))
       running.push_back(b.reshape(node.floatInput(5), {}));
-    Operation *op = createBatchNorm(b, x, running, epsilon, momentum);
+    Operation *op = createNorm(running);
     for (auto [output, result] : llvm::zip(node.outputs, op->getResults()))
       output.tensor = result;
     normalized = op->getResult(0);
   } else if (areOwnStatistics(x, mean, variance)) {
-    normalized = createBatchNorm(b, x, {}, epsilon, momentum)->getResult(0);
+    normalized = createNorm({})->getResult(0);
   } else {
-    normalized = normalizeChannels(b, x, mean, variance, epsilon);
+    normalized = b.normalizeChannels(x, mean, variance, epsilon);
   }
   return scaleAndShiftChannels(node, normalized);
 }

@@ -165,8 +165,8 @@ struct Gemm {
     int64_t part = roundsParts ? 8 : depth();
     for (int64_t first = 0; first < depth(); first += part) {
       addProduct(d.columns, d.rows, std::min(part, depth() - first),
-              {&left[first * (operation.transposeB ? b.rows : 1)], b.rows}, operation.transposeB,
-              {&right[first * d.rows], d.rows}, {sums.data(), d.rows});
+                 {&left[first * (operation.transposeB ? b.rows : 1)], b.rows}, operation.transposeB,
+                 {&right[first * d.rows], d.rows}, {sums.data(), d.rows});
       storeFloats(*d.format(), sums.data(), std::ssize(rounded), rounded.data());
       loadFloats(*d.format(), rounded.data(), std::ssize(rounded), sums.data());
     }

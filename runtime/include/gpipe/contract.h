@@ -5,6 +5,7 @@
 
 #include "gpipe/contract/CpuBlocking.h"
 #include "gpipe/contract/CudaLimits.h"
+#include "gpipe/contract/Mesh.h"
 #include "gpipe/contract/Names.h"
 #include "gpipe/contract/NcclBuffers.h"
 #include "gpipe/launch.h"

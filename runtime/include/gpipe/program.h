@@ -172,17 +172,35 @@ typedef enum {
   GPIPE_ROUNDED
 } gpipe_role;
 
-/// A tensor that stays in the arena from step to step.
+/// The frames that every rank has. A frame is a range of memory, whose start a fragment is given.
+typedef enum {
+  /// The first three are the rank's store, which lasts from step to step. This one has the weights
+  /// that all pipelines share, at the same offsets.
+  GPIPE_WEIGHT_FRAME,
+  /// What only training keeps on the device: optimizer state, and master copies of weights.
+  GPIPE_STATE_FRAME,
+  /// Offloaded optimizer state, in host memory that the device reads and writes in place.
+  GPIPE_HOST_FRAME,
+  /// The rest are in the arena, where pipelines take turns. This one starts it, with constants and
+  /// copies of the weights that the store lacks. It is filled at the start of each turn.
+  GPIPE_COPY_FRAME,
+  /// The sums over a step's micro-batches, which start at zero.
+  GPIPE_ACCUMULATOR_FRAME,
+  GPIPE_FIXED_FRAMES,
+  GPIPE_STORE_FRAMES = GPIPE_COPY_FRAME
+} gpipe_frame;
+
+/// A global or a constant, on one rank.
 typedef struct {
   gpipe_tensor tensor;
   gpipe_role role;
+  gpipe_frame frame;
   gpipe_int offset;
   /// If not empty, axis `i` here is axis `permutation[i]` in files.
   GPIPE_LIST(gpipe_int) permutation;
   /// The elements of a constant.
   const char *contents;
-  /// Whether `offset` is in the rank's host frame instead.
-  int offloaded;
+
   /// If not 0, the tensor is flattened, padded with zeros, and cut into a shard of this size for
   /// each replica. With `holds_shard`, a rank has only its own.
   gpipe_int shard_elements;
@@ -192,7 +210,31 @@ typedef struct {
 // Ranks.
 
 typedef struct gpipe_context gpipe_context;
-typedef void (*gpipe_fragment)(gpipe_context *context, char *const *frame);
+
+/// Ranks form a mesh. Those that differ only on the data axis are replicas, and do the same work.
+typedef enum { GPIPE_STAGE_AXIS, GPIPE_DATA_AXIS, GPIPE_AXES } gpipe_axis;
+
+/// A rank's number is the sum of its coordinates times their strides.
+typedef struct {
+  int size[GPIPE_AXES], stride[GPIPE_AXES];
+} gpipe_mesh;
+
+typedef enum {
+  GPIPE_FORWARD,
+  GPIPE_BACKWARD,
+  GPIPE_UPDATE,
+  GPIPE_WEIGHT_GRADIENT,
+  GPIPE_RECOMPUTE
+} gpipe_fragment_kind;
+
+/// One phase of a chunk of the model, or a rank's update.
+typedef struct {
+  void (*function)(gpipe_context *context, char *const *frame);
+  gpipe_fragment_kind kind;
+  int chunk;
+  /// The predicted time of one run.
+  double microseconds;
+} gpipe_fragment;
 
 typedef struct {
   int frame;
@@ -224,9 +266,10 @@ typedef struct {
   gpipe_type type;
 } gpipe_part;
 
-/// What a rank does once a step with the same rank of all other replicas, in place.
+/// What a rank does once a step with the other ranks on `axis`, in place.
 typedef struct {
   gpipe_collective_kind kind;
+  gpipe_axis axis;
   GPIPE_LIST(gpipe_part) parts;
   /// If they have bytes, the parts lie in `packed`. The float32 `accumulators` are rounded into
   /// that as bfloat16 at the start, and widened again at the finish.
@@ -247,27 +290,19 @@ typedef struct {
 } gpipe_action;
 
 typedef struct {
-  gpipe_int arena_bytes;
-  /// The accumulators over a step's micro-batches, which start at zero.
-  gpipe_int accumulator_offset, accumulator_bytes;
-  /// For each micro-batch in turn, the offset of each frame.
+  /// As far as this pipeline needs each frame.
+  gpipe_int store_bytes[GPIPE_STORE_FRAMES];
+  gpipe_int arena_bytes, accumulator_bytes;
+  /// All that the rank may take on its device beside the store: the arena, inputs and workspace.
+  gpipe_int transient_bytes;
+  /// For each micro-batch in turn, the offset of each frame in the arena.
   GPIPE_LIST(gpipe_int) frames;
   GPIPE_LIST(gpipe_resident) residents;
   GPIPE_LIST(gpipe_int) routines;
   GPIPE_LIST(gpipe_fragment) fragments;
   GPIPE_LIST(gpipe_transfer) transfers;
   GPIPE_LIST(gpipe_action) actions;
-  /// For each fragment: "forward", "recompute", "backward", "weight_gradient" or "update".
-  GPIPE_LIST(gpipe_text) fragment_kinds;
-  /// If `host_bytes` is not 0, this frame is not in the arena: it is host memory that the device
-  /// reads and writes in place, the same for all micro-batches.
-  int host_frame;
-  gpipe_int host_bytes;
-  /// For each fragment, its chunk of the model, and the predicted microseconds of one run.
-  GPIPE_LIST(gpipe_int) fragment_chunks;
-  GPIPE_LIST(double) fragment_us;
-  /// If not 0, all that the rank may allocate on its device: the arena, workspace and inputs.
-  gpipe_int peak_bytes;
+
   /// Of the ranks that share a weight, only the first lists it.
   GPIPE_LIST(gpipe_gradient) gradients;
   GPIPE_LIST(gpipe_collective) collectives;
@@ -280,7 +315,7 @@ typedef struct {
   gpipe_int batch, micro_batch_size;
   int micro_batches;
   GPIPE_LIST(gpipe_port) inputs, outputs;
-  /// Those of one replica. All replicas share them.
+  /// One for each position on the stage axis.
   GPIPE_LIST(gpipe_rank) ranks;
   /// Whether gradients are multiplied by the hyperparameter `loss_scale`, which the update
   /// fragments divide out again. If any rank's accumulators are not finite, no rank may launch its
@@ -288,9 +323,8 @@ typedef struct {
   int scales_loss;
   /// The predicted microseconds of a step.
   double step_us;
-  /// Copies of the pipeline, each on its own samples; 0 counts as 1. Devices are numbered replica
-  /// by replica, or with `replicas_adjacent`, stage by stage.
-  int replicas, replicas_adjacent;
+  /// All of a program's pipelines have the same.
+  gpipe_mesh mesh;
   /// Where its samples affect each other, or null if they do not.
   const char *sample_mixer;
 } gpipe_pipeline;

@@ -10,7 +10,7 @@
 // ADAMW: %[[W:.*]] = nn.weight trained "w"
 // ADAMW: %[[M:.*]] = nn.weight optimizer_state "exp_avg/w" transposed [1, 0]
 // ADAMW: %[[V:.*]] = nn.weight optimizer_state "exp_avg_sq/w" transposed [1, 0]
-// ADAMW: nn.input hyperparameter "weight_decay/w" {nn.preset = 1.000000e-02 : f64}
+// ADAMW: nn.input hyperparameter "weight_decay/w" {preset = 1.000000e-02 : f64}
 // ADAMW: nn.assign(%[[W]], %[[M]], %[[V]])
 
 // UNKNOWN: unknown optimizer 'newton'

@@ -83,3 +83,28 @@ nn.output "sum" %sum : tensor<4xf32>
 %w = nn.weight frozen "w" : tensor<4xf32>
 // expected-error @+1 {{can only change a weight that is not frozen}}
 nn.descend %w along %w : tensor<4xf32>
+
+// -----
+nn.model @misspelt_phase micro_batch_size 1 {
+  %x = nn.input data "x" : tensor<4xf32>
+  // expected-error @+1 {{input_gradeint}}
+  %y = nn.unary exp %x {nn.phase = "input_gradeint"} : tensor<4xf32>
+}
+
+// -----
+nn.model @misspelt_name micro_batch_size 1 {
+  %x = nn.input data "x" : tensor<4xf32>
+  // expected-error @+1 {{nn.phaze}}
+  %y = nn.unary exp %x {nn.phaze = "input_gradient"} : tensor<4xf32>
+}
+
+// -----
+nn.model @undeclared micro_batch_size 1 {
+  // expected-error @+1 {{batchaxis}}
+  %x = nn.input data "x" {batchaxis = 0} : tensor<4xf32>
+}
+
+// -----
+// expected-error @+1 {{nn.notes}}
+module attributes {nn.notes = 3} {
+}

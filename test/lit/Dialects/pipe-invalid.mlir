@@ -31,7 +31,7 @@ pipe.program @infer micro_batch_size 1 {
 }
 
 // -----
-pipe.program @forgotten_transfer micro_batch_size 1 attributes {ranks = 2 : i32} {
+pipe.program @forgotten_transfer micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 2>} {
   %a = pipe.fragment forward on 0() : () -> tensor<4xf32> {
     %x = nn.input data "x" : tensor<4xf32>
     pipe.yield %x : tensor<4xf32>
@@ -44,7 +44,7 @@ pipe.program @forgotten_transfer micro_batch_size 1 attributes {ranks = 2 : i32}
 }
 
 // -----
-pipe.program @transfer_to_itself micro_batch_size 1 attributes {ranks = 1 : i32} {
+pipe.program @transfer_to_itself micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 1>} {
   %a = pipe.fragment forward on 0() : () -> tensor<4xf32> {
     %x = nn.input data "x" : tensor<4xf32>
     pipe.yield %x : tensor<4xf32>
@@ -54,7 +54,7 @@ pipe.program @transfer_to_itself micro_batch_size 1 attributes {ranks = 1 : i32}
 }
 
 // -----
-pipe.program @unknown_action micro_batch_size 1 attributes {ranks = 1 : i32} {
+pipe.program @unknown_action micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 1>} {
   pipe.rank 0 {
     // expected-error @+1 {{names no fragment or transfer of rank 0}}
     pipe.run backward micro_batch 0
@@ -62,30 +62,65 @@ pipe.program @unknown_action micro_batch_size 1 attributes {ranks = 1 : i32} {
 }
 
 // -----
-pipe.program @train micro_batch_size 1 attributes {ranks = 1 : i32, replicas = 2 : i32} {
+pipe.global @w trained "w" of tensor<300xf32>
+pipe.program @train micro_batch_size 1 attributes {mesh = #pipe.mesh<data = 2, stage = 1>} {
   pipe.fragment update on 0() : () -> () {
-    %w = nn.weight trained "w" : tensor<300xf32>
+    %w = pipe.use @w : tensor<300xf32>
     // expected-error @+1 {{does not cover its tensor with 2 replicas}}
-    %0 = pipe.shard %w : tensor<300xf32> -> tensor<128xf32>
+    %0 = pipe.shard %w over data : tensor<300xf32> -> tensor<128xf32>
     pipe.yield
   }
 }
 
 // -----
-pipe.program @train micro_batch_size 1 attributes {ranks = 1 : i32, replicas = 2 : i32} {
+pipe.global @w trained "w" of tensor<256xf32>
+pipe.program @train micro_batch_size 1 attributes {mesh = #pipe.mesh<data = 2, stage = 1>} {
   pipe.fragment update on 0() : () -> () {
-    %w = nn.weight trained "w" : tensor<256xf32>
-    %0 = pipe.shard %w alone : tensor<256xf32> -> tensor<128xf32>
+    %w = pipe.use @w : tensor<256xf32>
+    %0 = pipe.shard %w over data alone : tensor<256xf32> -> tensor<128xf32>
     // expected-error @+1 {{must take shards of buffers that the rank holds whole}}
-    pipe.collective 0 all_gather(%0) : tensor<128xf32>
+    pipe.collective 0 all_gather over data(%0) : tensor<128xf32>
     pipe.yield
   }
 }
 
 // -----
-pipe.program @train micro_batch_size 1 attributes {ranks = 1 : i32, replicas = 2 : i32} {
+pipe.program @train micro_batch_size 1 attributes {mesh = #pipe.mesh<data = 2, stage = 1>} {
   pipe.rank 0 {
     // expected-error @+1 {{names no collective of rank 0}}
     pipe.start 0
   }
+}
+
+// -----
+// expected-error @+1 {{struct is missing required parameter: k}}
+pipe.library @f flops 0 bytes 0 = #pipe.gemm<m = 1, n = 1, a = <leading = 1>, b = <leading = 1>>
+
+// -----
+// expected-error @+1 {{duplicate or unknown struct parameter name: acumulate}}
+pipe.library @f flops 0 bytes 0 = #pipe.gemm<m = 1, n = 1, k = 1, acumulate = true>
+
+// -----
+// expected-error @+1 {{a library call needs positive sizes}}
+pipe.library @f flops 0 bytes 0 = #pipe.gemm<m = 0, n = 1, k = 1, a = <leading = 1>, b = <leading = 1>>
+
+// -----
+// expected-error @+1 {{a library call}}
+pipe.library @f flops 0 bytes 0 = "matmul"
+
+// -----
+// expected-error @+1 {{stages}}
+pipe.program @train micro_batch_size 1 attributes {stages = 2} {
+}
+
+// -----
+// expected-error @+1 {{mesh}}
+pipe.program @train micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 2, stage = 2>} {
+}
+
+// -----
+pipe.global @w trained "w" of tensor<4xf32>
+pipe.program @train micro_batch_size 1 {
+  // expected-error @+1 {{global}}
+  %w = pipe.use @w : tensor<8xf32>
 }

@@ -22,13 +22,13 @@ nn.model @rows micro_batch_size 1 {
 }
 
 // -----
-// Phases stay apart, equal kernels are shared, and a product accumulates in place.
+// Phases stay apart, equal kernels are shared, and a GEMM accumulates in place.
 // CHECK: pipe.kernel @[[EXP:.*]] space [16]
 // CHECK-NOT: pipe.kernel
-// CHECK: pipe.library @[[PRODUCT:.*]] "matmul" {{.*}}a_transposed = 1 : i64, accumulate = 1
+// CHECK: pipe.library @[[GEMM:.*]] flops {{.*}} #pipe.gemm<{{.*}} a = <leading = 4, transposed = true{{.*}} accumulate = true
 // CHECK: pipe.launch forward @[[EXP]]
 // CHECK: pipe.launch input_gradient @[[EXP]]
-// CHECK: pipe.launch weight_gradient @[[PRODUCT]]({{.*}}) accumulates
+// CHECK: pipe.launch weight_gradient @[[GEMM]]({{.*}}) accumulates
 nn.model @phases micro_batch_size 1 {
   %x = nn.input data "x" : tensor<4x4xf32>
   %0 = nn.unary exp %x : tensor<4x4xf32>

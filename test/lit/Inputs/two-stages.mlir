@@ -1,14 +1,16 @@
 // A partitioned program. Rank 0 keeps 4 KiB for its backward pass, and each transfer is 1 KiB.
 
-pipe.library @f "matmul" {batch = array<i64: 1, 2>, m = 3} flops 0 bytes 0
+pipe.library @f flops 0 bytes 0 = #pipe.gemm<m = 3, n = 1, k = 1, a = <leading = 1>, b = <leading = 1>>
 
 !sent = tensor<256xf32>
 !kept = tensor<1024xf32>
 
-pipe.program @train micro_batch_size 1 attributes {ranks = 2 : i32, device = "cpu"} {
+pipe.global @w trained "w\22*/" of !sent
+
+pipe.program @train micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 2>} {
   %a:2 = pipe.fragment forward on 0() : () -> (!sent, !kept) {
     %x = nn.input data "x" {batch_axis = 0} : tensor<1x256xf32>
-    %w = nn.weight trained "w\22*/" : !sent
+    %w = pipe.use @w : !sent
     %0 = pipe.launch forward @f(%x, %w) : (tensor<1x256xf32>, !sent) -> !sent loc("first\0Anode\\")
     %1 = pipe.launch forward @f(%0) : (!sent) -> !sent
     %2:2 = pipe.launch forward @f(%1) {cost_us = 100.0} : (!sent) -> (!sent, !kept)
@@ -33,8 +35,8 @@ pipe.program @train micro_batch_size 1 attributes {ranks = 2 : i32, device = "cp
   }
   pipe.fragment update on 0(%sum) : (!sent) -> () {
   ^bb0(%x: !sent):
-    %w = nn.weight trained "w\22*/" : !sent
-    pipe.launch update @f(%w, %x) : (!sent, !sent) -> ()
+    %w = pipe.use @w : !sent
+    pipe.launch update @f(%w, %x) writes [0] : (!sent, !sent) -> ()
     pipe.yield
   }
 }

@@ -1,8 +1,10 @@
 // RUN: gpipe-opt "%s" --split-input-file --pipe-partition --verify-diagnostics | FileCheck "%s"
 
-pipe.library @f "matmul" {} flops 0 bytes 0
-pipe.library @mask "matmul" {} flops 0 bytes 0
+pipe.library @f flops 0 bytes 0 = #pipe.gemm<m = 1, n = 1, k = 1, a = <leading = 1>, b = <leading = 1>>
+pipe.library @mask flops 0 bytes 0 = #pipe.gemm<m = 1, n = 1, k = 1, a = <leading = 1>, b = <leading = 1>>
 !t = tensor<4xf32>
+
+pipe.global @w trained "w" of !t
 
 // The skip goes straight to rank 2, and the constant mask is computed where it is read.
 // CHECK-LABEL: @skip
@@ -16,7 +18,7 @@ pipe.library @mask "matmul" {} flops 0 bytes 0
 // CHECK: pipe.fragment forward on 2(%[[B2]], %[[A2]])
 // CHECK: @mask
 // CHECK: pipe.output
-pipe.program @skip micro_batch_size 1 attributes {ranks = 3 : i32} {
+pipe.program @skip micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 3>} {
   %x = nn.input data "x" : !t
   %m = pipe.launch forward @mask() : () -> !t
   %a = pipe.launch forward @f(%x, %m) {rank = 0 : i32} : (!t, !t) -> !t
@@ -33,18 +35,18 @@ pipe.program @skip micro_batch_size 1 attributes {ranks = 3 : i32} {
 // CHECK: %[[G0_THERE:.*]] = pipe.transfer 2 to 1(%[[G0]])
 // CHECK: pipe.fragment update on 0(%[[G1_THERE]], %[[G0]])
 // CHECK: pipe.fragment update on 1(%[[G1]], %[[G0_THERE]])
-pipe.program @tied micro_batch_size 1 attributes {ranks = 2 : i32} {
-  %w = nn.weight trained "w" : !t
+pipe.program @tied micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 2>} {
+  %w = pipe.use @w : !t
   %a = pipe.launch forward @f(%w) {rank = 0 : i32} : (!t) -> !t
   %b = pipe.launch forward @f(%a, %w) {rank = 1 : i32} : (!t, !t) -> !t
   %g1 = pipe.launch weight_gradient @f(%b) accumulates {rank = 1 : i32} : (!t) -> !t
   %g0 = pipe.launch weight_gradient @f(%a) accumulates {rank = 0 : i32} : (!t) -> !t
-  pipe.launch update @f(%w, %g1, %g0) : (!t, !t, !t) -> ()
+  pipe.launch update @f(%w, %g1, %g0) writes [0] : (!t, !t, !t) -> ()
 }
 
 // -----
-pipe.library @f "matmul" {} flops 0 bytes 0
-pipe.program @backwards micro_batch_size 1 attributes {ranks = 2 : i32} {
+pipe.library @f flops 0 bytes 0 = #pipe.gemm<m = 1, n = 1, k = 1, a = <leading = 1>, b = <leading = 1>>
+pipe.program @backwards micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 2>} {
   %a = pipe.launch forward @f() {rank = 1 : i32} : () -> tensor<4xf32>
   // expected-error @+1 {{on rank 0 reads from rank 1, which runs later}}
   %b = pipe.launch forward @f(%a) {rank = 0 : i32} : (tensor<4xf32>) -> tensor<4xf32>
@@ -57,23 +59,23 @@ pipe.program @unplanned micro_batch_size 1 {
 }
 
 // -----
-pipe.library @f "matmul" {} flops 0 bytes 0
-pipe.program @unplaced micro_batch_size 1 attributes {ranks = 2 : i32} {
+pipe.library @f flops 0 bytes 0 = #pipe.gemm<m = 1, n = 1, k = 1, a = <leading = 1>, b = <leading = 1>>
+pipe.program @unplaced micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 2>} {
   %a = pipe.launch forward @f() {rank = 0 : i32} : () -> tensor<4xf32>
   // expected-error @+1 {{needs a rank, since it reads a launch that has one}}
   %b = pipe.launch forward @f(%a) : (tensor<4xf32>) -> tensor<4xf32>
 }
 
 // -----
-pipe.library @f "matmul" {} flops 0 bytes 0
-pipe.program @too_far micro_batch_size 1 attributes {ranks = 2 : i32} {
+pipe.library @f flops 0 bytes 0 = #pipe.gemm<m = 1, n = 1, k = 1, a = <leading = 1>, b = <leading = 1>>
+pipe.program @too_far micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 2>} {
   // expected-error @+1 {{is on a rank that the program does not have}}
   %a = pipe.launch forward @f() {rank = 2 : i32} : () -> tensor<4xf32>
 }
 
 // -----
 // expected-error @+1 {{is partitioned already}}
-pipe.program @twice micro_batch_size 1 attributes {ranks = 1 : i32} {
+pipe.program @twice micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 1>} {
   pipe.fragment forward on 0() : () -> () {
     pipe.yield
   }

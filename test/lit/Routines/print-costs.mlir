@@ -3,7 +3,7 @@
 // RUN:   | FileCheck "%s" --check-prefix=NODES
 // RUN: not gpipe-opt "%s" --pipe-print-costs=devices=L5 2>&1 | FileCheck "%s" --check-prefix=UNKNOWN
 
-// The product has 2 * 8 * 16 * 4 operations, and moves 4 * (32 + 64 + 128) bytes.
+// The GEMM has 2 * 8 * 16 * 4 operations, and moves 4 * (32 + 64 + 128) bytes.
 // CHECK: program phase routine flops bytes H100-SXM L4
 // CHECK-NEXT: layer forward matmul_0 1024 896 {{[0-9.]+ [0-9.]+$}}
 // CHECK-NEXT: layer forward fused_{{[a-z_0-9]+}} 0 1024

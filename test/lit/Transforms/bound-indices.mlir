@@ -1,7 +1,7 @@
 // RUN: gpipe-opt --nn-bound-indices "%s" | FileCheck "%s"
 
 // The smaller table counts. An input of which only some elements are looked up has no bound.
-// CHECK: nn.input data "tokens" {nn.entries = 5 : i64, nn.lookup = "small"}
+// CHECK: nn.input data "tokens" {entries = 5 : i64, lookup = "small"}
 // CHECK: nn.input data "sliced" :
 // CHECK: nn.input data "shifted" :
 nn.model @infer micro_batch_size 1 {

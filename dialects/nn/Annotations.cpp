@@ -1,0 +1,66 @@
+#include "nn/NN.h"
+
+using namespace mlir;
+
+namespace gpipe::nn {
+namespace {
+
+/// Whether `attribute` is one of `annotations`, by its name and its type.
+template <typename... Attrs>
+bool isAnyOf(NamedAttribute attribute, Annotation<Attrs>... annotations) {
+  return ((attribute.getName() == annotations.name && isa<Attrs>(attribute.getValue())) || ...);
+}
+
+/// Every list and dictionary among the annotations holds strings.
+bool holdsOnlyStrings(Attribute value) {
+  if (auto list = dyn_cast<ArrayAttr>(value))
+    return llvm::all_of(list, llvm::IsaPred<StringAttr>);
+  auto entries = dyn_cast<DictionaryAttr>(value);
+  return !entries ||
+         llvm::all_of(entries, [](NamedAttribute x) { return isa<StringAttr>(x.getValue()); });
+}
+
+bool suits(Operation *op, NamedAttribute attribute) {
+  Attribute value = attribute.getValue();
+  if (isa<ModuleOp>(op))
+    return holdsOnlyStrings(value) &&
+           isAnyOf(attribute, kSampleMixer, kIndependentModels, kNotes, kHasBatchNorm,
+                   kRunningStatistics, kTiedWeights, kOptionalWeights, kNodeModules, kUnfrozen,
+                   kOwnPrecision, kFloat64, kGraphKey, kHasAdapters, kClassAxis);
+  if (isAnyOf(attribute, kPhase))
+    return symbolizePhase(cast<StringAttr>(value).getValue()).has_value();
+  if (isAnyOf(attribute, kStorage))
+    return isa<BFloat16Type, Float16Type>(cast<TypeAttr>(value).getValue());
+  if (isAnyOf(attribute, kTf32))
+    return isContraction(op);
+  if (isAnyOf(attribute, kBatchQuotient))
+    return isa<BinaryOp>(op);
+  return isAnyOf(attribute, kOrigin, kRepeated);
+}
+
+} // namespace
+
+LogicalResult NNDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
+  if (suits(op, attribute))
+    return success();
+  return op->emitOpError() << "cannot have " << attribute.getName().strref() << " = "
+                           << attribute.getValue();
+}
+
+LogicalResult traits::verifyOnlyDeclaredAttributes(Operation *op) {
+  // An attribute of a dialect is that dialect's to verify.
+  for (NamedAttribute attribute : op->getDiscardableAttrs())
+    if (!attribute.getNameDialect())
+      return op->emitOpError() << "has no attribute " << attribute.getName();
+  return success();
+}
+
+void addNote(ModuleOp module, StringRef note) {
+  SmallVector<Attribute> notes;
+  if (ArrayAttr earlier = kNotes.of(module))
+    llvm::append_range(notes, earlier);
+  notes.push_back(StringAttr::get(module.getContext(), note));
+  kNotes.set(module, ArrayAttr::get(module.getContext(), notes));
+}
+
+} // namespace gpipe::nn

@@ -1,0 +1,211 @@
+#include "pipe/LibraryCalls.h"
+
+using namespace mlir;
+
+namespace gpipe::pipe {
+namespace {
+
+using EmitError = function_ref<InFlightDiagnostic()>;
+
+template <typename... Kinds>
+std::optional<LibraryCall> asCall(Attribute attribute, std::type_identity<std::variant<Kinds...>>) {
+  std::optional<LibraryCall> call;
+  ((isa<Kinds>(attribute) ? void(call = cast<Kinds>(attribute)) : void()), ...);
+  return call;
+}
+
+gpipe_function functionFor(GemmAttr) { return GPIPE_MATMUL; }
+gpipe_function functionFor(AttentionAttr call) {
+  return call.getGradient() ? GPIPE_ATTENTION_GRAD : GPIPE_ATTENTION;
+}
+gpipe_function functionFor(ConvolutionAttr call) {
+  constexpr std::array kByPass{GPIPE_CONV, GPIPE_CONV_INPUT_GRAD, GPIPE_CONV_FILTER_GRAD};
+  return kByPass[static_cast<size_t>(call.getPass())];
+}
+gpipe_function functionFor(PoolAttr call) {
+  return call.getGradient() ? GPIPE_POOL_GRAD : GPIPE_POOL;
+}
+gpipe_function functionFor(LookupAttr call) {
+  return call.getScatters() ? GPIPE_SCATTER_ADD : GPIPE_GATHER;
+}
+
+gpipe_heads headsOf(HeadsAttr heads) {
+  if (!heads)
+    return {};
+  return {heads.getOffset(), heads.getSampleStride(), heads.getPositionStride(),
+          heads.getHeadStride()};
+}
+
+gpipe_window windowOf(ImagesAttr images) {
+  ArrayRef<int64_t> input = images.getInput(), output = images.getOutput();
+  nn::WindowAttr window = images.getWindow();
+  gpipe_window result{.samples = input.front(),
+                      .input_channels = input.back(),
+                      .output_channels = output.back(),
+                      .spatial_axes = std::ssize(window.getSize())};
+  // The runtime always sees three spatial axes; those that are missing come first.
+  auto set = [](gpipe_int(&field)[3], ArrayRef<int64_t> values, int64_t filler) {
+    llvm::copy(values, std::fill_n(field, std::size(field) - values.size(), filler));
+  };
+  set(result.input, input.drop_front().drop_back(), 1);
+  set(result.output, output.drop_front().drop_back(), 1);
+  set(result.size, window.getSize(), 1);
+  set(result.strides, window.getStrides(), 1);
+  set(result.dilations, window.getDilations(), 1);
+  set(result.padding, window.getPadding(), 0);
+  return result;
+}
+
+LogicalResult verifySizes(EmitError emitError, ArrayRef<int64_t> sizes) {
+  if (llvm::all_of(sizes, [](int64_t size) { return size > 0; }))
+    return success();
+  return emitError() << "a library call needs positive sizes, not [" << sizes << "]";
+}
+
+} // namespace
+
+bool isLibraryCallAttr(Attribute attribute) {
+  return asCall(attribute, std::type_identity<LibraryCall>()).has_value();
+}
+
+LibraryCall callOf(LibraryOp op) {
+  return asCall(op.getParameters(), std::type_identity<LibraryCall>()).value();
+}
+
+gpipe_function functionOf(const LibraryCall &call) {
+  return std::visit([](auto typed) { return functionFor(typed); }, call);
+}
+
+StringRef nameOf(gpipe_function function) {
+  switch (function) {
+  case GPIPE_KERNEL:
+    return "kernel";
+  case GPIPE_MATMUL:
+    return "matmul";
+  case GPIPE_CONV:
+    return "conv";
+  case GPIPE_CONV_INPUT_GRAD:
+    return "conv_input_grad";
+  case GPIPE_CONV_FILTER_GRAD:
+    return "conv_filter_grad";
+  case GPIPE_POOL:
+    return "pool";
+  case GPIPE_POOL_GRAD:
+    return "pool_grad";
+  case GPIPE_GATHER:
+    return "gather";
+  case GPIPE_SCATTER_ADD:
+    return "scatter_add";
+  case GPIPE_ATTENTION:
+    return "attention";
+  case GPIPE_ATTENTION_GRAD:
+    return "attention_grad";
+  }
+  llvm_unreachable("not a gpipe_function");
+}
+
+gpipe_matmul forRuntime(GemmAttr call) {
+  MatricesAttr a = call.getA(), b = call.getB();
+  return {.m = call.getM(),
+          .n = call.getN(),
+          .k = call.getK(),
+          .batch = {call.getOuterBatch(), call.getInnerBatch()},
+          .accumulate = call.getAccumulate(),
+          .bias = call.getBias(),
+          .activation = call.getGelu() ? GPIPE_GELU : GPIPE_NO_ACTIVATION,
+          .tf32 = call.getTf32(),
+          .a_offset = a.getOffset(),
+          .a_transposed = a.getTransposed(),
+          .a_leading = a.getLeading(),
+          .a_batch_strides = {a.getOuterStride(), a.getInnerStride()},
+          .b_offset = b.getOffset(),
+          .b_transposed = b.getTransposed(),
+          .b_leading = b.getLeading(),
+          .b_batch_strides = {b.getOuterStride(), b.getInnerStride()}};
+}
+
+gpipe_attention forRuntime(AttentionAttr call) {
+  return {.samples = call.getSamples(),
+          .heads = call.getHeads(),
+          .key_heads = call.getKeyHeads(),
+          .queries = call.getQueries(),
+          .keys = call.getKeys(),
+          .depth = call.getDepth(),
+          .value_depth = call.getValueDepth(),
+          .causal = call.getCausal(),
+          .safe = call.getSafe(),
+          .biased = call.getBias() != nullptr,
+          .trains = call.getTrains(),
+          .scale = static_cast<float>(call.getScale().getValueAsDouble()),
+          .q = headsOf(call.getQ()),
+          .k = headsOf(call.getK()),
+          .v = headsOf(call.getV()),
+          .bias = headsOf(call.getBias())};
+}
+
+gpipe_window forRuntime(ConvolutionAttr call) {
+  gpipe_window window = windowOf(call.getImages());
+  window.groups = call.getGroups();
+  window.tf32 = call.getTf32();
+  return window;
+}
+
+gpipe_window forRuntime(PoolAttr call) {
+  gpipe_window window = windowOf(call.getImages());
+  window.maximum = call.getMaximum();
+  return window;
+}
+
+gpipe_lookup forRuntime(LookupAttr call) {
+  return {call.getOuter(),        call.getEntries(),    call.getInner(),      call.getIndices(),
+          call.getElementBytes(), call.getAccumulate(), call.getNode().data()};
+}
+
+LogicalResult GemmAttr::verify(EmitError emitError, int64_t m, int64_t n, int64_t k, MatricesAttr a,
+                               MatricesAttr b, int64_t outerBatch, int64_t innerBatch,
+                               bool accumulate, bool bias, bool gelu, bool) {
+  if (accumulate && (bias || gelu))
+    return emitError() << "a GEMM that accumulates has no epilogue";
+  if (k < 0 || a.getLeading() < 0 || b.getLeading() < 0)
+    return emitError() << "a GEMM cannot have a negative inner size or leading dimension";
+  return verifySizes(emitError, {m, n, outerBatch, innerBatch});
+}
+
+LogicalResult AttentionAttr::verify(EmitError emitError, int64_t samples, int64_t heads,
+                                    int64_t keyHeads, int64_t queries, int64_t keys, int64_t depth,
+                                    int64_t valueDepth, FloatAttr, HeadsAttr, HeadsAttr, HeadsAttr,
+                                    HeadsAttr, bool, bool, bool trains, bool gradient) {
+  if (failed(verifySizes(emitError, {samples, heads, keyHeads, queries, keys, depth, valueDepth})))
+    return failure();
+  if (heads % keyHeads != 0 || (gradient && !trains))
+    return emitError()
+           << "attention needs key heads that divide the query's, and `trains` for a gradient";
+  return success();
+}
+
+LogicalResult ImagesAttr::verify(EmitError emitError, DenseI64ArrayAttr input,
+                                 DenseI64ArrayAttr output, nn::WindowAttr window) {
+  size_t axes = window.getSize().size();
+  if (axes < 1 || axes > 3 ||
+      !llvm::all_equal({axes, input.asArrayRef().size() - 2, output.asArrayRef().size() - 2,
+                        window.getStrides().size(), window.getDilations().size(),
+                        window.getPadding().size()}))
+    return emitError() << "images need 1 to 3 spatial axes, in their window and their shapes alike";
+  return verifySizes(emitError, output);
+}
+
+LogicalResult ConvolutionAttr::verify(EmitError emitError, ConvolutionPass, ImagesAttr,
+                                      int64_t groups, bool) {
+  return verifySizes(emitError, groups);
+}
+
+LogicalResult LookupAttr::verify(EmitError emitError, int64_t outer, int64_t entries, int64_t inner,
+                                 int64_t indices, int64_t elementBytes, StringAttr, bool scatters,
+                                 bool accumulate) {
+  if (entries < 0 || indices < 0 || (accumulate && !scatters))
+    return emitError()
+           << "a lookup needs counts that are not negative, and only a scatter accumulates";
+  return verifySizes(emitError, {outer, inner, elementBytes});
+}
+
+} // namespace gpipe::pipe

@@ -1,0 +1,115 @@
+#include "Codegen/Host/LibraryCalls.h"
+
+#include "Codegen/Host/CText.h"
+#include "pipe/LibraryCalls.h"
+
+namespace gpipe {
+namespace {
+
+/// A designated initializer. C makes zero of what it leaves out.
+class Fields {
+public:
+  void addText(llvm::StringRef name, llvm::StringRef value) {
+    all.push_back(llvm::formatv(".{0} = {1}", name, value));
+  }
+  void add(llvm::StringRef name, int64_t value) {
+    if (value != 0)
+      addText(name, llvm::itostr(value));
+  }
+  void add(llvm::StringRef name, llvm::ArrayRef<int64_t> values) {
+    if (llvm::any_of(values, [](int64_t value) { return value != 0; }))
+      addText(name, "{" + cNumbers(values) + "}");
+  }
+  void add(llvm::StringRef name, const gpipe_heads &at) {
+    add(name, std::array{at.offset, at.sample_stride, at.position_stride, at.head_stride});
+  }
+
+  std::string as(llvm::StringRef member) const {
+    return llvm::formatv(".{0} = {{{1}}", member, llvm::join(all, ", "));
+  }
+
+private:
+  std::vector<std::string> all;
+};
+
+std::string initializerOf(const gpipe_matmul &p) {
+  Fields fields;
+  fields.add("m", p.m);
+  fields.add("n", p.n);
+  fields.add("k", p.k);
+  fields.add("batch", p.batch);
+  fields.add("accumulate", p.accumulate);
+  fields.add("bias", p.bias);
+  fields.add("activation", p.activation);
+  fields.add("tf32", p.tf32);
+  fields.add("a_offset", p.a_offset);
+  fields.add("a_transposed", p.a_transposed);
+  fields.add("a_leading", p.a_leading);
+  fields.add("a_batch_strides", p.a_batch_strides);
+  fields.add("b_offset", p.b_offset);
+  fields.add("b_transposed", p.b_transposed);
+  fields.add("b_leading", p.b_leading);
+  fields.add("b_batch_strides", p.b_batch_strides);
+  return fields.as("matmul");
+}
+
+std::string initializerOf(const gpipe_attention &a) {
+  Fields fields;
+  fields.add("samples", a.samples);
+  fields.add("heads", a.heads);
+  fields.add("key_heads", a.key_heads);
+  fields.add("queries", a.queries);
+  fields.add("keys", a.keys);
+  fields.add("depth", a.depth);
+  fields.add("value_depth", a.value_depth);
+  fields.add("causal", a.causal);
+  fields.add("safe", a.safe);
+  fields.add("biased", a.biased);
+  fields.add("trains", a.trains);
+  fields.addText("scale", llvm::formatv("{0:e9}", static_cast<double>(a.scale)).str());
+  fields.add("q", a.q);
+  fields.add("k", a.k);
+  fields.add("v", a.v);
+  fields.add("bias", a.bias);
+  return fields.as("attention");
+}
+
+std::string initializerOf(const gpipe_window &w) {
+  Fields fields;
+  fields.add("samples", w.samples);
+  fields.add("input_channels", w.input_channels);
+  fields.add("output_channels", w.output_channels);
+  fields.add("groups", w.groups);
+  fields.add("maximum", w.maximum);
+  fields.add("spatial_axes", w.spatial_axes);
+  fields.add("tf32", w.tf32);
+  fields.add("input", w.input);
+  fields.add("output", w.output);
+  fields.add("size", w.size);
+  fields.add("strides", w.strides);
+  fields.add("dilations", w.dilations);
+  fields.add("padding", w.padding);
+  return fields.as("window");
+}
+
+std::string initializerOf(const gpipe_lookup &lookup) {
+  Fields fields;
+  fields.add("outer", lookup.outer);
+  fields.add("entries", lookup.entries);
+  fields.add("inner", lookup.inner);
+  fields.add("indices", lookup.indices);
+  fields.add("element_bytes", lookup.element_bytes);
+  fields.add("accumulate", lookup.accumulate);
+  fields.addText("node", cString(lookup.node));
+  return fields.as("lookup");
+}
+
+} // namespace
+
+std::string describeLibraryCall(pipe::LibraryOp op) {
+  pipe::LibraryCall call = pipe::callOf(op);
+  return enumerator(pipe::nameOf(pipe::functionOf(call))) + ", " +
+         std::visit([](auto typed) { return initializerOf(forRuntime(typed)); }, call);
+}
+
+} // namespace gpipe

@@ -1,0 +1,329 @@
+#include "Transforms/LowerModes.h"
+
+#include "Passes.h"
+#include "Transforms/BufferUpdates.h"
+#include "formats/Error.h"
+
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/StringMap.h"
+
+using namespace mlir;
+
+namespace gpipe {
+
+#define GEN_PASS_DEF_LOWERMODESPASS
+#include "gpipe/Passes.h.inc"
+
+namespace {
+
+using namespace nn;
+using Lowered = SmallVector<Value, 3>;
+
+double epsilonOf(BatchNormOp norm) { return norm.getEpsilonAttr().getValueAsDouble(); }
+
+/// An op's input as [before, samples, stride], which is [1, 1, all] if it has no samples.
+struct Samples {
+  template <typename Op>
+  explicit Samples(Op op) : tensor(op.getInput()), shape{1, 1, sizeOf(tensor)} {
+    auto batch = static_cast<int64_t>(op->template getParentOfType<ModelOp>().getMicroBatchSize());
+    IntegerAttr stride = op.getSampleStrideAttr();
+    exist = stride && stride.getInt() > 0 && sizeOf(tensor) % (stride.getInt() * batch) == 0;
+    if (exist)
+      shape = {sizeOf(tensor) / stride.getInt() / batch, batch, stride.getInt()};
+  }
+
+  int64_t count() const { return shape[1]; }
+
+  /// Gives each element of the tensor its sample's entry of `values`.
+  Value spread(nn::Builder &b, Value values) const {
+    return b.reshape(b.broadcast(b.reshape(values, {1, count(), 1}), shape), shapeOf(tensor));
+  }
+
+  /// Each element's row-major index within its sample.
+  Value positions(nn::Builder &b, Type element) const {
+    Value all = b.positions(shape[0] * shape[2], 0, element);
+    return b.reshape(b.broadcast(b.reshape(all, {shape[0], 1, shape[2]}), shape), shapeOf(tensor));
+  }
+
+  Value tensor;
+  Shape shape;
+  bool exist = false;
+};
+
+Value word(nn::Builder &b, Value like, uint32_t bits) {
+  return b.fullLike(like, static_cast<int32_t>(bits));
+}
+
+/// `(x ^ x >> shift) * factor` on unsigned words. The division is exact, so it becomes a shift.
+Value mixBits(nn::Builder &b, Value x, unsigned shift, uint32_t factor) {
+  Value high = b.binary(BinaryKind::And, x, word(b, x, ~0U << shift));
+  high = b.div(high, word(b, x, 1U << shift));
+  high = b.binary(BinaryKind::And, high, word(b, x, ~0U >> shift));
+  x = b.binary(BinaryKind::Xor, x, high);
+  return b.mul(x, word(b, x, factor));
+}
+
+/// A random word for each element of the input of the model's dropout `number`. The runtime hashes
+/// the seed, the step and a sample's index in the whole batch into two words. The rounds are those
+/// of Chris Wellons's triple32, and the second word keeps any two streams from being each other's
+/// shifted copies.
+Value randomWords(nn::Builder &b, const Samples &samples, uint32_t number) {
+  constexpr uint32_t kGoldenRatio = 0x9e3779b9;
+  Type element = b.builder.getI32Type();
+  Value keys = b.make<InputOp>(
+      RankedTensorType::get({samples.count(), 2}, element), InputSource::Hyperparameter,
+      samples.exist ? names::kSampleKeys : names::kStepKey,
+      samples.exist ? b.builder.getI64IntegerAttr(0) : IntegerAttr(), IntegerAttr());
+  auto addKey = [&](Value x, int64_t which) {
+    x = b.add(x, samples.spread(b, b.slice(keys, 1, which, 1)));
+    return b.add(x, word(b, x, number * kGoldenRatio));
+  };
+  Value x = mixBits(b, addKey(samples.positions(b, element), 0), 17, 0xed5ad4bb);
+  x = mixBits(b, addKey(x, 1), 11, 0xac4c1b51);
+  return mixBits(b, x, 15, 0x31848bab);
+}
+
+Lowered keepAll(nn::Builder &b, DropoutOp dropout) {
+  return {dropout.getInput(), b.fullLike(dropout.getMask(), 1)};
+}
+
+Lowered dropAtRandom(nn::Builder &b, DropoutOp dropout, uint32_t number) {
+  Value x = dropout.getInput();
+  double ratio = dropout.getRatio().convertToDouble();
+  if (ratio == 1) {
+    // Not a constant, so that what comes before still has a gradient, of zero.
+    return {b.mul(x, 0), b.fullLike(dropout.getMask(), 0)};
+  }
+  Value kept = b.compare(Predicate::Ge, randomWords(b, Samples(dropout), number),
+                         std::floor(ratio * 0x1p32) - 0x1p31);
+  return {b.keepIf(kept, b.mul(x, 1 / (1 - ratio))), kept};
+}
+
+Value atLeast(nn::Builder &b, Value x, double least) {
+  return b.binary(BinaryKind::Max, x, b.fullLike(x, least));
+}
+
+/// Null unless the model computes it.
+Value givenMomentum(BatchNormOp norm) {
+  return norm->getNumOperands() > 3 ? norm->getOperand(3) : Value();
+}
+
+Value movingAverage(nn::Builder &b, BatchNormOp norm, Value given, Value average, Value sample) {
+  double momentum = norm.getMomentumAttr().getValueAsDouble();
+  Value kept = given ? b.mul(average, given) : b.mul(average, momentum);
+  return b.add(kept, given ? b.mul(sample, b.sub(1, given)) : b.mul(sample, 1 - momentum));
+}
+
+/// Of a micro-batch's real samples, for each channel.
+struct Moments {
+  Moments(nn::Builder &b, BatchNormOp norm) {
+    Samples samples(norm);
+    Value x = samples.tensor, isReal = b.full({1}, b.builder.getI1Type(), 1);
+    if (samples.exist) {
+      Value weights =
+          b.make<InputOp>(typeOf(x).clone({samples.count()}), InputSource::SampleWeights, "",
+                          b.builder.getI64IntegerAttr(0), IntegerAttr());
+      isReal = b.compare(Predicate::Gt, weights, 0);
+    }
+    int64_t channels = shapeOf(x)[1], perSample = sizeOf(x) / channels / samples.count();
+    count = b.mul(b.sumAll(b.cast(isReal, elementOf(x))), static_cast<double>(perSample));
+    isReal = samples.spread(b, isReal);
+
+    Shape others = axisRange(0, rankOf(x));
+    others.erase(others.begin() + 1);
+    auto sum = [&](Value terms) {
+      return b.reshape(b.reduce(Reduction::Sum, terms, others), channels);
+    };
+    Value divisor = atLeast(b, count, 1);
+    mean = b.div(sum(b.keepIf(isReal, x)), divisor);
+    // Padding becomes zero. With no real sample beside it, it would grow from layer to layer.
+    Value centred = b.keepIf(isReal, b.sub(x, b.alongChannels(mean, x)));
+    squares = sum(b.mul(centred, centred));
+    variance = b.div(squares, divisor);
+    normalized = b.scaleToUnitVariance(centred, variance, epsilonOf(norm));
+  }
+
+  Lowered resultsOf(nn::Builder &b, BatchNormOp norm) const {
+    Lowered results{normalized};
+    for (auto [running, own] : llvm::zip(norm->getOperands().drop_front(), Lowered{mean, variance}))
+      results.push_back(movingAverage(b, norm, givenMomentum(norm), running, own));
+    return results;
+  }
+
+  Value count, mean, squares, variance, normalized;
+};
+
+Lowered useRunningStatistics(nn::Builder &b, BatchNormOp norm) {
+  if (norm.getRunning().empty())
+    return Moments(b, norm).resultsOf(b, norm);
+  Value mean = norm->getOperand(1), variance = norm->getOperand(2);
+  auto epsilon = epsilonOf(norm);
+  return {b.normalizeChannels(norm->getOperand(0), mean, variance, epsilon), mean, variance};
+}
+
+/// Updates running statistics once a step, from sums over its micro-batches.
+class RunningStatistics {
+public:
+  RunningStatistics(ModelOp model, int64_t microBatches)
+      : model(model), microBatches(microBatches) {
+    for (auto weight : model.getOps<WeightOp>())
+      if (llvm::any_of(weight->getUses(), [](OpOperand &use) {
+            return !isa<BatchNormOp>(use.getOwner()) || use.getOperandNumber() == 0;
+          }))
+        partners[weight.getName()] = "";
+  }
+
+  void update(BatchNormOp norm, const Moments &moments) {
+    if (norm.getRunning().empty())
+      return;
+    auto mean = norm->getOperand(1).getDefiningOp<WeightOp>();
+    auto variance = norm->getOperand(2).getDefiningOp<WeightOp>();
+    if (!mean || !variance)
+      return; // They are not stored, so there is nothing to update.
+    checkAreTheirOwn(mean, variance);
+
+    // Sums are taken around the running mean, which keeps their digits.
+    nn::Builder b(norm);
+    Value offset = b.sub(moments.mean, mean), weighted = b.mul(offset, moments.count);
+    Value count = b.make<AccumulateOp>(moments.count), offsets = b.make<AccumulateOp>(weighted);
+    Value squares = b.make<AccumulateOp>(moments.squares);
+    Value between = microBatches > 1 ? b.make<AccumulateOp>(b.mul(weighted, offset)) : nullptr;
+
+    Value momentum = givenMomentum(norm) ? b.make<AccumulateOp>(givenMomentum(norm)) : nullptr;
+
+    b.builder.setInsertionPointToEnd(model.getBody());
+    b.phase = Phase::Update;
+    if (momentum)
+      momentum = b.div(momentum, b.fullLike(momentum, static_cast<double>(microBatches)));
+    Value shift = b.div(offsets, atLeast(b, count, 1));
+    if (between)
+      squares = b.add(squares, atLeast(b, b.sub(between, b.mul(offsets, shift)), 0));
+    // PyTorch's running variance is unbiased, though ONNX's is not.
+    Value unbiased = b.div(squares, atLeast(b, b.add(count, -1), 1));
+    // A layer that runs twice updates twice.
+    Layer &layer =
+        layers.try_emplace(mean.getName(), Layer{{mean, variance}, {mean, variance}}).first->second;
+    layer.next[0] = movingAverage(b, norm, momentum, layer.next[0], b.add(mean, shift));
+    layer.next[1] = movingAverage(b, norm, momentum, layer.next[1], unbiased);
+  }
+
+  /// Returns the names of what it assigns.
+  SmallVector<StringRef> assign() {
+    SmallVector<StringRef> names;
+    nn::Builder b(model.getBody(), model.getLoc());
+    b.phase = Phase::Update;
+    // Together, since an update runs where its weights are read, and no pass reads the variance.
+    for (auto &[name, layer] : layers) {
+      b.create<AssignOp>(layer.weights, layer.next);
+      names.append({name, partners.lookup(name)});
+    }
+    for (auto weight : model.getOps<WeightOp>())
+      if (!partners.lookup(weight.getName()).empty())
+        weight.setRole(WeightRole::Trained);
+    return names;
+  }
+
+private:
+  struct Layer {
+    Lowered weights, next;
+  };
+
+  void checkAreTheirOwn(WeightOp mean, WeightOp variance) {
+    for (auto [one, other] : {std::pair(mean, variance), std::pair(variance, mean)})
+      if (one.getName() == other.getName() ||
+          partners.try_emplace(one.getName(), other.getName()).first->second != other.getName())
+        throw Error("the running statistic ", quote(one.getName()),
+                    " also serves as another tensor, probably an equal one that the exporter "
+                    "merged with it; export with keep_initializers_as_inputs=True");
+  }
+
+  ModelOp model;
+  int64_t microBatches;
+  llvm::MapVector<StringRef, Layer> layers;
+  /// The other statistic of each one's layer, and "" for tensors that have other uses.
+  llvm::StringMap<StringRef> partners;
+};
+
+void lowerEach(ModelOp model, function_ref<Lowered(nn::Builder &, DropoutOp)> lowerDropout,
+               function_ref<Lowered(nn::Builder &, BatchNormOp)> lowerNorm) {
+  for (Operation *op : modeDependentOps(model)) {
+    nn::Builder b(op);
+    auto dropout = dyn_cast<DropoutOp>(op);
+    op->replaceAllUsesWith(dropout ? lowerDropout(b, dropout)
+                                   : lowerNorm(b, cast<BatchNormOp>(op)));
+    op->erase();
+  }
+}
+
+void lowerForEvaluation(ModelOp model) {
+  lowerEach(model, keepAll, useRunningStatistics);
+  eraseGradientRules(*model.getBody());
+}
+
+void noteBatchNorm(ModuleOp module, ModelOp model) {
+  kHasBatchNorm.mark(module);
+  if (model.getMicroBatches() > 1)
+    addNote(module,
+            concat("Warning: batch normalisation takes its statistics from each micro-batch of ",
+                   model.getMicroBatchSize(),
+                   ", so training differs from that on whole batches; "
+                   "--micro-batches 1 gives PyTorch's results."));
+}
+
+void lowerForTraining(ModuleOp module, ModelOp model) {
+  auto microBatches = static_cast<int64_t>(model.getMicroBatches().value_or(1));
+  if (!model.getOps<BatchNormOp>().empty())
+    noteBatchNorm(module, model);
+  SmallVector<StringRef> buffers = lowerBufferUpdates(model, microBatches);
+  RunningStatistics statistics(model, microBatches);
+  uint32_t dropouts = 0;
+  lowerEach(
+      model,
+      [&](nn::Builder &b, DropoutOp dropout) { return dropAtRandom(b, dropout, dropouts++); },
+      [&](nn::Builder &b, BatchNormOp norm) {
+        Moments moments(b, norm);
+        statistics.update(norm, moments);
+        return moments.resultsOf(b, norm);
+      });
+  buffers.append(statistics.assign());
+  if (!buffers.empty())
+    kRunningStatistics.set(module, mlir::Builder(module).getStrArrayAttr(buffers));
+  eraseDeadOps(*model.getBody());
+}
+
+struct LowerModes : impl::LowerModesPassBase<LowerModes> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    auto train = module.lookupSymbol<ModelOp>(names::kTrain);
+    try {
+      for (auto model : module.getOps<ModelOp>())
+        if (model == train)
+          lowerForTraining(module, model);
+        else if (train && model.getSymName() != kLossModel)
+          lowerForEvaluation(model);
+        else
+          lowerForInference(model);
+    } catch (const Error &error) {
+      emitError(module.getLoc(), error.what());
+      signalPassFailure();
+    }
+  }
+};
+
+} // namespace
+
+void lowerForInference(ModelOp model) {
+  lowerEach(
+      model,
+      [](nn::Builder &b, DropoutOp dropout) {
+        if (dropout.getSeeded())
+          throw Error("node ", join(nodeNames(dropout.getLoc()), quote),
+                      " (Dropout): a random mask from its own seed is not supported in inference; "
+                      "compile with --loss, or export the model after calling eval()");
+        return keepAll(b, dropout);
+      },
+      [](nn::Builder &b, BatchNormOp norm) { return Moments(b, norm).resultsOf(b, norm); });
+  eraseDeadOps(*model.getBody());
+}
+
+} // namespace gpipe
