@@ -86,7 +86,15 @@ def check(entry: dict[str, str], cache: Path, preludes: Preludes) -> bool:
     if "cmake_pch" in entry["command"]:
         flags += ("-DTIDY_WITH_MLIR",)
     prelude = [] if entry["file"].endswith(".c") else preludes.flags_to_use(flags)
-    tidy = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", entry["file"], "--", *flags, *prelude]
+    tidy = [
+        "clang-tidy",
+        "--quiet",
+        f"--config-file={ROOT / '.clang-tidy'}",
+        entry["file"],
+        "--",
+        *flags,
+        *prelude,
+    ]
     result = subprocess.run(tidy, capture_output=True, text=True)
     if result.returncode == 0:
         stamp.touch()

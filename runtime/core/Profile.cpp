@@ -22,15 +22,17 @@ Profile::Profile(const gpipe_program &program, const gpipe_pipeline &pipeline,
                      std::vector<Tallies>(tablesOf(pipeline, rank).fragments.count)});
 }
 
-void Profile::noteDevice(int rank, const Device &device) {
+void Profile::noteDevice(int rank, const Device &device, size_t plannedBytes) {
   ranks[rank].device = device.name();
   ranks[rank].allocatedBytes = device.allocatedBytes();
+  ranks[rank].plannedBytes = plannedBytes;
 }
 
 std::string Profile::packRank(int rank) const {
   Packet packet;
   packet.putText(ranks[rank].device);
   packet.put(ranks[rank].allocatedBytes);
+  packet.put(ranks[rank].plannedBytes);
   for (const auto *list : {&ranks[rank].routines, &ranks[rank].fragments})
     for (const Tallies &tallies : *list)
       packet.put(tallies);
@@ -41,6 +43,7 @@ void Profile::unpackRank(int rank, std::string_view packed) {
   PacketReader reader{packed};
   ranks[rank].device = reader.takeText();
   ranks[rank].allocatedBytes = reader.take<size_t>();
+  ranks[rank].plannedBytes = reader.take<size_t>();
   for (auto *list : {&ranks[rank].routines, &ranks[rank].fragments})
     for (Tallies &tallies : *list)
       tallies = reader.take<Tallies>();
@@ -73,7 +76,7 @@ std::string Profile::formatJson() const {
     memory.push_back({{"rank", number},
                       {"device", rank.device},
                       {"allocated_bytes", rank.allocatedBytes},
-                      {"peak_bytes", tables.peak_bytes}});
+                      {"peak_bytes", rank.plannedBytes}});
   }
   Json profile = {{"version", kVersion},
                   {"model", program.model ? program.model : ""},
@@ -116,7 +119,7 @@ std::string Profile::formatTable() const {
   os << "\n";
   printRow("Rank", "Allocated bytes", "Planned peak");
   for (int number = 0; number < pipeline.ranks.count; ++number)
-    printRow(number, talliesOf(number).allocatedBytes, pipeline.ranks.items[number].peak_bytes);
+    printRow(number, talliesOf(number).allocatedBytes, talliesOf(number).plannedBytes);
   return os.str();
 }
 

@@ -16,7 +16,7 @@ public:
 
   // Each rank calls these from its own thread.
 
-  void noteDevice(int rank, const Device &device);
+  void noteDevice(int rank, const Device &device, size_t plannedBytes);
   void addRoutine(int rank, int routine, bool isWarm, Interval interval) {
     ranks[rank].routines[routine][isWarm].add(interval);
   }
@@ -49,7 +49,7 @@ private:
   struct RankTallies {
     std::vector<Tallies> routines, fragments;
     std::string device;
-    size_t allocatedBytes = 0;
+    size_t allocatedBytes = 0, plannedBytes = 0;
   };
 
   const RankTallies &talliesOf(int stage) const { return ranks[rankAt(pipeline.mesh, {stage, 0})]; }

@@ -34,7 +34,7 @@ Rank::Rank(const Session &session, RankMemory &memory, int number)
       startingActions(tables.actions.count) {
   checkAllocation();
   if (session.observers.profile)
-    session.observers.profile->noteDevice(number, device);
+    session.observers.profile->noteDevice(number, device, memory.plannedBytes());
   if (session.measuresGradients)
     meter.emplace(tables, replica, framesOf(pipeline.micro_batches - 1), session.platform);
   clearFlags();

@@ -29,7 +29,9 @@ def test_each_file_s_command_makes_it_from_the_one_before(options, tmp_path):
     for file in files:
         text = file.read_text()
         command = text.splitlines()[1].removeprefix("// ")
-        replayed = subprocess.check_output(command, shell=True, cwd=folder, env=environment, text=True)
+        replayed = subprocess.check_output(
+            command, shell=True, cwd=folder, env=environment, text=True
+        )
         assert ir_of(replayed) == ir_of(text), command
 
 
@@ -42,6 +44,8 @@ def test_a_dump_replaces_an_earlier_one_and_nothing_else(tmp_path):
     assert (folder / "mine.mlir").read_text() == "kept"
 
     (folder / "00-import-onnx.mlir").write_text("mine too")
-    result = attempt(BIN / "gpipe-compile", tmp_path / "model.onnx", output=tmp_path / "x", dump_ir=folder)
+    result = attempt(
+        BIN / "gpipe-compile", tmp_path / "model.onnx", output=tmp_path / "x", dump_ir=folder
+    )
     assert "is in the way of --dump-ir" in result.stderr
     assert (folder / "00-import-onnx.mlir").read_text() == "mine too"

@@ -105,14 +105,18 @@ def test_a_library_keeps_one_copy_of_its_weights(tmp_path):
         x = g.op("MatMul", x, g.weight(g.normal(width, width) / 64))
     model, data = g.output(x).save(tmp_path, labels=g.normal(4, width))
     options = {"loss": "mse", "optimizer": "sgd", "freeze": "*", "unfreeze": min(g.weights)}
-    library = Program.compile(model, tmp_path / "model.so", library=True, stages=2, batch=4, **options)
+    library = Program.compile(
+        model, tmp_path / "model.so", library=True, stages=2, batch=4, **options
+    )
 
     def peak_after(calls):
         script = (
             "import sys; sys.path.insert(0, sys.argv[1]); import gpipe, numpy;"
             "model, data = gpipe.load(sys.argv[2]), dict(numpy.load(sys.argv[3]));"
         )
-        return peak_memory(sys.executable, "-c", script + calls, ROOT / "python", library.path, data)
+        return peak_memory(
+            sys.executable, "-c", script + calls, ROOT / "python", library.path, data
+        )
 
     trained = peak_after("model.step(data)")
     used = peak_after("model.step(data); model.infer(data); model.evaluate(data); model.step(data)")

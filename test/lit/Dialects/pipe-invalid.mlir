@@ -66,7 +66,7 @@ pipe.global @w trained "w" of tensor<300xf32>
 pipe.program @train micro_batch_size 1 attributes {mesh = #pipe.mesh<data = 2, stage = 1>} {
   pipe.fragment update on 0() : () -> () {
     %w = pipe.use @w : tensor<300xf32>
-    // expected-error @+1 {{does not cover its tensor with 2 replicas}}
+    // expected-error @+1 {{does not cover its tensor with 2 shards}}
     %0 = pipe.shard %w over data : tensor<300xf32> -> tensor<128xf32>
     pipe.yield
   }

@@ -35,10 +35,10 @@ pipe.program @lazy micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 1>, 
 
 // Frame 6 has the restored value, and frame 7 its original. They meet in the last micro-batch.
 // STAGES-LABEL: @except_last
-// STAGES: pipe.launch forward @first{{.*}} #pipe.at<7 + 0>
+// STAGES: pipe.launch forward @first{{.*}}#pipe.at<7 + 0>
 // STAGES: pipe.fragment recompute
-// STAGES: pipe.launch forward @first{{.*}} #pipe.at<6 + 0>
-// STAGES: frames = dense<{{.*}}, [0, {{[0-9]+}}, [[SAME:[0-9]+]], [[SAME]], {{[0-9]+}}, {{[0-9]+}}]]>
+// STAGES: pipe.launch forward @first{{.*}}#pipe.at<6 + 0>
+// STAGES: frames = dense<{{.*}}, [0, 0, 0, 0, 0, {{[0-9]+}}, [[SAME:[0-9]+]], [[SAME]], {{[0-9]+}}, {{[0-9]+}}]]>
 // STAGES: pipe.run recompute micro_batch 1
 // STAGES-NOT: pipe.run recompute
 pipe.program @except_last micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 1>, plan = #pipe.plan<target = cpu, recompute = except_last>} {

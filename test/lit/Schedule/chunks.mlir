@@ -44,7 +44,7 @@ pipe.program @train micro_batch_size 1 attributes {
      weight_gradient 1 1]>,
   mesh = #pipe.mesh<stage = 2>, batch = 2,
   plan = #pipe.plan<target = cpu, placement = [0, 1, 1, 0], recompute = except_last>,
-  prediction = #pipe.prediction<step_us = 7.0, bottleneck_us = 1.0, lower_bound_us = 1.0, collective_us = []>
+  prediction = #pipe.prediction<step_us = 7.0, bottleneck_us = 1.0, lower_bound_us = 1.0, collective_us = [0.0, 0.0]>
 } {
   %a:2 = pipe.fragment forward on 0() : () -> (!t, !t) {
     %0 = pipe.launch forward @f() {cost_us = 10.0} : () -> !t
