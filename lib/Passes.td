@@ -246,7 +246,8 @@ def ShardOptimizerPass : Pass<"pipe-shard-optimizer", "mlir::ModuleOp"> {
 def FuseHorizontallyPass : Pass<"pipe-fuse-horizontally", "mlir::ModuleOp"> {
   let summary = "Makes one launch of neighbouring kernels that are independent, for CUDA";
   let description = [{
-    Kernels on weights alone move to the start of their fragment, and those that only add to accumulators move on to the next kernel. A fragment's whole optimizer step is thus one launch.
+    Kernels on weights alone move to the start of their fragment, and those that only add to
+    accumulators move on to the next kernel. A fragment's whole optimizer step is thus one launch.
   }];
 }
 

@@ -19,9 +19,19 @@ SmallVector<Attribute> slicesBeneath(Value value) {
   return slices;
 }
 
+/// Without where the samples are, which follows from the batch's size.
+Attribute settingsOf(Operation *op) {
+  if (!op->hasTrait<traits::DependsOnMode>())
+    return op->getPropertiesAsAttribute();
+  NamedAttrList settings(cast<DictionaryAttr>(op->getPropertiesAsAttribute()));
+  settings.erase(isa<DropoutOp>(op) ? cast<DropoutOp>(op).getSampleStrideAttrName()
+                                    : cast<BatchNormOp>(op).getSampleStrideAttrName());
+  return settings.getDictionary(op->getContext());
+}
+
 bool isSameOp(Operation *x, Operation *y) {
   return x->getName() == y->getName() && x->getNumOperands() == y->getNumOperands() &&
-         (isa<FlatIndexOp>(x) || x->getPropertiesAsAttribute() == y->getPropertiesAsAttribute());
+         (isa<FlatIndexOp>(x) || settingsOf(x) == settingsOf(y));
 }
 
 bool agreeByPosition(ArrayRef<Number> first, ArrayRef<int64_t> firstShape, ArrayRef<Number> second,

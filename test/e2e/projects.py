@@ -43,7 +43,8 @@ def imitate_gpu_host(monkeypatch, folder, takes_system_tools):
         monkeypatch.setenv("CMAKE_BUILD_TYPE", "None")  # Unoptimised, it compiles in half the time.
     else:
         use_our_compiler(monkeypatch, folder)
-    monkeypatch.setenv("CUDAToolkit_ROOT", str(Path(configured("CUDAToolkit_BIN_DIR")).parent))
+    nvcc = Path(configured("CUDAToolkit_NVCC_EXECUTABLE")).resolve()
+    monkeypatch.setenv("CUDAToolkit_ROOT", str(nvcc.parents[1]))
     monkeypatch.setenv("PYTHONPATH", str(folder / "site"))
 
     packages = [folder / "site" / "nvidia" / name for name in ["cudnn", "nccl"]]

@@ -1,5 +1,7 @@
 """Attention is found however it is spelt, and the fused call computes what the spelling does."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -101,4 +103,6 @@ def test_spelling(spelling, call, target, tmp_path):
     assert any("GPIPE_ATTENTION," in line for line in lines)
     assert len(gradients) == (1 if call else 0)
     for field in call or []:
-        assert field + "," in gradients[0]
+        # C leaves a field at 0 if it is not named.
+        name, value = field.split(" = ")
+        assert (re.findall(rf"\{name} = (\d+)", gradients[0]) or ["0"]) == [value]

@@ -37,7 +37,7 @@ def built(tmp_path_factory):
         folder = tmp_path_factory.mktemp(target)
         model, data = embedder(folder, width)
         fixed = {"target": target, "loss": "cross-entropy", "stages": 2, "replicas": 2}
-        fixed |= {"batch": 10, "micro_batches": 2, "shard_optimizer": True}
+        fixed |= {"batch": 10, "micro_batches": 2, "shard_optimizer": True, "pin": "kind=1"}
         return Program.compile(model, folder / "program", **fixed | options), data
 
     return build

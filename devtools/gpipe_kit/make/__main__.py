@@ -16,14 +16,6 @@ from typing import Any
 from gpipe_kit import models
 from gpipe_kit.cases import DEFAULT_VARIANTS, LAYOUTS, VARIANTS, Case, ranks_of
 from gpipe_kit.host import CORES
-from gpipe_kit.parts import PARTS
-from gpipe_kit.report import Failure
-from gpipe_kit.suites import SUITES
-from gpipe_kit.timing import program_name
-from gpipe_reference import tensors
-from gpipe_reference.cases import OWN_CASES, list_cases, write_case
-from gpipe_reference.tensors import Arrays
-from gpipe_reference.tools import BIN, ROOT, attempt, configured, run
 from gpipe_kit.make.answers import (
     Exports,
     case_for,
@@ -34,6 +26,14 @@ from gpipe_kit.make.answers import (
     training_options,
 )
 from gpipe_kit.make.binaries import add_bundle, add_suite
+from gpipe_kit.parts import PARTS
+from gpipe_kit.report import Failure
+from gpipe_kit.suites import SUITES
+from gpipe_kit.timing import program_name
+from gpipe_reference import tensors
+from gpipe_reference.cases import OWN_CASES, list_cases, write_case
+from gpipe_reference.tensors import Arrays
+from gpipe_reference.tools import BIN, ROOT, attempt, configured, run
 
 MIB = 1 << 20
 MOST_BYTES, BYTES_FOR_WEIGHTS = 64 * MIB, 12 * MIB

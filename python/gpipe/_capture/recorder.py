@@ -12,11 +12,11 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTenso
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gpipe._capture.cells import Cell, read_only
 from gpipe._capture.folding import fold, without_fixed_masks
 from gpipe._capture.mutations import mutate
 from gpipe._capture.places import Places
 from gpipe._capture.scalars import Scalars
-from gpipe._capture.cells import Cell, read_only
 from gpipe._capture.state import State
 from gpipe._graph import PLACE, Refusal, Trait, Untranslatable, Value, refused, stop_gradient
 from gpipe._translate import DECOMPOSITIONS, LOWERINGS, VIEWS, complex_numbers, decomposition_of

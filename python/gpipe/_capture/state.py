@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from gpipe._capture.scalars import contents_of
 from gpipe._capture.cells import Cell
+from gpipe._capture.scalars import contents_of
 from gpipe._graph import PLACE, Node, Refusal, Trait, Value, constant, op, ops, refused
 from gpipe._translate.layers import batch_norm_inputs
 from gpipe._weights import tensors_of
