@@ -105,10 +105,10 @@ CostGraph uNet(int blocks) {
 
 enum class Hosts : uint8_t { Alike, Mixed, Tight };
 
-void measure(const std::string &name, const CostGraph &graph, int ranks, int chunks, Hosts hosts,
-             double effort) {
+void measure(const std::string &name, const CostGraph &graph, int ranks, int chunksEach,
+             Hosts hosts, double effort) {
   PartitionProblem problem{.graph = graph, .fillsEveryChunk = true, .effort = effort};
-  int chunks = ranks * chunks;
+  int chunks = ranks * chunksEach;
   double bytes = 0;
   for (const CostGraph::Node &node : graph.nodes)
     bytes += static_cast<double>(node.bytes) + 0.75 * static_cast<double>(node.heldBytes * chunks);
@@ -122,7 +122,7 @@ void measure(const std::string &name, const CostGraph &graph, int ranks, int chu
   std::clock_t start = std::clock();
   std::optional<Partition> partition = solvePartition(problem);
   double spent = 1e3 * static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
-  std::printf("%-12s %6zu %5d %6d %-13s %7.1f", name.c_str(), graph.nodes.size(), ranks, chunks,
+  std::printf("%-12s %6zu %5d %6d %-13s %7.1f", name.c_str(), graph.nodes.size(), ranks, chunksEach,
               hosts == Hosts::Alike   ? "alike"
               : hosts == Hosts::Mixed ? "two kinds"
                                       : "tight memory",

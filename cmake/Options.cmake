@@ -21,9 +21,10 @@ option(GPIPE_UNITY "Compile each folder as one file, which parses its headers on
 # stay apart. So a name that is private to a file must be unique in its folder.
 function(gpipe_unify target)
   get_target_property(sources ${target} SOURCES)
+  get_target_property(home ${target} SOURCE_DIR)
   list(FILTER sources INCLUDE REGEX "[.]cpp$")
   foreach(source IN LISTS sources)
-    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY "${home}")
     cmake_path(GET source PARENT_PATH folder)
     cmake_path(GET folder FILENAME folder)
     set_source_files_properties("${source}" TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${folder})

@@ -29,7 +29,7 @@ def compiler_and_flags(entry: dict[str, str]) -> list[str]:
     for index, word in enumerate(words):
         if word.endswith("cmake_pch.hxx"):
             words[index - 1 : index + 1] = ["", ""]
-    unwanted = r"-[fW].*pch.*|-fno-tree-sra|-Wno-tsan|--param=.*|-O.|-fPI[CE]"
+    unwanted = r"-[fW].*pch.*|-fno-tree-sra|-Wno-(tsan|subobject-linkage)|--param=.*|-O.|-fPI[CE]"
     return [word for word in words if word and not re.fullmatch(unwanted, word)]
 
 

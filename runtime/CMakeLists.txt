@@ -69,5 +69,7 @@ foreach(part cuda cuda/attention cuda/routines)
 endforeach()
 gpipe_unify(gpipe_runtime_cuda)
 gpipe_unify(gpipe_emulator)
+# Clang refuses `target_clones` on a function that the same unit has called already.
+set_source_files_properties(emulator/libraries/Numerics.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # GCC takes a joined source for a header, and the stand-ins define the vendors' opaque types.
 target_compile_options(gpipe_emulator PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)

@@ -49,6 +49,7 @@ else()
 endif()
 
 foreach(test IN LISTS unit_tests)
+  gpipe_unify(${test})
   set_target_properties(${test} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
   gtest_discover_tests(${test} DISCOVERY_MODE PRE_TEST)
 endforeach()

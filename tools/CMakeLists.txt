@@ -21,7 +21,6 @@ gpipe_tool(gpipe-export gpipe_Export CLI11::CLI11)
 gpipe_tool(gpipe-opt gpipe_Pipeline MLIROptLib)
 gpipe_tool(gpipe-translate gpipe_Driver CLI11::CLI11)
 
-
 # The least that compiles and runs a model.
 add_custom_target(gpipe_cpu_only)
 add_dependencies(gpipe_cpu_only gpipe-compile gpipe_runtime_cpu gpipe_runtime_core)

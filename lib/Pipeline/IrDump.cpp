@@ -4,6 +4,7 @@
 #include "formats/Error.h"
 #include "formats/Files.h"
 #include "formats/Mapping.h"
+#include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 

@@ -11,7 +11,7 @@
 namespace gpipe::runtime::cpu {
 namespace {
 
-AttentionCall nameBuffers(const gpipe_routine &routine, void *const *buffers) {
+AttentionCall attentionCallOf(const gpipe_routine &routine, void *const *buffers) {
   AttentionCall call{routine.attention, typeOfBuffer(routine, 0), buffers[0], buffers[1],
                      buffers[2]};
   buffers += 3;
@@ -44,7 +44,7 @@ Routine prepareAttention(const gpipe_routine &routine, Exchange &exchange, size_
                        std::max<size_t>(workspaceLimit / partBytes, 1)));
 
   return {[=, &routine, &exchange](void *const *buffers, std::byte *workspace) {
-            AttentionCall call = nameBuffers(routine, buffers);
+            AttentionCall call = attentionCallOf(routine, buffers);
             auto runPart = [&](int part) {
               for (gpipe_int item = items * part / parts; item < items * (part + 1) / parts; ++item)
                 attend(call, item / heads, item % heads, Buffer{workspace + part * partBytes});

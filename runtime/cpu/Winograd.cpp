@@ -10,7 +10,7 @@
 namespace gpipe::runtime::cpu {
 namespace {
 
-WinogradCall nameBuffers(const gpipe_routine &routine, void *const *buffers) {
+WinogradCall winogradCallOf(const gpipe_routine &routine, void *const *buffers) {
   const gpipe_window &w = routine.window;
   auto input = [&](int at) {
     return Image{Buffer{buffers[at]}, w.input[1], w.input[2], w.input_channels};
@@ -51,7 +51,7 @@ std::optional<Routine> prepareWinograd(const gpipe_routine &routine, Exchange &e
     return std::nullopt;
   bool ofFilter = routine.function == GPIPE_CONV_FILTER_GRAD;
   std::array<void *, 3> none{};
-  WinogradCall shapes = nameBuffers(routine, none.data());
+  WinogradCall shapes = winogradCallOf(routine, none.data());
   size_t partBytes =
       alignedPart(sizeof(float) * winogradScratchFloats(ofFilter ? kWide : shapes.input.channels));
   int threads = omp_get_max_threads();
@@ -66,7 +66,7 @@ std::optional<Routine> prepareWinograd(const gpipe_routine &routine, Exchange &e
 
   auto *run = ofFilter ? simdKernels().findFilterGradient : simdKernels().convolve;
   return Routine{[=, &routine, &exchange](void *const *buffers, std::byte *workspace) {
-                   WinogradCall call = nameBuffers(routine, buffers);
+                   WinogradCall call = winogradCallOf(routine, buffers);
                    auto runPart = [&](int part) {
                      run(call, parts[part], Buffer{workspace + part * partBytes});
                    };

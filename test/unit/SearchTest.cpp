@@ -18,11 +18,11 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-/// Layers of these widths, which are lowered by the real passes.
+constexpr std::array kWidths{4096, 8192, 2048, 8192, 8192, 4096, 1024};
+
+/// Layers of those widths, which are lowered by the real passes.
 class Perceptron : public PlannableModel {
 public:
-  explicit Perceptron(std::vector<int> widths) : widths(std::move(widths)) {}
-
   mlir::ModuleOp lower(const CompileOptions &options, const Choices &choices) override {
     int64_t size = choices.microBatchSize;
     if (onlySize && size != *onlySize)
@@ -54,19 +54,19 @@ private:
     };
     std::string text =
         concat("nn.model @infer micro_batch_size ", size, " {\n",
-               "%x0 = nn.input data \"x\" {batch_axis = 0} : ", matrix(size, widths[0]));
-    for (size_t layer = 1; layer < widths.size(); ++layer)
-      text += llvm::formatv(R"(
+               "%x0 = nn.input data \"x\" {batch_axis = 0} : ", matrix(size, kWidths[0]));
+    for (size_t layer = 1; layer < kWidths.size(); ++layer)
+      text +=
+          llvm::formatv(R"(
         %w{1} = nn.weight trained "w{1}" : {3}
         %p{1} = nn.matmul %x{0}, %w{1} : {2}, {3} -> {4} loc("gemm{1}")
         %x{1} = nn.unary tanh %p{1} : {4} loc("tanh{1}"))",
-                            layer - 1, layer, matrix(size, widths[layer - 1]),
-                            matrix(widths[layer - 1], widths[layer]), matrix(size, widths[layer]));
-    return concat(text, "\nnn.output \"y\" %x", widths.size() - 1,
-                  " {batch_axis = 0} : ", matrix(size, widths.back()), "\n}");
+                        layer - 1, layer, matrix(size, kWidths[layer - 1]),
+                        matrix(kWidths[layer - 1], kWidths[layer]), matrix(size, kWidths[layer]));
+    return concat(text, "\nnn.output \"y\" %x", kWidths.size() - 1,
+                  " {batch_axis = 0} : ", matrix(size, kWidths.back()), "\n}");
   }
 
-  std::vector<int> widths;
   mlir::MLIRContext context{allDialects(), mlir::MLIRContext::Threading::DISABLED};
   std::map<int64_t, mlir::OwningOpRef<mlir::ModuleOp>> lowered;
 };
@@ -82,10 +82,8 @@ double stepOf(Perceptron &model, const std::string &flags) {
   return attempt.fits() ? attempt.search.best.stepUs : kAnyStep;
 }
 
-const std::vector<int> kWidths{4096, 8192, 2048, 8192, 8192, 4096, 1024};
-
 TEST(Search, FindsTheBestMicroBatchSize) {
-  Perceptron model(kWidths);
+  Perceptron model;
   std::set<int64_t> winners;
   for (int batch : {16, 2048, 16384}) {
     std::string flags = concat("devices=2xL4 stages=2 batch=", batch);
@@ -100,7 +98,7 @@ TEST(Search, FindsTheBestMicroBatchSize) {
 }
 
 TEST(Search, FindsTheBestMesh) {
-  Perceptron model(kWidths);
+  Perceptron model;
   std::set<int> winners;
   for (int batch : {8, 65536}) {
     std::string flags = concat("devices=4xL4 batch=", batch);
@@ -117,7 +115,7 @@ TEST(Search, FindsTheBestMesh) {
 }
 
 TEST(Search, KeepsABatchWholeIfItsSamplesMix) {
-  Perceptron model(kWidths);
+  Perceptron model;
   model.mixesSamples = true;
   Attempt found = searchMeshes(model, requestFor(model, "devices=2xL4 batch=4096"));
   EXPECT_EQ(found.choices.microBatchSize, 4096);
@@ -128,7 +126,7 @@ TEST(Search, KeepsABatchWholeIfItsSamplesMix) {
 }
 
 TEST(Search, FallsBackOnTheSizeThatAModelWasExportedAt) {
-  Perceptron model(kWidths);
+  Perceptron model;
   model.onlySize = model.batch.fixed = 3;
   Attempt found = searchSizes(model, requestFor(model, "devices=2xL4 stages=2 batch=12"));
   EXPECT_EQ(found.choices.microBatchSize, 3);
@@ -136,13 +134,13 @@ TEST(Search, FallsBackOnTheSizeThatAModelWasExportedAt) {
 }
 
 TEST(Search, HidesNoFailedPass) {
-  Perceptron model(kWidths);
+  Perceptron model;
   model.brokenSize = 4;
   EXPECT_THROW(stepOf(model, "devices=2xL4 stages=2 batch=8"), PassFailure);
 }
 
 TEST(Search, CutsInferenceAndEvaluationWhereTrainingIsCut) {
-  Perceptron model(kWidths);
+  Perceptron model;
   for (const char *flags : {"schedule=1f1b", "schedule=zb-v", "pin=gemm2=1 pin=gemm1=0"}) {
     Attempt found = searchSizes(
         model, requestFor(model, concat("devices=2xL4 stages=2 batch=8 micro-batches=4 ", flags)));

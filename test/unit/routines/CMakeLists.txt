@@ -2,6 +2,7 @@
 
 add_library(routine_cases OBJECT Cases.cpp SweepTest.cpp)
 target_link_libraries(routine_cases PUBLIC gpipe_formats GTest::gtest_main)
+gpipe_unify(routine_cases)
 
 function(add_routine_tests name)
   add_executable(${name} ${ARGN})
@@ -25,6 +26,7 @@ endif()
 
 add_library(routine_cuda_cases OBJECT Cuda.cpp CudaTest.cpp)
 target_link_libraries(routine_cuda_cases PUBLIC gpipe_runtime_cuda GTest::gtest_main)
+gpipe_unify(routine_cuda_cases)
 
 add_routine_tests(routines_tests EmulatedTest.cpp StandInTest.cpp)
 target_link_libraries(routines_tests PRIVATE
