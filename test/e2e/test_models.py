@@ -30,7 +30,7 @@ def assert_gradients_match(actual, expected):
             if other in actual and np.array_equal(expected[other], gradient)
         )
         # Some gradients, such as that of a key's bias, are zero but for rounding.
-        limit = 0.01 * np.linalg.norm(gradient) + 1e-6 * largest
+        limit = 2e-5 * np.linalg.norm(gradient) + 1e-6 * largest
         assert np.linalg.norm(actual[own] - gradient) <= limit, name
     for name in actual.keys() - expected.keys():
         assert not actual[name].any(), f"{name} must not train"
