@@ -17,13 +17,13 @@ builds_the_runtime = pytest.mark.xdist_group("emit")
 def use_compiler(monkeypatch, folder, cc, cxx):
     monkeypatch.setenv("CC", str(cc))
     monkeypatch.setenv("CXX", str(cxx))
+    monkeypatch.setenv("CMAKE_BUILD_TYPE", "None")  # Unoptimised, it compiles in half the time.
     if ccache := shutil.which("ccache"):
         monkeypatch.setenv("CMAKE_CXX_COMPILER_LAUNCHER", ccache)
         monkeypatch.setenv("CCACHE_BASEDIR", str(folder))
 
 
 def use_our_compiler(monkeypatch, folder):
-    """With the flags of gpipe's own build, ccache knows most of the runtime."""
     use_compiler(
         monkeypatch, folder, configured("CMAKE_C_COMPILER"), configured("CMAKE_CXX_COMPILER")
     )
@@ -40,7 +40,6 @@ def imitate_gpu_host(monkeypatch, folder, takes_system_tools):
     if system and 12 <= int(run(system, "-dumpversion").split(".")[0]) <= 15:
         use_compiler(monkeypatch, folder, Path(system).with_name("gcc"), system)
         monkeypatch.setenv("PATH", os.defpath, prepend=os.pathsep)
-        monkeypatch.setenv("CMAKE_BUILD_TYPE", "None")  # Unoptimised, it compiles in half the time.
     else:
         use_our_compiler(monkeypatch, folder)
     nvcc = Path(configured("CUDAToolkit_NVCC_EXECUTABLE")).resolve()

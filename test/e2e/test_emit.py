@@ -92,8 +92,14 @@ def test_no_kernel_spills_registers(case, gpu_host, pytestconfig, tmp_path):
     options = {"target": "cuda", "stages": 1, "loss": facts["loss"], "batch": facts["batch"]}
     for precision in ["bf16", "f32"] if pytestconfig.getoption("cases") else ["bf16"]:
         run(COMPILE, case / "train.onnx", emit=tmp_path / "project", precision=precision, **options)
-        flags = "-DCMAKE_CUDA_FLAGS=--resource-usage"
-        assert_no_spills(build(tmp_path / "project", flags, target="program_kernels"))
+        settings = ["-DCMAKE_CUDA_FLAGS=--resource-usage"]
+        if pytestconfig.getoption("cases") or pytestconfig.getoption("all_toolchains"):
+            assert_no_spills(build(tmp_path / "project", *settings, target="program_kernels"))
+        else:
+            settings.append("-DCMAKE_CUDA_ARCHITECTURES=90-real")
+            assert_no_spills(
+                build(tmp_path / "project", *settings, target="program_kernels"), ["90"]
+            )
     assert "-fmad=false" in (tmp_path / "project" / "build" / "build.ninja").read_text()
 
 
