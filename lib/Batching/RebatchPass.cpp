@@ -2,6 +2,7 @@
 
 #include "Batching/Rebatch.h"
 #include "Passes.h"
+#include "formats/Error.h"
 
 using namespace mlir;
 

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "formats/Files.h"
 #include "pipe/Pipe.h"
 
 namespace gpipe {

@@ -74,6 +74,7 @@ def test_every_command(exported, name, plan, build, sanitizer, tmp_path):
         options = {"data": data, "threads": threads, "trace": tmp_path / "trace.json"}
         saving = {"checkpoint": tmp_path / f"saved-{threads}", "resume": True}
         program.train(steps=2, profile=tmp_path / "profile.json", **options, **saving)
+        saving |= {"validate": data, "validate_every": 1}
         assert np.isfinite(program.train(steps=4, clip_norm=1, **options, **saving)).all()
         program.call("eval", weights=saving["checkpoint"], **options)
         assert program.infer(log=tmp_path / "log", **options)
@@ -92,4 +93,5 @@ def test_ranks_that_help_each_other_and_stop(build, tmp_path):
     np.savez(tmp_path / "bad.npz", **dict(np.load(data)) | {"kinds": np.full(24, TOKENS)})
     for command, options in [("train", {"steps": 1}), ("eval", {})]:
         result = attempt(program.path, command, data=tmp_path / "bad.npz", threads=1, **options)
-        assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+        (error,) = [line for line in result.stderr.splitlines() if not line.startswith("warning: ")]
+        assert result.returncode == 1 and "out of range" in error

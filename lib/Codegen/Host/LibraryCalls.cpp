@@ -3,6 +3,8 @@
 #include "Codegen/Host/CText.h"
 #include "pipe/LibraryCalls.h"
 
+#include "llvm/ADT/StringExtras.h"
+
 namespace gpipe {
 namespace {
 
