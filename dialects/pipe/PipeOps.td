@@ -288,7 +288,8 @@ def Pipe_TransferOp : Pipe_Op<"transfer", [HasParent<"ProgramOp">,
   let hasVerifier = 1;
 }
 
-//===------------------------------------------------------------------------------------------===// Work across an axis of the mesh
+//===------------------------------------------------------------------------------------------===//
+// Work across an axis of the mesh
 //===------------------------------------------------------------------------------------------===//
 
 def Pipe_ShardOp : Pipe_Op<"shard", [HasParent<"FragmentOp">]> {

@@ -21,7 +21,7 @@ SmallVector<Attribute> slicesBeneath(Value value) {
 
 /// Without where the samples are, which follows from the batch's size.
 Attribute settingsOf(Operation *op) {
-  if (!op->hasTrait<traits::DependsOnMode>())
+  if (!dependsOnMode(op))
     return op->getPropertiesAsAttribute();
   NamedAttrList settings(cast<DictionaryAttr>(op->getPropertiesAsAttribute()));
   settings.erase(isa<DropoutOp>(op) ? cast<DropoutOp>(op).getSampleStrideAttrName()

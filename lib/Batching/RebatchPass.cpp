@@ -1,6 +1,7 @@
 // Changes the batch size of models in text IR, as the importer does for a fixed batch.
 
 #include "Batching/Rebatch.h"
+#include "PassErrors.h"
 #include "Passes.h"
 #include "formats/Error.h"
 
@@ -34,12 +35,8 @@ struct RebatchPass : impl::RebatchPassBase<RebatchPass> {
   }
 
   void runOnOperation() override {
-    try {
-      rebatch(getOperation());
-    } catch (const Error &error) {
-      emitError(getOperation().getLoc(), error.what());
+    if (failed(diagnoseErrors(getOperation(), [&] { rebatch(getOperation()); })))
       signalPassFailure();
-    }
   }
 };
 

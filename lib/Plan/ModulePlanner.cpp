@@ -23,14 +23,6 @@ pipe::ProgramOp findMain(ModuleOp module) {
   throw Error("there is no program to plan; run --nn-fuse first");
 }
 
-NodeModules nodeModulesOf(ModuleOp module) {
-  NodeModules modules;
-  if (DictionaryAttr known = nn::kNodeModules.of(module))
-    for (NamedAttribute node : known)
-      modules[node.getName().str()] = cast<StringAttr>(node.getValue()).str();
-  return modules;
-}
-
 Recompute recomputeNamed(std::string_view name) {
   const auto *found = llvm::find(kRecomputeNames, name);
   if (found == kRecomputeNames.end())
@@ -217,7 +209,7 @@ private:
         throw Error("the schedule has no backward runs, so it cannot train");
       result.actions = withMicroBatches(*request.actions, microBatches());
     }
-    addPins(mainGraph, options, nodeModulesOf(module), ranks.size(), result);
+    addPins(mainGraph, options, module, ranks.size(), result);
     if (request.saved) {
       bool isPlain = !mainGraph.graph.trains || options.schedule == "auto";
       std::vector<int> placement =

@@ -10,6 +10,14 @@ using namespace mlir;
 namespace gpipe {
 namespace {
 
+NodeModules nodeModulesOf(mlir::ModuleOp module) {
+  NodeModules modules;
+  if (auto known = nn::kNodeModules.of(module))
+    for (mlir::NamedAttribute node : known)
+      modules[node.getName().str()] = llvm::cast<mlir::StringAttr>(node.getValue()).str();
+  return modules;
+}
+
 /// The nodes of each unit's forward work.
 std::vector<SmallVector<StringRef>> nodesByUnit(const ProgramGraph &program) {
   std::vector<SmallVector<StringRef>> nodes(program.graph.units);
@@ -194,10 +202,11 @@ private:
 
 } // namespace
 
-void addPins(const ProgramGraph &program, const CompileOptions &options, const NodeModules &modules,
+void addPins(const ProgramGraph &program, const CompileOptions &options, mlir::ModuleOp module,
              int ranks, PlanConstraints &constraints) {
   if (options.pins.empty() && options.cuts.empty())
     return;
+  NodeModules modules = nodeModulesOf(module);
   std::vector<SmallVector<StringRef>> nodes = nodesByUnit(program);
   llvm::StringMap<int> pinned;
   for (const std::string &pin : options.pins) {

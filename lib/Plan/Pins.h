@@ -9,7 +9,7 @@
 namespace gpipe {
 
 /// Applies `--pin` and `--cut`. Throws Error for one that names nothing or contradicts another.
-void addPins(const ProgramGraph &program, const CompileOptions &options, const NodeModules &modules,
+void addPins(const ProgramGraph &program, const CompileOptions &options, mlir::ModuleOp module,
              int ranks, PlanConstraints &constraints);
 
 /// Fixes every unit's chunk as a saved plan has it. Returns notes on where an edit could not be

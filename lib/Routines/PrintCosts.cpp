@@ -1,5 +1,6 @@
 // Shows what the cost model predicts for each launch.
 
+#include "PassErrors.h"
 #include "Passes.h"
 #include "Routines/Describe.h"
 #include "formats/Error.h"
@@ -38,12 +39,10 @@ struct PrintCosts : impl::PrintCostsPassBase<PrintCosts> {
 
   void runOnOperation() override {
     markAllAnalysesPreserved();
-    try {
-      printCosts(getOperation(), parseDevices(devices), llvm::errs());
-    } catch (const Error &error) {
-      emitError(getOperation().getLoc(), error.what());
+    if (failed(diagnoseErrors(getOperation(), [&] {
+          printCosts(getOperation(), parseDevices(devices), llvm::errs());
+        })))
       signalPassFailure();
-    }
   }
 };
 

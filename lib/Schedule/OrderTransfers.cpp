@@ -1,5 +1,6 @@
 // Adds posts and waits to the ranks' lists of runs.
 
+#include "PassErrors.h"
 #include "Passes.h"
 #include "Schedule/OrderCollectives.h"
 #include "Schedule/Timeline.h"
@@ -81,12 +82,8 @@ void addPostsAndWaits(pipe::ProgramOp program) {
 
 struct OrderTransfers : impl::OrderTransfersPassBase<OrderTransfers> {
   void runOnOperation() override {
-    try {
-      addPostsAndWaits(getOperation());
-    } catch (const Error &error) {
-      emitError(getOperation().getLoc(), error.what());
+    if (failed(diagnoseErrors(getOperation(), [&] { addPostsAndWaits(getOperation()); })))
       signalPassFailure();
-    }
   }
 };
 

@@ -1,5 +1,6 @@
 // Writes a schedule into a program, as one list of runs a rank.
 
+#include "PassErrors.h"
 #include "Passes.h"
 #include "Schedule/Timeline.h"
 
@@ -79,12 +80,8 @@ struct SchedulePass : impl::SchedulePassBase<SchedulePass> {
   }
 
   void runOnOperation() override {
-    try {
-      scheduleProgram(getOperation());
-    } catch (const Error &error) {
-      emitError(getOperation().getLoc(), error.what());
+    if (failed(diagnoseErrors(getOperation(), [&] { scheduleProgram(getOperation()); })))
       signalPassFailure();
-    }
   }
 };
 

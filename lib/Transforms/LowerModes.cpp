@@ -1,5 +1,6 @@
 #include "Transforms/LowerModes.h"
 
+#include "PassErrors.h"
 #include "Passes.h"
 #include "Transforms/BufferUpdates.h"
 #include "formats/Error.h"
@@ -291,22 +292,21 @@ void lowerForTraining(ModuleOp module, ModelOp model) {
   eraseDeadOps(*model.getBody());
 }
 
+void lowerModes(ModuleOp module) {
+  auto train = module.lookupSymbol<ModelOp>(names::kTrain);
+  for (auto model : module.getOps<ModelOp>())
+    if (model == train)
+      lowerForTraining(module, model);
+    else if (train && model.getSymName() != kLossModel)
+      lowerForEvaluation(model);
+    else
+      lowerForInference(model);
+}
+
 struct LowerModes : impl::LowerModesPassBase<LowerModes> {
   void runOnOperation() override {
-    ModuleOp module = getOperation();
-    auto train = module.lookupSymbol<ModelOp>(names::kTrain);
-    try {
-      for (auto model : module.getOps<ModelOp>())
-        if (model == train)
-          lowerForTraining(module, model);
-        else if (train && model.getSymName() != kLossModel)
-          lowerForEvaluation(model);
-        else
-          lowerForInference(model);
-    } catch (const Error &error) {
-      emitError(module.getLoc(), error.what());
+    if (failed(diagnoseErrors(getOperation(), [&] { lowerModes(getOperation()); })))
       signalPassFailure();
-    }
   }
 };
 

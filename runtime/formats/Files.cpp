@@ -15,8 +15,6 @@ namespace gpipe {
 
 static_assert(std::endian::native == std::endian::little, "stored tensors are mapped as they are");
 
-namespace {} // namespace
-
 Bytes Bytes::slice(uint64_t offset, uint64_t length) const {
   if (offset > size() || length > size() - offset)
     throw Error("it is cut short: ", length, " bytes are needed at offset ", offset,
