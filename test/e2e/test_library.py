@@ -281,7 +281,7 @@ def test_a_library_for_gpus_runs_or_says_that_it_needs_one(tmp_path):
 def test_the_keywords_are_the_compiler_s_flags():
     flags = set(re.findall(r"^ +(?:-\w, *)?--([\w-]+)", run(BIN / "gpipe-compile", "--help"), re.M))
     keywords = CompileOptions.__annotations__.keys() - RunOptions.__annotations__.keys()
-    # `gpipe.compile` names the first two itself, and always makes a library.
+    # `gpipe.compile` names the first three itself, and always makes a library.
     others = {"output", "loss", "example", "library", "bundle", "help", "version"}
     assert {name.replace("_", "-") for name in keywords} == flags - others
 

@@ -109,18 +109,18 @@ pipe.library @f flops 0 bytes 0 = #pipe.gemm<m = 0, n = 1, k = 1, a = <leading =
 pipe.library @f flops 0 bytes 0 = "matmul"
 
 // -----
-// expected-error @+1 {{stages}}
+// expected-error @+1 {{has no attribute "stages"}}
 pipe.program @train micro_batch_size 1 attributes {stages = 2} {
 }
 
 // -----
-// expected-error @+1 {{mesh}}
+// expected-error @+1 {{a mesh needs axis 'stage' once}}
 pipe.program @train micro_batch_size 1 attributes {mesh = #pipe.mesh<stage = 2, stage = 2>} {
 }
 
 // -----
 pipe.global @w trained "w" of tensor<4xf32>
 pipe.program @train micro_batch_size 1 {
-  // expected-error @+1 {{global}}
+  // expected-error @+1 {{which is no global of its type}}
   %w = pipe.use @w : tensor<8xf32>
 }

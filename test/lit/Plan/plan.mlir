@@ -25,7 +25,7 @@ pipe.global @table frozen "table" of !t
 // CHUNKS: pipe.launch forward @light{{.*}} {chunk = 2 : i32
 // FULL: no plan fits: stage 0 needs
 // MANY: the model cannot fill 9 stages: it compiles to 3 kernels
-// NONE: stages
+// NONE: the option 'stages' cannot be '-1'
 // EARLY: has no fragments; run --pipe-partition first
 // DEVICE: unknown device 'abacus'
 pipe.program @train micro_batch_size 1 {
