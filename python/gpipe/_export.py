@@ -61,13 +61,13 @@ def export(
             writer.weights,
             writer.places,
         )
-        size = file.tell()
         other = pool.submit(meanwhile, exported)
         try:
-            check(call, captured, own_loss, data, path.parent)
+            # The compiler is reading the model's file, which therefore must not grow.
+            with Path(f"{path}.check.data").open("wb") as rest:
+                check(call, captured, own_loss, data.continued_in(rest), Path(f"{path}.check.onnx"))
         finally:
             # Its errors are about the model itself, and so say more.
             with _naming_lines(writer.places):
                 other.result()
-        file.truncate(size)
     return exported

@@ -32,6 +32,12 @@ class DataFile:
         self._path, self._file = path, file
         self._places: dict[tuple[str, torch.dtype, torch.Size], dict[str, str]] = {}
 
+    def continued_in(self, file: IO[bytes]) -> DataFile:
+        """Shares the tensors so far, and puts further ones into another file of the folder."""
+        rest = DataFile(Path(file.name), file)
+        rest._places = dict(self._places)
+        return rest
+
     def store(self, name: str, tensor: Tensor, is_shared: bool) -> onnx.TensorProto:
         if tensor.dtype not in ONNX_TYPES:
             raise Refusal(f"the module's tensor {name!r} holds {tensor.dtype}")

@@ -211,3 +211,18 @@ def test_the_manual_s_examples_run(tmp_path, monkeypatch):
     scope = {}
     exec("\n".join(blocks_of("python.md", "python")), scope)
     assert any(name.endswith(".lora_A") for name in scope["model"].trained_weights)
+
+
+def test_the_check_leaves_alone_the_file_that_is_being_compiled(tmp_path):
+    """With so many words, the check takes fewer, and so has tensors of its own to store."""
+    from gpipe import _call, _export
+    from gpipe_reference import uneven
+
+    module = uneven.MODELS["llama"](vocab_size=32768, hidden_size=256)
+    call = _call.Call.of(module, uneven.tokens([9, 3], 9), None, "causal-lm")
+    data, seen = tmp_path / "model.onnx.data", []
+    _export.export(
+        call, "causal-lm", None, tmp_path / "model.onnx", lambda _: seen.append(data.stat())
+    )
+    assert (data.stat().st_mtime_ns, data.stat().st_size) == (seen[0].st_mtime_ns, seen[0].st_size)
+    assert (tmp_path / "model.onnx.check.data").stat().st_size > 0

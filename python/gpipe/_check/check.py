@@ -163,10 +163,10 @@ def _compare(
     loss: str | None,
     learning: list[str],
     data: DataFile,
-    folder: Path,
+    path: Path,
 ) -> None:
-    writer, example = Writer(call, capture, data, loss), folder / "check-example.npz"
-    writer.write(folder / "check.onnx")
+    writer, example = Writer(call, capture, data, loss), path.with_suffix(".example.npz")
+    writer.write(path)
     save_arrays(call.inputs, example)
     eager, trains = Eager(call, _read_by(capture), _updated_by(capture)), True in capture.traces
 
@@ -174,9 +174,7 @@ def _compare(
         return eager.infer(noise) | (eager.step(loss, learning, noise) if trains else {})
 
     with ThreadPoolExecutor(1) as pool:
-        compiled = pool.submit(
-            _run_compiled, folder / "check.onnx", writer.loss if trains else None, example
-        )
+        compiled = pool.submit(_run_compiled, path, writer.loss if trains else None, example)
         try:
             expected = run_eagerly()
         except Refusal:
@@ -217,7 +215,7 @@ def _compare(
         )
 
 
-def check(call: Call, whole: Capture, loss: str | None, data: DataFile, folder: Path) -> None:
+def check(call: Call, whole: Capture, loss: str | None, data: DataFile, path: Path) -> None:
     """`loss` is the output that the module gives its loss as, if any. Raises `CompileError`."""
     trains = True in whole.traces
     if trains and not call.loss and not loss:
@@ -243,7 +241,7 @@ def check(call: Call, whole: Capture, loss: str | None, data: DataFile, folder: 
                     raise
                 continue
             try:
-                return _compare(small, capture, loss, learning, data, folder)
+                return _compare(small, capture, loss, learning, data, path)
             except _NoAnswer as error:
                 if not cuts_words:
                     return warnings.warn(
