@@ -109,14 +109,29 @@ def MultiplyPatchesPass : Pass<"nn-multiply-patches", "nn::ModelOp"> {
 def RecognizeAttentionPass : Pass<"nn-recognize-attention", "nn::ModelOp"> {
   let summary = "Turns a softmax between two GEMMs into `nn.attention`";
   let description = [{
-    Scales become an attribute, masks one bias, and repeated key heads shared ones. A mask that is
-    provably causal needs no bias. In `@train`, an attention whose bias trains stays as it is.
-
-    A `select` of -1e9 or less counts as a mask. That changes only the gradient of a row that is
-    wholly masked by a finite value, which becomes that of an added mask.
+    Scales, a soft cap and dropout become attributes, and repeated key heads shared ones. Masks are
+    taken apart by their structure: into a band of distances, segments, and what depends on the key
+    alone. A bias that depends on the distance alone keeps one row. Only what is none of those
+    becomes a bias for each query and key.
   }];
-  let options = [Option<"printScans", "print-scans", "bool", "false",
-                        "Remark on each mask that is scanned to see whether it is causal">];
+}
+
+def SkipPaddingPass : Pass<"nn-skip-padding", "nn::ModelOp"> {
+  let summary = "Zeroes the outputs of `@infer` at the positions that the mask hides";
+}
+
+def PackPass : Pass<"nn-pack", "nn::ModelOp"> {
+  let summary = "Computes only the tokens that a result needs, one after another";
+  let description = [{
+    A tensor is packed if all its readers provably ignore some of its tokens, by a condition on the
+    data. `nn.packings` gets those conditions as formulas, from which the runtime fills the inputs
+    that say where each token lies. A GEMM that makes logits gets a packing of the labelled rows.
+  }];
+}
+
+def ChunkLossPass : Pass<"nn-chunk-loss", "nn::ModelOp"> {
+  let summary = "Makes logits, their loss and their gradient in a loop over chunks of rows";
+  let description = "It takes the GEMMs that `--nn-pack` has marked. The loop is in the forward pass.";
 }
 
 def AutodiffPass : Pass<"nn-autodiff", "nn::ModelOp"> {
@@ -188,6 +203,14 @@ def FusePass : Pass<"nn-fuse", "mlir::ModuleOp"> {
                         "Give each ONNX node kernels of its own, as an eager framework does">];
   let dependentDialects = ["pipe::PipeDialect", "mlir::arith::ArithDialect",
                            "mlir::math::MathDialect"];
+}
+
+def BoundRowsPass : Pass<"pipe-bound-rows", "mlir::ModuleOp"> {
+  let summary = "Stops each routine on packed tensors at the end of their live rows";
+  let description = [{
+    It follows the rows from a packing's inputs through each launch's strides. If one adds up rows in
+    a loop that it cannot stop, the program's packings keep all positions, and a note says so.
+  }];
 }
 
 def PrintCostsPass : Pass<"pipe-print-costs", "mlir::ModuleOp"> {

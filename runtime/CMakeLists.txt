@@ -19,7 +19,8 @@ add_library(gpipe_formats STATIC
   formats/Adapters.cpp formats/Array.cpp formats/Checkpoint.cpp formats/CheckpointWriter.cpp
   formats/Checksum.cpp formats/Cleanup.cpp formats/ControlGroups.cpp formats/Error.cpp
   formats/Files.cpp formats/FortranOrder.cpp formats/Manifest.cpp formats/Mapping.cpp formats/Npy.cpp
-  formats/Safetensors.cpp formats/Scratch.cpp formats/Shards.cpp formats/Zip.cpp)
+  formats/Safetensors.cpp formats/Scratch.cpp formats/Shards.cpp formats/Unpadded.cpp
+  formats/Zip.cpp)
 target_include_directories(gpipe_formats PUBLIC . include)
 target_link_libraries(gpipe_formats PRIVATE nlohmann_json::nlohmann_json Threads::Threads ${zlib})
 

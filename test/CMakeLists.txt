@@ -8,7 +8,7 @@ function(add_skipped_test name reason)
 endfunction()
 
 add_executable(compiler_tests
-  unit/ClusterTest.cpp unit/CpuCostTest.cpp unit/GpuModelTest.cpp unit/PackingTest.cpp
+  unit/ClusterTest.cpp unit/CpuCostTest.cpp unit/GpuModelTest.cpp unit/OffsetsTest.cpp
   unit/PartitionTest.cpp unit/PassOptionsTest.cpp unit/PlannerTest.cpp unit/ReportTest.cpp
   unit/SavedPlanTest.cpp unit/ScheduleCsvTest.cpp unit/ScheduleTest.cpp unit/SearchTest.cpp
   unit/TransfersTest.cpp unit/VerifierTest.cpp)
@@ -31,13 +31,13 @@ if(GPIPE_HAS_CUDA)
   target_link_libraries(emulator_tests PRIVATE gpipe_runtime_cuda gpipe_emulator GTest::gtest_main)
   list(APPEND unit_tests emulator_tests)
 
-  add_executable(attention_tests unit/AttentionTest.cpp unit/CudnnGraphTest.cpp)
+  add_executable(attention_tests unit/AttentionCases.cpp unit/AttentionTest.cpp unit/CudnnGraphTest.cpp)
   target_link_libraries(attention_tests PRIVATE gpipe_runtime_cuda gpipe_emulator GTest::gtest_main)
   list(APPEND unit_tests attention_tests)
 
   # The same tests, and larger ones, on a GPU.
   add_executable(attention_gpu_tests EXCLUDE_FROM_ALL
-    unit/AttentionTest.cpp unit/CudnnGraphTest.cpp)
+    unit/AttentionCases.cpp unit/AttentionTest.cpp unit/CudnnGraphTest.cpp)
   target_compile_definitions(attention_gpu_tests PRIVATE GPIPE_ON_GPU)
   set_target_properties(attention_gpu_tests PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")

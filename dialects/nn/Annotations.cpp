@@ -26,12 +26,17 @@ bool suits(Operation *op, NamedAttribute attribute) {
     return holdsOnlyStrings(value) &&
            isAnyOf(attribute, kSampleMixer, kIndependentModels, kNotes, kHasBatchNorm,
                    kRunningStatistics, kTiedWeights, kOptionalWeights, kNodeModules, kUnfrozen,
-                   kOwnPrecision, kFloat64, kGraphKey, kHasAdapters, kClassAxis);
+                   kOwnPrecision, kFloat64, kGraphKey, kHasAdapters, kClassAxis, kExampleLengths,
+                   kSequenceLength);
+  if (isAnyOf(attribute, kPackings))
+    return llvm::all_of(cast<ArrayAttr>(value), llvm::IsaPred<PackingAttr>);
+  if (isAnyOf(attribute, kTableExtent))
+    return isa<GatherOp, ScatterAddOp>(op);
   if (isAnyOf(attribute, kPhase))
     return symbolizePhase(cast<StringAttr>(value).getValue()).has_value();
   if (isAnyOf(attribute, kStorage))
     return isa<BFloat16Type, Float16Type>(cast<TypeAttr>(value).getValue());
-  if (isAnyOf(attribute, kTf32))
+  if (isAnyOf(attribute, kTf32, kChunkRows))
     return isContraction(op);
   if (isAnyOf(attribute, kBatchQuotient))
     return isa<BinaryOp>(op);

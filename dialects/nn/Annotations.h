@@ -37,6 +37,16 @@ inline constexpr Annotation<mlir::UnitAttr> kRepeated{"nn.repeated"};
 /// the count. With a count of 0, the loss is the sum.
 inline constexpr Annotation<mlir::UnitAttr> kBatchQuotient{"nn.batch_quotient"};
 
+/// On the GEMM that makes a loss's logits: how many of its rows `--nn-chunk-loss` takes at a time.
+inline constexpr Annotation<mlir::IntegerAttr> kChunkRows{"nn.chunk_rows"};
+/// On a lookup whose table's entries are the rows of this extent.
+inline constexpr Annotation<mlir::IntegerAttr> kTableExtent{"nn.table_extent"};
+
+// On a model, and on its program.
+
+/// Each is a `PackingAttr`.
+inline constexpr Annotation<mlir::ArrayAttr> kPackings{"nn.packings"};
+
 // On the module: what the importer and the early passes have learnt about the model.
 
 /// If its samples affect each other: a phrase that says where, such as "node 'mean'". Its batches
@@ -67,6 +77,10 @@ inline constexpr Annotation<mlir::StringAttr> kFloat64{"nn.float64"};
 inline constexpr Annotation<mlir::StringAttr> kGraphKey{"nn.graph"};
 /// If it has low-rank adapters, so that checkpoints leave out what is frozen.
 inline constexpr Annotation<mlir::UnitAttr> kHasAdapters{"nn.adapters"};
+/// How many positions of the samples of `--example` are real, for each of some of them.
+inline constexpr Annotation<mlir::DenseI64ArrayAttr> kExampleLengths{"nn.example_lengths"};
+/// The positions of a sample, if it is a sequence of tokens.
+inline constexpr Annotation<mlir::IntegerAttr> kSequenceLength{"nn.sequence_length"};
 /// The first output's axis of classes, if not the last. Negative ones count from the end.
 inline constexpr Annotation<mlir::IntegerAttr> kClassAxis{"nn.class_axis"};
 

@@ -115,8 +115,10 @@ public:
     return scaleToUnitVariance(sub(image, alongChannels(mean, image)), variance, epsilon);
   }
 
-private:
+  /// The result of an op that was just inserted, or what it folds to.
   Value fold(mlir::Operation *op);
+
+private:
   void broadcastTogether(std::initializer_list<Value *> values);
 };
 

@@ -1,5 +1,6 @@
 // Registers the `nn` dialect, and reads and writes the tags on its ops.
 
+#include "nn/Loops.h"
 #include "nn/NN.h"
 
 #include "mlir/IR/Builders.h"
@@ -103,7 +104,9 @@ Type storageOf(Value value) {
   Operation *op = tensor.getDefiningOp();
   auto tag = op ? kStorage.of(op) : nullptr;
   auto attention = dyn_cast_if_present<AttentionOp>(op);
-  if (!tag || !isFloat(tensor) || (attention && tensor == attention.getStatistics()))
+  auto gradient = dyn_cast_if_present<AttentionGradOp>(op);
+  if (!tag || !isFloat(tensor) || (attention && tensor == attention.getStatistics()) ||
+      (gradient && tensor == gradient.getBiasGradient()))
     return elementOf(tensor);
   return tag.getValue();
 }
@@ -132,10 +135,38 @@ void eraseGradientRules(Block &block) {
   eraseDeadOps(block);
 }
 
-void eraseDeadOps(Block &block) {
+/// An `advance` looks as if it had an effect, since only later steps read what it gives.
+static void eraseDeadLoops(Block &block) {
+  DenseSet<Operation *> needed;
+  SmallVector<Operation *> unvisited;
+  auto need = [&](Operation *op) {
+    if (op && needed.insert(op).second)
+      unvisited.push_back(op);
+  };
+  for (Operation &op : block)
+    if (!isa<AdvanceOp>(op) && !wouldOpBeTriviallyDead(&op))
+      need(&op);
+  while (!unvisited.empty()) {
+    Operation *op = unvisited.pop_back_val();
+    for (Value operand : op->getOperands())
+      need(operand.getDefiningOp());
+    if (auto carry = dyn_cast<CarryOp>(op))
+      need(advanceOf(carry));
+  }
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
+    if (!needed.contains(&op))
+      op.erase();
+}
+
+void eraseDeadOps(Block &block) {
+  bool hasCarries = false;
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block))) {
+    hasCarries |= isa<AdvanceOp>(op);
     if (isOpTriviallyDead(&op))
       op.erase();
+  }
+  if (hasCarries)
+    eraseDeadLoops(block);
 }
 
 } // namespace gpipe::nn

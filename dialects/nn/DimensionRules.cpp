@@ -163,9 +163,16 @@ DimensionRule lookupRule(Operation *op, int64_t axis, bool gathers) {
 }
 
 /// Positions mix. Query heads go in groups, one for each key head.
-DimensionRule attentionRule(Operation *op, Value query, Value key,
-                            ArrayRef<RuleBuilder::Place> likeQuery,
+template <typename Op>
+DimensionRule attentionRule(Op op, SmallVector<RuleBuilder::Place> likeQuery,
                             ArrayRef<RuleBuilder::Place> likeKey, RuleBuilder::Place statistics) {
+  // These count through the samples and the heads.
+  if (op.getDropoutKeys() || op.getQuerySpans() || op.getKeySpans())
+    return RuleBuilder(op).finish();
+  Value query = op.getQuery(), key = op.getKey();
+  for (MutableOperandRange optional : {op.getBiasMutable(), op.getMaskMutable()})
+    for (OpOperand &operand : optional)
+      likeQuery.emplace_back(operand, 0);
   auto on = [&](ArrayRef<RuleBuilder::Place> tensors, int64_t axis, int64_t inStatistics) {
     SmallVector<RuleBuilder::Place> places(tensors);
     for (RuleBuilder::Place &place : places)
@@ -176,12 +183,15 @@ DimensionRule attentionRule(Operation *op, Value query, Value key,
   SmallVector<RuleBuilder::Place> all(likeQuery);
   llvm::append_range(all, likeKey);
   RuleBuilder r(op);
-  r.independent(on(all, 0, 1));
+  SmallVector<RuleBuilder::Place> samples = on(all, 0, 1);
+  for (OpOperand &segments : op.getSegmentsMutable())
+    samples.emplace_back(segments, 0);
+  r.independent(samples);
   int64_t keyHeads = shapeOf(key)[2], group = shapeOf(query)[2] / keyHeads;
   r.factor(FactorKind::Independent, keyHeads, on(all, 2, 2));
   if (group > 1) // The gradients of keys and values sum over a group, and that of queries does not.
-    r.factor(isa<AttentionOp>(op) ? FactorKind::Independent : FactorKind::Indivisible, group,
-             on(likeQuery, 2, 2));
+    r.factor(std::is_same_v<Op, AttentionOp> ? FactorKind::Independent : FactorKind::Indivisible,
+             group, on(likeQuery, 2, 2));
   return r.finish();
 }
 
@@ -210,6 +220,7 @@ DimensionRule BinaryOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule CompareOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule SelectOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule CastOp::getDimensionRule() { return elementwiseRule(*this); }
+DimensionRule RandomOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule FlatIndexOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule DropoutOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule DetachOp::getDimensionRule() { return elementwiseRule(*this); }
@@ -217,6 +228,12 @@ DimensionRule IncomingGradientOp::getDimensionRule() { return elementwiseRule(*t
 DimensionRule AccumulateOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule DescendOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule AssignOp::getDimensionRule() { return elementwiseRule(*this); }
+
+DimensionRule CarryOp::getDimensionRule() { return elementwiseRule(*this); }
+DimensionRule AdvanceOp::getDimensionRule() { return elementwiseRule(*this); }
+DimensionRule TotalOp::getDimensionRule() { return elementwiseRule(*this); }
+DimensionRule StepOp::getDimensionRule() { return alongEqualAxes(*this); }
+DimensionRule StackOp::getDimensionRule() { return alongEqualAxes(*this); }
 
 DimensionRule SoftmaxOp::getDimensionRule() { return rowsRule(*this); }
 DimensionRule NormalizeOp::getDimensionRule() { return rowsRule(*this); }
@@ -322,21 +339,16 @@ DimensionRule PoolGradOp::getDimensionRule() { return poolRule(*this); }
 
 DimensionRule AttentionOp::getDimensionRule() {
   RuleBuilder r(*this);
-  SmallVector<RuleBuilder::Place> likeQuery{r.in(0, 0), r.out(0)};
-  if (getBias())
-    likeQuery.push_back(r.in(3, 0));
-  return attentionRule(*this, getQuery(), getKey(), likeQuery, {r.in(1, 0), r.in(2, 0)},
-                       r.out(0, 1));
+  return attentionRule(*this, {r.in(0, 0), r.out(0)}, {r.in(1, 0), r.in(2, 0)}, r.out(0, 1));
 }
 
 DimensionRule AttentionGradOp::getDimensionRule() {
   RuleBuilder r(*this);
   SmallVector<RuleBuilder::Place> likeQuery{
       r.in(0, 0), {getOutputMutable(), 0}, {getGradientMutable(), 0}, r.out(0)};
-  if (getBias())
-    likeQuery.push_back(r.in(3, 0));
-  return attentionRule(*this, getQuery(), getKey(), likeQuery,
-                       {r.in(1, 0), r.in(2, 0), r.out(0, 1), r.out(0, 2)},
+  if (getBiasGradient())
+    likeQuery.push_back(r.out(0, 3));
+  return attentionRule(*this, likeQuery, {r.in(1, 0), r.in(2, 0), r.out(0, 1), r.out(0, 2)},
                        {getStatisticsMutable(), 0});
 }
 

@@ -143,7 +143,10 @@ Value ConcatOp::buildGradient(Builder &b, unsigned operand, Value dy) {
 }
 
 Value GatherOp::buildGradient(Builder &b, unsigned, Value dy) {
-  return b.make<ScatterAddOp>(getTable().getType(), dy, getIndices(), getAxis());
+  Value sums = b.make<ScatterAddOp>(getTable().getType(), dy, getIndices(), getAxis());
+  if (IntegerAttr extent = kTableExtent.of(*this); extent && sums.getDefiningOp<ScatterAddOp>())
+    kTableExtent.set(sums.getDefiningOp(), extent);
+  return sums;
 }
 
 Value ScatterAddOp::buildGradient(Builder &b, unsigned, Value dy) {
@@ -163,17 +166,20 @@ Value MatmulOp::buildGradient(Builder &b, unsigned operand, Value dy) {
 }
 
 Value AttentionOp::buildGradient(Builder &b, unsigned operand, Value dy) {
-  constexpr unsigned kInputsWithGradients = 3;
-  if (operand >= kInputsWithGradients)
+  constexpr unsigned kBias = 3;
+  bool isBias = getBias() && operand == kBias;
+  if (operand >= kBias && !isBias)
     return {};
-  // One call gives all three, so the first operand that asks builds it for the others.
+  // One call gives all, so the first operand that asks builds it for the others. That is the last.
   for (Operation *user : getStatistics().getUsers())
     if (auto known = dyn_cast<AttentionGradOp>(user); known && known.getGradient() == dy)
       return known.getResult(operand);
   Phase asked = std::exchange(b.phase, Phase::InputGradient);
   auto gradients = b.create<AttentionGradOp>(
-      TypeRange(getOperands().take_front(kInputsWithGradients)), getQuery(), getKey(), getValue(),
-      getBias(), getResult(), getStatistics(), dy, getScaleAttr(), getCausalAttr(), getSafeAttr());
+      getQuery().getType(), getKey().getType(), getValue().getType(),
+      isBias ? getBias().getType() : Type(), getQuery(), getKey(), getValue(), getBias(), getMask(),
+      getSegments(), getDropoutKeys(), getQuerySpans(), getKeySpans(), getResult(), getStatistics(),
+      dy, getScores());
   b.phase = asked;
   return gradients.getResult(operand);
 }

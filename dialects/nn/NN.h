@@ -22,9 +22,9 @@ mlir::Type withBooleanElements(mlir::Type tensor);
 
 #include "nn/Dialect.h.inc"
 #include "nn/Enums.h.inc"
-#include "nn/Interfaces.h.inc"
 #define GET_ATTRDEF_CLASSES
 #include "nn/Attributes.h.inc"
+#include "nn/Interfaces.h.inc"
 #define GET_OP_CLASSES
 #include "nn/Ops.h.inc"
 
@@ -71,6 +71,10 @@ inline bool isElementwise(mlir::Operation *op) { return op && op->hasTrait<trait
 inline bool isFusable(mlir::Operation *op) { return op && op->hasTrait<traits::Fusable>(); }
 inline bool isLibraryCall(mlir::Operation *op) { return op && op->hasTrait<traits::LibraryCall>(); }
 inline bool isContraction(mlir::Operation *op) { return op && op->hasTrait<traits::Contraction>(); }
+/// Whether its result is a sum, which starts at zero and which each of its runs adds to.
+inline bool addsInPlace(mlir::Operation *op) {
+  return llvm::isa_and_present<AccumulateOp, TotalOp>(op);
+}
 inline bool dependsOnMode(mlir::Operation *op) {
   return op && op->hasTrait<traits::DependsOnMode>();
 }
@@ -102,7 +106,7 @@ void setOrigin(mlir::Operation *op, int64_t origin);
 /// The type of the elements in memory, if `value`, or the tensor that it views, ever gets there. A
 /// float is rounded to it when it is stored, and not while it stays inside one kernel.
 mlir::Type storageOf(mlir::Value value);
-/// Applies to each float result of `op` but the statistics of an attention.
+/// Applies to each float result of `op` but attention's statistics, and its bias's gradient.
 void setStorage(mlir::Operation *op, mlir::Type element);
 /// The type of `tensor` as a buffer.
 inline mlir::RankedTensorType storedTypeOf(mlir::Value tensor) {
@@ -118,7 +122,7 @@ llvm::SmallVector<llvm::StringRef> nodeNames(mlir::Location location);
 /// Replaces each op that only redirects gradients by its values, and erases what is then dead.
 void eraseGradientRules(mlir::Block &block);
 
-/// Erases every op of `block` that nothing with an effect needs.
+/// Erases every op of `block` that nothing with an effect needs. An `advance` goes with its carry.
 void eraseDeadOps(mlir::Block &block);
 
 } // namespace gpipe::nn

@@ -61,7 +61,7 @@ def NN_WeightRole : NN_Enum<"WeightRole", "role of a stored tensor", [
 
 def NN_InputSource : NN_Enum<"InputSource", "where the runtime finds an input", [
   ["Data", "data"], ["SampleWeights", "sample_weights"], ["Hyperparameter", "hyperparameter"],
-  ["WholeBatch", "whole_batch"]]>;
+  ["WholeBatch", "whole_batch"], ["Packing", "packing"]]>;
 
 def NN_Fallback : NN_Enum<"Fallback", "what stands in for an input that the data lacks", [
   ["Ones", "ones"], ["Positions", "positions"], ["Tokens", "tokens"]]> {
@@ -98,6 +98,78 @@ def NN_GradientOfAttr : AttrDef<NN_Dialect, "GradientOf"> {
   let assemblyFormat = "`<` $weight `,` $use `>`";
 }
 
+// An attribute that is written as `<name = value, ...>`. What has no default must be given.
+class NN_Struct<string name, string spelling> : AttrDef<NN_Dialect, name> {
+  let mnemonic = spelling;
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+class NN_Int<string default> : DefaultValuedParameter<"int64_t", default>;
+def NN_Flag : DefaultValuedParameter<"bool", "false">;
+
+def NN_DropoutAttr : NN_Struct<"Dropout", "dropout"> {
+  let summary = "Dropout on the weights of attention, as `gpipe_dropout` describes it";
+  let parameters = (ins "int64_t":$matrices, "int64_t":$stream, "int64_t":$threshold,
+                        "::mlir::FloatAttr":$scale);
+}
+
+def NN_ScoresAttr : NN_Struct<"Scores", "scores"> {
+  let summary = "What attention does to its scores, as `gpipe_attention` describes it";
+  let description = [{
+    There are `queries` by `keys` for each head of `samples`, whether or not those are packed.
+    A `relative` bias has one row, with an entry for each distance from the last query to the first key on.
+  }];
+  let parameters = (ins "int64_t":$samples, "int64_t":$queries, "int64_t":$keys,
+                        "::mlir::FloatAttr":$scale, "int64_t":$behind, "int64_t":$ahead,
+                        OptionalParameter<"::mlir::FloatAttr">:$cap, NN_Flag:$safe, NN_Flag:$leaks,
+                        NN_Int<"0">:$fills, NN_Flag:$relative,
+                        OptionalParameter<"DropoutAttr">:$dropout);
+}
+
+def NN_LoopAttr : NN_Struct<"Loop", "loop"> {
+  let summary = "A loop that takes `chunk` of `length` rows at each step";
+  let description = [{
+    Its body is the ops between those that enter it, `step` and `carry`, and those that leave it:
+    `stack`, `advance` and `total`. So a pass that treats each op alone needs to know nothing of loops.
+    With an `extent`, it stops at the end of the live rows.
+  }];
+  let parameters = (ins "int64_t":$number, "int64_t":$length, NN_Int<"1">:$chunk, NN_Flag:$reverse,
+                        NN_Int<"0">:$extent);
+}
+
+def NN_TermKind : NN_Enum<"TermKind", "operation of a formula", [
+  ["Table", "table"], ["Position", "position"], ["Read", "read"], ["Add", "add"], ["Sub", "sub"],
+  ["Mul", "mul"], ["Max", "max"], ["Min", "min"], ["Eq", "eq"], ["Ne", "ne"], ["Lt", "lt"],
+  ["Le", "le"], ["Select", "select"], ["Float", "float"], ["SumAll", "sum_all"],
+  ["MaxAll", "max_all"], ["MinAll", "min_all"]]>;
+
+def NN_FormulaAttr : NN_Struct<"Formula", "formula"> {
+  let summary = "A function of one sample's data and of a position, as `gpipe_term` describes it";
+  let description = "`operands` are formulas. ";
+  let parameters = (ins EnumParameter<NN_TermKind>:$kind, NN_Int<"1">:$length,
+                        OptionalParameter<"::mlir::ArrayAttr">:$operands,
+                        OptionalParameter<"::mlir::StringAttr">:$input, NN_Int<"0">:$offset,
+                        NN_Int<"0">:$stride, OptionalParameter<"::mlir::DenseF64ArrayAttr">:$table);
+}
+
+def NN_PositionsAttr : NN_Struct<"Positions", "positions"> {
+  let summary = "A formula, over a sample's first `length` positions";
+  let parameters = (ins "int64_t":$length, NN_FormulaAttr:$formula);
+}
+
+def NN_KeysAttr : NN_Struct<"Keys", "keys"> {
+  let summary = "Attention whose keys are packed, as `gpipe_keys` describes it";
+  let parameters = (ins NN_PositionsAttr:$mask, NN_Flag:$attends_itself, NN_Flag:$causal,
+                        NN_Flag:$is_local, NN_Flag:$leaks);
+}
+
+def NN_PackingAttr : NN_Struct<"Packing", "packing"> {
+  let summary = "Which positions a micro-batch computes, as `gpipe_packing` describes it";
+  let description = "`needs` are `#nn.positions`, and `keys` are `#nn.keys`.";
+  let parameters = (ins "int64_t":$length, "int64_t":$capacity, NN_Int<"0">:$before,
+                        NN_Int<"0">:$after, NN_Int<"0">:$margin, NN_Flag:$exact, NN_Flag:$from_start,
+                        NN_Flag:$has_steps, "::mlir::ArrayAttr":$needs, "::mlir::ArrayAttr":$keys);
+}
+
 // Traits.h says what each means.
 class NN_Trait<string name> : NativeOpTrait<name> {
   let cppNamespace = "::gpipe::nn::traits";
@@ -125,6 +197,15 @@ def NN_RemapsAxes : OpInterface<"RemapsAxes"> {
       Rewrites the attributes that name axes, for tensors whose axis `i` was axis `sources[i]`, or
       is new if that is `kNewAxis`.
     }], "void", "remapAxes", (ins "::llvm::ArrayRef<int64_t>":$sources), "", "return;">
+  ];
+}
+
+def NN_LoopEdge : OpInterface<"LoopEdge"> {
+  let cppNamespace = "::gpipe::nn";
+  let description = "An op at which values enter or leave a loop.";
+  let methods = [
+    InterfaceMethod<"", "::gpipe::nn::LoopAttr", "getLoop">,
+    InterfaceMethod<"", "void", "setLoopAttr", (ins "::gpipe::nn::LoopAttr":$loop)>
   ];
 }
 

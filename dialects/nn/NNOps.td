@@ -84,6 +84,7 @@ def NN_InputOp : NN_Op<"input", [NN_Source, Pure]> {
     * `hyperparameter` is a scalar that holds for one step, such as `learning_rate`.
     * `whole_batch` stacks the data of that name, or without a name the sample weights, of all
       micro-batches of the step and all replicas. `piece_axis` is the `batch_axis` of each.
+    * `packing` says where one of the model's packings has put the samples. `Names.h` lists the names.
 
     | Attribute | Meaning |
     |---|---|
@@ -271,6 +272,16 @@ def NN_SelectOp : NN_MathOp<"select", [NN_Elementwise, NN_Fusable, NN_RemapsAxes
   let hasVerifier = 0;
 }
 
+def NN_RandomOp : NN_Op<"random", [NN_Elementwise, NN_Fusable, NN_RemapsAxes,
+    Pure, SameOperandsAndResultType]> {
+  let summary = "A random word for each counter: a hash of it, two keys and the `stream`";
+  let arguments = (ins StaticShapeTensorOf<[I32]>:$counter, StaticShapeTensorOf<[I32]>:$first_key,
+                       StaticShapeTensorOf<[I32]>:$second_key, I64Attr:$stream);
+  let results = (outs StaticShapeTensorOf<[I32]>:$result);
+  let assemblyFormat = "$counter `,` $first_key `,` $second_key `stream` $stream attr-dict `:` type($result)";
+  let hasFolder = 0;
+}
+
 def NN_CastOp : NN_Op<"cast", [NN_Elementwise, NN_Fusable, NN_RemapsAxes,
     Pure, SameOperandsAndResultShape]> {
   let summary = "Changes the element type; floats truncate, and all but zero is true";
@@ -389,38 +400,40 @@ def NN_LinearOp : NN_Op<"linear", [NN_LibraryCall,
   let hasVerifier = 1;
 }
 
-defvar NN_AttentionAttributes = (ins F32Attr:$scale, UnitAttr:$causal, UnitAttr:$safe);
+defvar NN_AttentionInputs = (ins NN_FloatTensor:$query, NN_FloatTensor:$key, NN_FloatTensor:$value,
+    Optional<NN_FloatTensor>:$bias, Optional<NN_FloatTensor>:$mask, Optional<NN_IndexTensor>:$segments,
+    Optional<StaticShapeTensorOf<[I32]>>:$dropout_keys,
+    Optional<StaticShapeTensorOf<[I32]>>:$query_spans, Optional<StaticShapeTensorOf<[I32]>>:$key_spans);
+defvar NN_AttentionFormat = [{
+  $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`segments` $segments^)?
+  (`dropout` $dropout_keys^)? (`query_spans` $query_spans^)? (`key_spans` $key_spans^)?
+}];
 
-def NN_AttentionOp : NN_MathOp<"attention", [NN_LibraryCall, NN_Contraction]> {
-  let summary = "softmax(scale * query key' + bias) value, without keeping the scores";
+def NN_AttentionOp : NN_MathOp<"attention", [NN_LibraryCall, NN_Contraction, AttrSizedOperandSegments]> {
+  let summary = "softmax(scale * query key' + bias + mask) value, without keeping the scores";
   let description = [{
-    Tensors are [samples, positions, heads, depth], and the bias is [samples, queries, heads, keys].
-    Neighbouring query heads may share one head of keys and values. With `causal`, query `i` sees the
-    keys up to `i`. `safe` is as in `softmax`. The bias has no gradient. `statistics` is for the
-    gradient rule alone.
+    Tensors are [samples, positions, heads, depth], the bias is [samples, queries, heads, keys], the
+    mask [samples, 2, heads, keys], and the segments [samples, queries + keys]. Neighbouring query
+    heads may share one head of keys and values. With spans, queries or keys are packed into one
+    sample. The mask has no gradient. `statistics` is for the gradient rule alone.
   }];
-  let arguments = !con((ins NN_FloatTensor:$query, NN_FloatTensor:$key, NN_FloatTensor:$value,
-                            Optional<NN_FloatTensor>:$bias), NN_AttentionAttributes);
+  let arguments = !con(NN_AttentionInputs, (ins NN_ScoresAttr:$scores));
   let results = (outs NN_FloatTensor:$result, NN_FloatTensor:$statistics);
-  let assemblyFormat = [{
-    $query `,` $key `,` $value (`bias` $bias^)? attr-dict `:` functional-type(operands, results)
-  }];
+  let assemblyFormat = NN_AttentionFormat # "$scores attr-dict `:` functional-type(operands, results)";
 }
 
 def NN_AttentionGradOp : NN_Op<"attention_grad", [NN_LibraryCall, NN_Contraction,
-    Pure, AllTypesMatch<["query", "query_gradient"]>,
+    Pure, AttrSizedOperandSegments, AllTypesMatch<["query", "query_gradient"]>,
     AllTypesMatch<["key", "key_gradient"]>, AllTypesMatch<["value", "value_gradient"]>,
     AllTypesMatch<["output", "gradient"]>]> {
-  let summary = "The gradients of `attention`'s query, key and value";
-  let arguments = !con((ins NN_FloatTensor:$query, NN_FloatTensor:$key, NN_FloatTensor:$value,
-                            Optional<NN_FloatTensor>:$bias, NN_FloatTensor:$output,
-                            NN_FloatTensor:$statistics, NN_FloatTensor:$gradient),
-                       NN_AttentionAttributes);
+  let summary = "The gradients of `attention`'s query, key and value, and perhaps of its bias";
+  let arguments = !con(NN_AttentionInputs,
+                       (ins NN_FloatTensor:$output, NN_FloatTensor:$statistics,
+                            NN_FloatTensor:$gradient, NN_ScoresAttr:$scores));
   let results = (outs NN_FloatTensor:$query_gradient, NN_FloatTensor:$key_gradient,
-                      NN_FloatTensor:$value_gradient);
-  let assemblyFormat = [{
-    $query `,` $key `,` $value (`bias` $bias^)? `gave` $output `,` $statistics `with` $gradient
-    attr-dict `:` functional-type(operands, results)
+                      NN_FloatTensor:$value_gradient, Optional<NN_FloatTensor>:$bias_gradient);
+  let assemblyFormat = NN_AttentionFormat # [{
+    `gave` $output `,` $statistics `with` $gradient $scores attr-dict `:` functional-type(operands, results)
   }];
   let hasVerifier = 1;
 }
@@ -498,6 +511,49 @@ def NN_CrossEntropyOp : NN_MathOp<"cross_entropy", [NN_RemapsAxes,
   let arguments = (ins NN_FloatTensor:$logits, NN_IndexTensor:$labels);
   let results = (outs NN_FloatTensor:$loss, NN_FloatTensor:$log_sum_exp);
   let assemblyFormat = "$logits `,` $labels attr-dict `:` type(operands) `->` type($loss)";
+}
+
+//===------------------------------------------------------------------------------------------===//
+// The edges of loops. `#nn.loop` says how they make one.
+//===------------------------------------------------------------------------------------------===//
+
+class NN_LoopOp<string mnemonic, list<Trait> traits> : NN_Op<mnemonic, traits # [NN_LoopEdge]> {
+  let arguments = (ins NN_Tensor:$input, NN_LoopAttr:$loop);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "$input $loop attr-dict `:` type($input) `->` type($result)";
+}
+
+def NN_StepOp : NN_LoopOp<"step", [Pure, SameOperandsAndResultElementType]> {
+  let summary = "The present step's rows of the first axis";
+  let hasVerifier = 1;
+}
+
+def NN_StackOp : NN_LoopOp<"stack", [Pure, SameOperandsAndResultElementType]> {
+  let summary = "Joins the values of all steps along the first axis";
+  let hasVerifier = 1;
+}
+
+def NN_TotalOp : NN_LoopOp<"total", [NN_Fusable, Pure, SameOperandsAndResultType]> {
+  let summary = "The sum of a value over the steps, in their order";
+}
+
+def NN_CarryOp : NN_LoopOp<"carry", [NN_RemapsAxes, SameOperandsAndResultType]> {
+  let summary = "`input` in the first step, and then what its `advance` gave it";
+  let description = [{
+    A `witness` is never read. It has samples wherever a later step's value has, so that the passes on
+    batches see those without going round the loop. `--nn-lower-modes` drops it.
+  }];
+  let arguments = (ins NN_Tensor:$input, Optional<NN_Tensor>:$witness, NN_LoopAttr:$loop);
+  // Two that start alike differ.
+  let results = (outs Res<NN_Tensor, "", [MemAlloc]>:$result);
+  let assemblyFormat = "$input (`like` $witness^)? $loop attr-dict `:` type($result)";
+}
+
+def NN_AdvanceOp : NN_LoopOp<"advance", [NN_RemapsAxes, SameOperandsAndResultType]> {
+  let summary = "Gives a `carry` its value for the next step. The result is that of the last";
+  let arguments = (ins NN_Tensor:$carry, NN_Tensor:$next, NN_LoopAttr:$loop);
+  let assemblyFormat = "$carry `to` $next $loop attr-dict `:` type($result)";
+  let hasVerifier = 1;
 }
 
 #endif // GPIPE_NN_OPS

@@ -1,6 +1,7 @@
 // The shape and type rules of `nn` ops that TableGen's constraints cannot state.
 
 #include "nn/Builder.h"
+#include "nn/Loops.h"
 
 using namespace mlir;
 
@@ -138,14 +139,44 @@ LogicalResult verifyAttention(Op op, Value output) {
   Ints query = shapeOf(op.getQuery()), value = shapeOf(op.getValue());
   if (query.size() != 4 || value.size() != 4 || value[2] < 1 || query[2] % value[2] != 0)
     return op.emitOpError("needs tensors of four axes, and key heads that divide the query's");
-  int64_t samples = query[0], queries = query[1], heads = query[2], keys = value[1];
+  ScoresAttr scores = op.getScores();
+  int64_t samples = scores.getSamples(), queries = scores.getQueries(), keys = scores.getKeys();
+  int64_t heads = query[2];
+  auto rowsOf = [&](Value spans, Ints tensor, int64_t length, int64_t headCount, int64_t depth) {
+    return spans ? Shape{1, tensor[1], headCount, depth} : Shape{samples, length, headCount, depth};
+  };
+  auto has = [&](const char *what, Value tensor, Ints shape) {
+    return !tensor || succeeded(verifyShape(op, what, tensor, shape));
+  };
+  DropoutAttr dropout = scores.getDropout();
+  if (!dropout != !op.getDropoutKeys() || (dropout && dropout.getMatrices() < 1))
+    return op.emitOpError("needs both dropout and its keys, or neither");
+  Value querySpans = op.getQuerySpans(), keySpans = op.getKeySpans();
   return success(
-      succeeded(verifyShape(op, "a key", op.getKey(), {samples, keys, value[2], query[3]})) &&
-      succeeded(verifyShape(op, "a value", op.getValue(), {samples, keys, value[2], value[3]})) &&
-      succeeded(verifyShape(op, "an output", output, {samples, queries, heads, value[3]})) &&
-      succeeded(verifyShape(op, "statistics", op.getStatistics(), {2, samples, heads, queries})) &&
-      (!op.getBias() ||
-       succeeded(verifyShape(op, "a bias", op.getBias(), {samples, queries, heads, keys}))));
+      has("a query", op.getQuery(), rowsOf(querySpans, query, queries, heads, query[3])) &&
+      has("a key", op.getKey(), rowsOf(keySpans, value, keys, value[2], query[3])) &&
+      has("a value", op.getValue(), rowsOf(keySpans, value, keys, value[2], value[3])) &&
+      has("an output", output, rowsOf(querySpans, query, queries, heads, value[3])) &&
+      has("statistics", op.getStatistics(), {2, samples, heads, queries}) &&
+      has("a bias", op.getBias(),
+          scores.getRelative() ? Shape{samples, 1, heads, queries + keys - 1}
+                               : Shape{samples, queries, heads, keys}) &&
+      has("a mask", op.getMask(), {samples, 2, heads, keys}) &&
+      has("segments", op.getSegments(), {samples, queries + keys}) &&
+      has("keys", op.getDropoutKeys(),
+          {samples * heads / (dropout ? dropout.getMatrices() : 1), 2}) &&
+      has("spans", querySpans, {samples + 1, 3}) && has("spans", keySpans, {samples + 1, 3}));
+}
+
+/// Checks that `part` is one step's rows of `whole`.
+LogicalResult verifyStepOf(LoopEdge op, Value whole, Value part) {
+  int64_t length = op.getLoop().getLength(), chunk = op.getLoop().getChunk();
+  if (chunk < 1 || length < 1 || length % chunk != 0 || rankOf(whole) == 0 ||
+      shapeOf(whole).front() != length)
+    return op.emitOpError("needs a first axis of the loop's length, which its chunks divide");
+  Shape shape(shapeOf(whole));
+  shape.front() = chunk;
+  return verifyShape(op, "a step", part, shape);
 }
 
 /// Checks that each of `perRow` has one element for each row of `rows`.
@@ -311,6 +342,15 @@ LogicalResult LinearOp::verify() {
 
 LogicalResult AttentionOp::verify() { return verifyAttention(*this, getResult()); }
 LogicalResult AttentionGradOp::verify() { return verifyAttention(*this, getOutput()); }
+
+LogicalResult StepOp::verify() { return verifyStepOf(*this, getInput(), getResult()); }
+LogicalResult StackOp::verify() { return verifyStepOf(*this, getResult(), getInput()); }
+
+LogicalResult AdvanceOp::verify() {
+  CarryOp carry = carryOf(*this);
+  return carry && carry.getLoop() == getLoop() ? success()
+                                               : emitOpError("needs a carry of its own loop");
+}
 
 LogicalResult ConvOp::verify() {
   return verifyConvolution(*this, getInput(), getFilter(), getResult());

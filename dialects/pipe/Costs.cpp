@@ -36,6 +36,19 @@ Work LibraryOp::getWork() {
           .bytes = static_cast<double>(getBytes())};
 }
 
+Work LoopOp::getWork() {
+  Work work;
+  auto steps = static_cast<double>(getStepCount());
+  for (auto launch : getOps<LaunchOp>()) {
+    Work own =
+        SymbolTable::lookupNearestSymbolFrom<Routine>(*this, launch.getRoutineAttr()).getWork();
+    work.contractionFlops += steps * own.contractionFlops;
+    work.pointwiseOps += steps * own.pointwiseOps;
+    work.bytes += steps * own.bytes;
+  }
+  return work;
+}
+
 int64_t TransferOp::getBytes() {
   int64_t total = 0;
   for (Value tensor : getInputs())

@@ -159,6 +159,8 @@ LogicalResult PipeDialect::verifyOperationAttribute(Operation *op, NamedAttribut
   if (auto list = dyn_cast<ArrayAttr>(attribute.getValue());
       list && attribute.getName() == kAddresses.name)
     suits = list.size() == op->getNumResults() && llvm::all_of(list, llvm::IsaPred<AddressAttr>);
+  else if (attribute.getName() == kBound.name)
+    suits = isa<BoundAttr>(attribute.getValue()) && isa<Routine>(op);
   else if (attribute.getName() == kItems.name || attribute.getName() == kElements.name)
     suits = isa<IntegerAttr>(attribute.getValue());
   if (suits)

@@ -68,6 +68,26 @@ LogicalResult LibraryOp::verify() {
   return isIdentifier(getSymName()) ? success() : emitOpError("must be named by a C identifier");
 }
 
+LogicalResult LoopOp::verifyRegions() {
+  if (!isIdentifier(getSymName()))
+    return emitOpError("must be named by a C identifier");
+  if (getBody()->empty() || !isa<YieldOp>(getBody()->back()) ||
+      !llvm::all_of(getBody()->without_terminator(), llvm::IsaPred<LaunchOp>))
+    return emitOpError("needs launches, and then a yield");
+  int inScratch = getStepped() + getCarried(), beforeTotals = getCarried() + getStacked();
+  if (std::ssize(getBody()->getArguments()) < inScratch || std::ssize(getYielded()) < beforeTotals)
+    return emitOpError("has too few arguments, or yields too few values");
+  for (auto [number, value] : llvm::enumerate(getYielded())) {
+    auto argument = dyn_cast<BlockArgument>(value);
+    bool isStacked =
+        std::cmp_greater_equal(number, getCarried()) && std::cmp_less(number, beforeTotals);
+    if (argument ? !isStacked || std::cmp_greater_equal(argument.getArgNumber(), inScratch)
+                 : isAccumulated(value) != std::cmp_greater_equal(number, beforeTotals))
+      return emitOpError() << "cannot yield its value " << number;
+  }
+  return success();
+}
+
 LogicalResult LaunchOp::verify() {
   ArrayRef<int> recomputes = getRecomputes().value_or(ArrayRef<int>());
   for (int result : recomputes)
@@ -110,6 +130,11 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
   auto next = dyn_cast_if_present<LaunchOp>((*this)->getNextNode());
   if (!kernel && (getJoins() || (next && next.getJoins())))
     return emitOpError("is in a fused launch, which only kernels can be");
+  if (auto loop = dyn_cast<LoopOp>(*routine);
+      loop &&
+      (getNumOperands() != loop.getBody()->getNumArguments() ||
+       getNumResults() != loop.getYielded().size() || getAccumulates() != loop.getAccumulates()))
+    return emitOpError() << "does not match the buffers of " << getRoutineAttr();
   if (!kernel)
     return success();
   SmallVector<Type> buffers;

@@ -100,6 +100,8 @@ StringRef nameOf(gpipe_function function) {
     return "attention";
   case GPIPE_ATTENTION_GRAD:
     return "attention_grad";
+  case GPIPE_LOOP:
+    return "loop";
   }
   llvm_unreachable("not a gpipe_function");
 }
@@ -125,22 +127,42 @@ gpipe_matmul forRuntime(GemmAttr call) {
 }
 
 gpipe_attention forRuntime(AttentionAttr call) {
-  return {.samples = call.getSamples(),
-          .heads = call.getHeads(),
-          .key_heads = call.getKeyHeads(),
-          .queries = call.getQueries(),
-          .keys = call.getKeys(),
-          .depth = call.getDepth(),
-          .value_depth = call.getValueDepth(),
-          .causal = call.getCausal(),
-          .safe = call.getSafe(),
-          .biased = call.getBias() != nullptr,
-          .trains = call.getTrains(),
-          .scale = static_cast<float>(call.getScale().getValueAsDouble()),
-          .q = headsOf(call.getQ()),
-          .k = headsOf(call.getK()),
-          .v = headsOf(call.getV()),
-          .bias = headsOf(call.getBias())};
+  auto real = [](FloatAttr x) { return x ? static_cast<float>(x.getValueAsDouble()) : 0; };
+  nn::ScoresAttr scores = call.getScores();
+  gpipe_attention a{.samples = scores.getSamples(),
+                    .heads = call.getHeads(),
+                    .key_heads = call.getKeyHeads(),
+                    .queries = scores.getQueries(),
+                    .keys = scores.getKeys(),
+                    .depth = call.getDepth(),
+                    .value_depth = call.getValueDepth(),
+                    .behind = scores.getBehind(),
+                    .ahead = scores.getAhead(),
+                    .safe = scores.getSafe(),
+                    .biased = call.getBias() != nullptr,
+                    .masked = call.getMask() != nullptr,
+                    .segmented = call.getSegmented(),
+                    .leaks = scores.getLeaks(),
+                    .fills = scores.getFills(),
+                    .trains = call.getTrains(),
+                    .trains_bias = call.getTrainsBias(),
+                    .query_rows = call.getQueryRows(),
+                    .key_rows = call.getKeyRows(),
+                    .scale = real(scores.getScale()),
+                    .cap = real(scores.getCap()),
+                    .q = headsOf(call.getQ()),
+                    .k = headsOf(call.getK()),
+                    .v = headsOf(call.getV()),
+                    .bias = headsOf(call.getBias()),
+                    .mask = headsOf(call.getMask())};
+  if (scores.getRelative()) {
+    a.bias.offset += a.queries - 1;
+    a.bias.position_stride = -1;
+  }
+  if (nn::DropoutAttr dropout = scores.getDropout())
+    a.dropout = {dropout.getMatrices(), dropout.getStream(), dropout.getThreshold(),
+                 real(dropout.getScale())};
+  return a;
 }
 
 gpipe_window forRuntime(ConvolutionAttr call) {
@@ -171,11 +193,12 @@ LogicalResult GemmAttr::verify(EmitError emitError, int64_t m, int64_t n, int64_
   return verifySizes(emitError, {m, n, outerBatch, innerBatch});
 }
 
-LogicalResult AttentionAttr::verify(EmitError emitError, int64_t samples, int64_t heads,
-                                    int64_t keyHeads, int64_t queries, int64_t keys, int64_t depth,
-                                    int64_t valueDepth, FloatAttr, HeadsAttr, HeadsAttr, HeadsAttr,
-                                    HeadsAttr, bool, bool, bool trains, bool gradient) {
-  if (failed(verifySizes(emitError, {samples, heads, keyHeads, queries, keys, depth, valueDepth})))
+LogicalResult AttentionAttr::verify(EmitError emitError, nn::ScoresAttr scores, int64_t heads,
+                                    int64_t keyHeads, int64_t depth, int64_t valueDepth, HeadsAttr,
+                                    HeadsAttr, HeadsAttr, HeadsAttr, HeadsAttr, bool, int64_t,
+                                    int64_t, bool trains, bool, bool gradient) {
+  if (failed(verifySizes(emitError, {scores.getSamples(), heads, keyHeads, scores.getQueries(),
+                                     scores.getKeys(), depth, valueDepth})))
     return failure();
   if (heads % keyHeads != 0 || (gradient && !trains))
     return emitError()
@@ -201,7 +224,7 @@ LogicalResult ConvolutionAttr::verify(EmitError emitError, ConvolutionPass, Imag
 
 LogicalResult LookupAttr::verify(EmitError emitError, int64_t outer, int64_t entries, int64_t inner,
                                  int64_t indices, int64_t elementBytes, StringAttr, bool scatters,
-                                 bool accumulate) {
+                                 bool accumulate, int64_t) {
   if (entries < 0 || indices < 0 || (accumulate && !scatters))
     return emitError()
            << "a lookup needs counts that are not negative, and only a scatter accumulates";

@@ -93,6 +93,8 @@ struct Address {
 
 /// On an op that defines buffers: an `AddressAttr` for each result.
 inline constexpr nn::Annotation<mlir::ArrayAttr> kAddresses{"pipe.addresses"};
+/// On a routine that stops at the end of the live rows.
+inline constexpr nn::Annotation<BoundAttr> kBound{"pipe.bound"};
 /// On a vectorised kernel: the number of its independent items, and of the points in its space.
 inline constexpr nn::Annotation<mlir::IntegerAttr> kItems{"pipe.items"}, kElements{"pipe.elements"};
 

@@ -77,11 +77,12 @@ def Pipe_HeadsAttr : Pipe_Struct<"Heads", "heads"> {
 
 def Pipe_AttentionAttr : Pipe_Struct<"Attention", "attention"> {
   let summary = "Fused attention, or with `gradient` its backward pass";
-  let parameters = (ins "int64_t":$samples, "int64_t":$heads, "int64_t":$key_heads,
-                        "int64_t":$queries, "int64_t":$keys, "int64_t":$depth,
-                        "int64_t":$value_depth, "::mlir::FloatAttr":$scale, Pipe_HeadsAttr:$q,
+  let parameters = (ins "::gpipe::nn::ScoresAttr":$scores, "int64_t":$heads, "int64_t":$key_heads,
+                        "int64_t":$depth, "int64_t":$value_depth, Pipe_HeadsAttr:$q,
                         Pipe_HeadsAttr:$k, Pipe_HeadsAttr:$v, OptionalParameter<"HeadsAttr">:$bias,
-                        Pipe_Flag:$causal, Pipe_Flag:$safe, Pipe_Flag:$trains, Pipe_Flag:$gradient);
+                        OptionalParameter<"HeadsAttr">:$mask, Pipe_Flag:$segmented,
+                        Pipe_Int<"0">:$query_rows, Pipe_Int<"0">:$key_rows, Pipe_Flag:$trains,
+                        Pipe_Flag:$trains_bias, Pipe_Flag:$gradient);
   let genVerifyDecl = 1;
 }
 
@@ -108,8 +109,18 @@ def Pipe_LookupAttr : Pipe_Struct<"Lookup", "lookup"> {
   let summary = "A gather from a table, or with `scatters` a sum into one";
   let parameters = (ins "int64_t":$outer, "int64_t":$entries, "int64_t":$inner, "int64_t":$indices,
                         "int64_t":$element_bytes, "::mlir::StringAttr":$node, Pipe_Flag:$scatters,
-                        Pipe_Flag:$accumulate);
+                        Pipe_Flag:$accumulate, Pipe_Int<"0">:$table_extent);
   let genVerifyDecl = 1;
+}
+
+def Pipe_Cut : Pipe_Enum<"Cut", "loop of a routine", [
+  ["Uncut", "uncut"], ["Items", "items"], ["Row", "row"], ["M", "m"], ["K", "k"], ["Batch", "batch"],
+  ["Length", "length"]]>;
+
+def Pipe_BoundAttr : Pipe_Struct<"Bound", "bound"> {
+  let summary = "Stops one loop of a routine at the end of the live rows, as `gpipe_bound` describes it";
+  let parameters = (ins EnumParameter<Pipe_Cut>:$cut, "int":$extent, "int64_t":$capacity,
+                        "::mlir::DenseI64ArrayAttr":$prefixes);
 }
 
 def Pipe_LibraryCall : Attr<CPred<"::gpipe::pipe::isLibraryCallAttr($_self)">, "a library call"> {

@@ -102,6 +102,29 @@ def Pipe_LibraryOp : Pipe_Op<"library", [Symbol, DeclareOpInterfaceMethods<Pipe_
   let hasVerifier = 1;
 }
 
+def Pipe_LoopOp : Pipe_Op<"loop", [IsolatedFromAbove, SingleBlock, Symbol,
+                                   DeclareOpInterfaceMethods<Pipe_Routine>]> {
+  let summary = "A routine that repeats launches, for each step of a loop";
+  let description = [{
+    The body has an argument for each input. The first `stepped` are one step's rows of theirs, the
+    next `carried` start as theirs, and the rest are theirs. It yields a value for each result: the
+    next value of each that is carried, one step's rows of `stacked` results, and then totals, which
+    its launches accumulate. Those start at zero, but for the last if the loop `accumulates`.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, NN_LoopAttr:$steps, Pipe_Count:$stepped,
+                       Pipe_Count:$carried, Pipe_Count:$stacked, UnitAttr:$accumulates);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    $sym_name qualified($steps) `stepped` $stepped `carried` $carried `stacked` $stacked
+    attr-dict-with-keyword $bodyRegion
+  }];
+  let extraClassDeclaration = [{
+    int64_t getStepCount() { return getSteps().getLength() / getSteps().getChunk(); }
+    ::mlir::OperandRange getYielded() { return getBody()->back().getOperands(); }
+  }];
+  let hasRegionVerifier = 1;
+}
+
 //===------------------------------------------------------------------------------------------===//
 // State, shared by all of a module's programs
 //===------------------------------------------------------------------------------------------===//
@@ -264,8 +287,8 @@ def Pipe_FragmentOp : Pipe_Op<"fragment", [IsolatedFromAbove, SingleBlock, HasPa
   let hasRegionVerifier = 1;
 }
 
-def Pipe_YieldOp : Pipe_Op<"yield", [Pure, Terminator, HasParent<"FragmentOp">]> {
-  let summary = "Names the results of a fragment";
+def Pipe_YieldOp : Pipe_Op<"yield", [Pure, Terminator, ParentOneOf<["FragmentOp", "LoopOp"]>]> {
+  let summary = "Names the results of a fragment or of a loop";
   let arguments = (ins Variadic<NN_StoredTensor>:$values);
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }

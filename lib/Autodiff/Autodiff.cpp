@@ -1,5 +1,6 @@
 // Reverse-mode differentiation. The rules are the ops' own, in the `Differentiable` interface.
 
+#include "Autodiff/LoopGradients.h"
 #include "Passes.h"
 #include "nn/Builder.h"
 
@@ -24,7 +25,8 @@ ValueRange differentiableOperands(Operation *op) {
 
 class BackwardBuilder {
 public:
-  BackwardBuilder(ModelOp model, bool scalesLoss) : b(model.getBody(), model.getLoc()) {
+  BackwardBuilder(ModelOp model, bool scalesLoss)
+      : b(model.getBody(), model.getLoc()), loops(*model.getBody()) {
     for (Operation &op : *model.getBody()) {
       if (phaseOf(&op) != Phase::Forward)
         continue;
@@ -32,6 +34,12 @@ public:
         setOrigin(&op, std::ssize(forward));
       forward.push_back(&op);
       classify(&op);
+    }
+    // What a carry is given decides what it is.
+    for (size_t known = 0;
+         !loops.forward.bodies.empty() && known != trainable.size() + activations.size();) {
+      known = trainable.size() + activations.size();
+      llvm::for_each(forward, [&](Operation *op) { classify(op); });
     }
     if (scalesLoss)
       lossScale = hyperparameter(names::kLossScale);
@@ -48,6 +56,8 @@ public:
     }
     return success();
   }
+
+  void finishLoops() { loops.restoreForwardValues(); }
 
   bool reachesAnyWeight() const { return !accumulators.empty(); }
 
@@ -89,13 +99,17 @@ private:
     bool learns =
         (weight && weight.getRole() == WeightRole::Trained) ||
         llvm::any_of(differentiableOperands(op), [&](Value x) { return trainable.contains(x); });
-    bool followsData = isa<InputOp>(op) || readsFrom(activations);
+    bool followsData = isa<InputOp, LoopEdge>(op) || readsFrom(activations);
     for (Value result : op->getResults()) {
       if (learns && isFloat(result))
         trainable.insert(result);
       if (followsData)
         activations.insert(result);
     }
+    if (auto advance = dyn_cast<AdvanceOp>(op))
+      for (DenseSet<Value> *values : {&trainable, &activations})
+        if (values->contains(advance))
+          values->insert(carryOf(advance));
   }
 
   Phase phaseOfGradient(Value value) const {
@@ -105,6 +119,8 @@ private:
   void contribute(Value value, Value gradient) {
     if (!gradient || !trainable.contains(value))
       return;
+    if (inLoop && !loops.forward.of(value))
+      gradient = loops.sumOverSteps(b, gradient, inLoop);
     auto weight = value.getDefiningOp<WeightOp>();
     if (!weight)
       return contributions[value].push_back(gradient);
@@ -150,7 +166,44 @@ private:
     }
   }
 
+  /// Whether the loss depends on anything that leaves the loop.
+  bool hasGradient(LoopAttr loop) const {
+    return llvm::any_of(loops.forward.bodies.find(loop)->second, [&](Operation *op) {
+      return leavesLoop(op) && contributions.contains(op->getResult(0));
+    });
+  }
+
+  /// Each edge of a loop becomes the opposite edge of the loop that goes back.
+  void visitEdge(LoopEdge edge) {
+    Value result = edge->getResult(0), input = edge->getOperand(0);
+    auto advance = dyn_cast<AdvanceOp>(*edge);
+    bool isDue = advance ? trainable.contains(result) && hasGradient(edge.getLoop())
+                         : contributions.contains(result) || carries.contains(result);
+    if (!isDue)
+      return;
+    b.phase = Phase::InputGradient;
+    LoopAttr back = loops.reverseOf(edge.getLoop());
+    Value gradient =
+        contributions.contains(result) ? total(contributions[result]) : b.fullLike(result, 0);
+    if (advance) {
+      Value carry = carries[carryOf(advance)] =
+          b.make<CarryOp>(result.getType(), gradient, Value(), back);
+      contribute(advance.getNext(), carry);
+    } else if (isa<CarryOp>(edge)) {
+      contribute(input, b.create<AdvanceOp>(result.getType(), carries.at(result), gradient, back));
+    } else if (isa<StackOp>(edge)) {
+      contribute(input, b.make<StepOp>(input.getType(), gradient, back));
+    } else {
+      contribute(input, b.make<StackOp>(input.getType(), gradient, back));
+    }
+  }
+
   LogicalResult visit(Operation *op) {
+    inLoop = entersLoop(op) ? nullptr : loops.forward.of(op);
+    if (auto edge = dyn_cast<LoopEdge>(op); edge && !isa<TotalOp>(op)) {
+      visitEdge(edge);
+      return success();
+    }
     auto needsGradient = [&](Value result) { return contributions.contains(result); };
     if (llvm::none_of(op->getResults(), needsGradient))
       return success();
@@ -178,6 +231,11 @@ private:
   }
 
   nn::Builder b;
+  LoopGradients loops;
+  /// The loop of the op that is being differentiated, unless its operand is outside.
+  LoopAttr inLoop;
+  /// For each carry, that of its gradient.
+  DenseMap<Value, Value> carries;
   Value lossScale;
   SmallVector<Operation *> forward;
   /// Floats that depend on a trained weight, and values that depend on the data.
@@ -205,6 +263,8 @@ void freezeUnchangedWeights(ModelOp model) {
 }
 
 LogicalResult addBackwardPass(ModelOp model, bool scalesLoss) {
+  // All gradients of what leaves a loop must be known when the walk back reaches it.
+  gatherLoops(*model.getBody());
   AccumulateOp sum = findSum(model, names::kLossSum), count = findSum(model, names::kLossCount);
   if (!sum || !count)
     return model.emitOpError("has no loss; run --nn-attach-loss first");
@@ -215,6 +275,7 @@ LogicalResult addBackwardPass(ModelOp model, bool scalesLoss) {
     return emitError(model.getLoc(), "there is nothing to train: the loss depends on no tensor "
                                      "that is not frozen; name some with --unfreeze");
   backward.descend(count);
+  backward.finishLoops();
   eraseGradientRules(*model.getBody());
   freezeUnchangedWeights(model);
   return success();

@@ -25,6 +25,13 @@ Shape prepend(int64_t first, ArrayRef<int64_t> rest) {
   return all;
 }
 
+/// For a tensor with one axis more than `like`.
+Shape swapOfFirstAxes(Value like) {
+  Shape order = axisRange(0, rankOf(like) + 1);
+  std::swap(order[0], order[1]);
+  return order;
+}
+
 class SampleMapper {
 public:
   explicit SampleMapper(int64_t batch) : batch(batch) {}
@@ -118,6 +125,11 @@ private:
       return {batched.at(op->getOperand(0))};
     if (isa<GatherOp, ScatterAddOp>(op) && varies(op->getOperand(0)) && varies(op->getOperand(1)))
       return {lookUpOwnEntries(b, op)};
+    if (isa<StepOp, StackOp>(op)) { // The steps stay first.
+      auto stepsFirst = [&](Value x) { return permute(stackedShape(x), swapOfFirstAxes(x)); };
+      Value input = b.transpose(stacked(b, op->getOperand(0)), swapOfFirstAxes(op->getOperand(0)));
+      return {b.moveAxis(repeatOp(b, op, input, stepsFirst)->getResult(0), 1, 0)};
+    }
     if (std::optional<SmallVector<Value>> operands = mergedOperands(b, op))
       return repeatOp(b, op, *operands, [&](Value x) { return mergedShape(x); })->getResults();
 

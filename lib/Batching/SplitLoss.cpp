@@ -34,7 +34,7 @@ bool SplitLoss::visit(Operation *op) {
   auto weight = dyn_cast<WeightOp>(op);
   auto input = dyn_cast<InputOp>(op);
   // A count is computed for the whole step, so one that takes a layer is no count either.
-  if (reads(learnt) || isContraction(op) || nn::dependsOnMode(op) ||
+  if (reads(learnt) || isContraction(op) || nn::dependsOnMode(op) || isa<LoopEdge>(op) ||
       (weight && weight.getRole() == WeightRole::Trained && loss.predictions.empty()) ||
       (input && llvm::is_contained(loss.predictions, input.getName())))
     learnt.insert_range(op->getResults());

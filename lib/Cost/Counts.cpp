@@ -27,7 +27,9 @@ double flopsOf(const AttentionWork &work) {
   // The gradient computes the scores again, and then four GEMMs of its own.
   int64_t depths =
       work.gradient ? 3 * work.depth + 2 * work.valueDepth : work.depth + work.valueDepth;
-  return product(work.causal ? 1 : 2, work.samples, work.heads, work.queries, work.keys, depths);
+  double keys = product(work.causal ? 0.5 : 1, work.keys);
+  return product(2, work.samples, work.heads, work.queries,
+                 work.window > 0 ? std::min(keys, work.window) : keys, depths);
 }
 
 template <typename Work>

@@ -16,4 +16,12 @@ double predictUs(const Workload &workload, const Device &device) {
   return scale * std::visit([&](const auto &work) { return model.timeUs(work); }, workload);
 }
 
+double peakFlopsPerUs(const Device &device, Arithmetic arithmetic) {
+  if (!device.isCpu)
+    return GpuModel(device.gpu, coefficientsOf(device.gpu.like)).peakFlopsPerUs(arithmetic);
+  constexpr int64_t kSide = 8192;
+  MatmulWork gemm{.m = kSide, .n = kSide, .k = kSide, .arithmetic = arithmetic};
+  return contractionFlops(gemm) / predictUs(gemm, device);
+}
+
 } // namespace gpipe

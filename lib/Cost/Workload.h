@@ -42,6 +42,10 @@ struct AttentionWork {
   Arithmetic arithmetic = Arithmetic::F32;
   /// Whether a forward pass has a backward pass.
   bool trains = false;
+  /// If not 0, the most keys that a query sees.
+  double window = 0;
+  /// The last two are as in `contract/CudaLimits.h`.
+  bool drops = false, isUnusual = false, isStaged = false;
 };
 
 /// A generated kernel, whose body holds at each of `points`.
@@ -79,6 +83,9 @@ double predictUs(const Workload &workload, const Device &device);
 /// Whether a GPU has tensor cores for `arithmetic`. If not, it is predicted to multiply at its rate
 /// for float32.
 bool hasTensorCores(const GpuSheet &gpu, Arithmetic arithmetic);
+
+/// What a GPU's data sheet says. A CPU has none, so its peak is its rate in a large GEMM.
+double peakFlopsPerUs(const Device &device, Arithmetic arithmetic);
 
 /// The operations of GEMMs and convolutions, with a multiply-add as two.
 double contractionFlops(const Workload &workload);

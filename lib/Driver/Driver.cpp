@@ -48,6 +48,7 @@ public:
         given.dumpIr.clear();
       model.apply(attempt, given);
       alternative.plan = summarizePlan(*attempt.module, model.modules);
+      notePrecision(*alternative.plan, model.precision, attempt.planner->ranks());
       if (module && alternative.plan->stepUs >= summary.stepUs)
         continue;
       summary = *alternative.plan;

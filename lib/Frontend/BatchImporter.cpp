@@ -3,6 +3,7 @@
 #include "Batching/Rebatch.h"
 #include "Batching/SplitLoss.h"
 #include "Batching/WholeBatch.h"
+#include "Frontend/Picks.h"
 #include "Import/Ops/Compositions.h"
 #include "Transforms/LowerModes.h"
 
@@ -61,6 +62,7 @@ void locateSamples(nn::ModelOp model, nn::ModelOp probe, const BatchStrides &str
 
 /// Expands and folds what was kept for the comparison of sizes.
 void settle(nn::ModelOp model) {
+  rewritePicks(model);
   nn::eraseDeadOps(*model.getBody());
   for (Operation &op : llvm::make_early_inc_range(*model.getBody())) {
     nn::Builder b(&op);

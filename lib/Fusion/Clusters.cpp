@@ -4,6 +4,7 @@
 #include "Fusion/Clusters.h"
 
 #include "Fusion/LibraryCalls.h"
+#include "nn/Loops.h"
 #include "nn/Numbers.h"
 
 using namespace mlir;
@@ -42,7 +43,7 @@ bool isPointwise(const OpCluster &cluster) {
 /// node of its own.
 bool isOneNode(const OpCluster &cluster, Operation *op) {
   return llvm::all_of(cluster.ops, [&](Operation *other) {
-    return isa<AccumulateOp>(other) || other->getLoc() == op->getLoc();
+    return addsInPlace(other) || other->getLoc() == op->getLoc();
   });
 }
 
@@ -69,7 +70,8 @@ bool tryToMerge(OpCluster &producer, const OpCluster &reader) {
 /// A kernel moves up into the last one that it waits for. The two gradients of a gated activation
 /// thus share a kernel, though GEMMs stand between them.
 std::vector<OpCluster> mergeIntoProducers(std::vector<OpCluster> clusters,
-                                          const DenseSet<Operation *> &constants, bool perNode) {
+                                          const DenseSet<Operation *> &constants,
+                                          const Loops &loops, bool perNode) {
   std::vector<OpCluster> merged;
   DenseMap<Operation *, size_t> places;
   for (OpCluster &cluster : clusters) {
@@ -81,6 +83,7 @@ std::vector<OpCluster> mergeIntoProducers(std::vector<OpCluster> clusters,
     bool moves =
         last && phaseOf(cluster.ops.back()) != Phase::Update &&
         constants.contains(merged[*last].ops.back()) == constants.contains(cluster.ops.back()) &&
+        loops.of(merged[*last].ops.back()) == loops.of(cluster.ops.back()) &&
         (!perNode || isOneNode(merged[*last], cluster.ops.front())) &&
         tryToMerge(merged[*last], cluster);
     for (Operation *op : cluster.ops)
@@ -131,12 +134,11 @@ void repeatPositionTests(Block &body) {
 
 class Clusterer {
 public:
-  Clusterer(Block &body, bool perNode) : perNode(perNode) {
-    repeatPositionTests(body);
+  Clusterer(Block &body, bool perNode) : perNode(perNode), loops(body) {
     for (Operation &op : body) {
       noteRowLength(&op);
       if (isa<ConstantOp, IotaOp>(op) ||
-          (!isSource(&op) && llvm::all_of(op.getOperands(), [&](Value operand) {
+          (!isSource(&op) && !loops.of(&op) && llvm::all_of(op.getOperands(), [&](Value operand) {
             return constants.contains(operand.getDefiningOp());
           })))
         constants.insert(&op);
@@ -152,7 +154,7 @@ public:
     emitted.resize(clusters.size());
     for (size_t index : llvm::reverse(llvm::seq(clusters.size())))
       emit(index);
-    return mergeIntoProducers(std::move(ordered), constants, perNode);
+    return mergeIntoProducers(std::move(ordered), constants, loops, perNode);
   }
 
 private:
@@ -180,7 +182,7 @@ private:
     for (OpOperand *reader : readers)
       if (phaseOf(reader->getOwner()) == phaseOf(op))
         first = std::max(first.value_or(0), clusterOf.at(reader->getOwner()));
-    if (first &&
+    if (first && loops.of(op) == loops.of(clusters[*first].ops.back()) &&
         (isFusable(op) ? joinKernel(op, *first, readers) : joinAccumulation(op, readers))) {
       clusters[*first].ops.push_back(op);
       clusterOf[op] = *first;
@@ -209,7 +211,7 @@ private:
     OpCluster &next = clusters.back();
     if (phaseOf(next.ops.back()) != Phase::Forward || !originOf(op) ||
         originOf(next.ops.back()) != originOf(op) || next.space.size() != domainOf(op) ||
-        next.rowLength != 1)
+        next.rowLength != 1 || loops.of(op) != loops.of(next.ops.back()))
       return false;
     next.rowLength = reducedLength(op);
     if (joinKernel(op, clusters.size() - 1, readers))
@@ -219,8 +221,7 @@ private:
   }
 
   static bool joinAccumulation(Operation *op, ArrayRef<OpOperand *> readers) {
-    return canAccumulateInPlace(op) && readers.size() == 1 &&
-           isa<AccumulateOp>(readers[0]->getOwner()) &&
+    return canAccumulateInPlace(op) && readers.size() == 1 && addsInPlace(readers[0]->getOwner()) &&
            layoutOf(readers[0]->get()) == Layout::contiguous(sizeOf(op->getResult(0)));
   }
 
@@ -274,14 +275,20 @@ private:
     emitted[index] = true;
     OpCluster &cluster = clusters[index];
     std::reverse(cluster.ops.begin(), cluster.ops.end());
+    // A loop's clusters stay side by side, so all that they read from outside comes first.
+    if (LoopAttr loop = loops.of(cluster.ops.front()); loop && begun.insert(loop).second)
+      for (Operation *op : loops.bodies.find(loop)->second)
+        emitProducersOf(op, /*outsideOf=*/loop);
     for (Operation *op : cluster.ops)
       emitProducersOf(op);
     ordered.push_back(std::move(cluster));
   }
 
-  void emitProducersOf(Operation *op) {
+  void emitProducersOf(Operation *op, LoopAttr outsideOf = nullptr) {
     for (Value operand : op->getOperands()) {
       Operation *producer = viewedTensor(operand).getDefiningOp();
+      if (outsideOf && loops.of(producer) == outsideOf)
+        continue;
       if (auto found = clusterOf.find(producer); found != clusterOf.end())
         emit(found->second);
       else
@@ -290,6 +297,8 @@ private:
   }
 
   bool perNode;
+  Loops loops;
+  DenseSet<LoopAttr> begun;
   DenseSet<Operation *> constants;
   DenseMap<Operation *, int64_t> rowLengths;
   DenseMap<Operation *, size_t> clusterOf;
@@ -306,6 +315,8 @@ int64_t domainOf(Operation *op) {
 }
 
 std::vector<OpCluster> findClusters(ModelOp model, bool perNode) {
+  repeatPositionTests(*model.getBody());
+  gatherLoops(*model.getBody());
   return Clusterer(*model.getBody(), perNode).takeInOrder();
 }
 

@@ -22,8 +22,9 @@ bool isRepeatedInKernels(mlir::Operation *op);
 /// How many times an op's scalar form runs.
 int64_t domainOf(mlir::Operation *op);
 
-/// Covers every op but sources and views. A cluster comes after those that it reads. With
-/// `perNode`, ops share one only if they stem from the same node of the model.
+/// Covers every op but sources and views. A cluster comes after those that it reads, and those of a
+/// loop stand side by side. With `perNode`, ops share one only if they stem from the same node of
+/// the model.
 std::vector<OpCluster> findClusters(nn::ModelOp model, bool perNode);
 
 } // namespace gpipe

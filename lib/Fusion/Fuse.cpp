@@ -3,7 +3,9 @@
 #include "Fusion/KernelBuilder.h"
 #include "Fusion/LegalizeViews.h"
 #include "Fusion/LibraryCalls.h"
+#include "Fusion/LoopBuilder.h"
 #include "Passes.h"
+#include "nn/Loops.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -16,31 +18,6 @@ namespace gpipe {
 #include "gpipe/Passes.h.inc"
 
 namespace {
-
-/// Keeps one copy of each distinct routine, at the top of the module.
-class RoutineTable {
-public:
-  explicit RoutineTable(ModuleOp module) : builder(OpBuilder::atBlockBegin(module.getBody())) {}
-
-  StringAttr intern(OwningOpRef<Operation *> routine, FunctionType buffers) {
-    std::string text;
-    llvm::raw_string_ostream stream(text);
-    routine->print(stream, OpPrintingFlags().useLocalScope().assumeVerified());
-    stream << buffers;
-    auto [entry, isNew] = names.try_emplace(text);
-    if (isNew) {
-      StringRef stem = SymbolTable::getSymbolName(*routine);
-      entry->second = builder.getStringAttr(stem + "_" + Twine(names.size() - 1));
-      SymbolTable::setSymbolName(*routine, entry->second);
-      builder.insert(routine.release());
-    }
-    return entry->second;
-  }
-
-private:
-  OpBuilder builder;
-  llvm::StringMap<StringAttr> names;
-};
 
 /// Keeps one global for each form in which a tensor is stored, whichever models read it.
 class GlobalTable {
@@ -66,35 +43,6 @@ private:
   OpBuilder builder;
   DenseMap<std::tuple<Attribute, Attribute, Type, int>, pipe::GlobalOp> globals;
 };
-
-int64_t bytesMoved(Value value) { return nn::sizeOf(value) * nn::bytesOf(nn::storageOf(value)); }
-
-BuiltRoutine buildLibraryCall(const OpCluster &cluster) {
-  Operation *op = cluster.ops.front();
-  DescribedCall call = describeLibraryCall(op, /*accumulates=*/cluster.ops.size() > 1);
-  BuiltRoutine built;
-  built.results = cluster.ops.back()->getResults();
-  for (Value operand : op->getOperands())
-    built.inputs.push_back(nn::viewedTensor(operand));
-
-  int64_t bytes = 0;
-  for (Value result : built.results)
-    bytes += bytesMoved(result) * (cluster.ops.size() > 1 ? 2 : 1);
-  for (Value operand : op->getOperands())
-    bytes += std::min(bytesMoved(operand), bytesMoved(nn::viewedTensor(operand)));
-  // A lookup touches only the entries that it names.
-  if (isa<nn::GatherOp, nn::ScatterAddOp>(op))
-    bytes = 2 * bytesMoved(isa<nn::GatherOp>(op) ? op->getResult(0) : op->getOperand(0));
-
-  OpBuilder builder(op->getContext());
-  built.routine =
-      builder
-          .create<pipe::LibraryOp>(
-              builder.getUnknownLoc(), pipe::nameOf(pipe::functionOf(call.parameters)),
-              std::visit([](Attribute x) { return x; }, call.parameters), call.flops, bytes)
-          .getOperation();
-  return built;
-}
 
 /// Covers the views that the cluster reads through, so that the plan can place their nodes too. A
 /// view that many layers share counts for the first.
@@ -129,8 +77,30 @@ public:
     auto program = builder.create<pipe::ProgramOp>(model.getLoc(), model.getSymName(),
                                                    static_cast<int64_t>(model.getMicroBatchSize()));
     builder.setInsertionPointToEnd(program.getBody());
+    if (ArrayAttr packings = nn::kPackings.of(model))
+      nn::kPackings.set(program, packings);
   }
 
+  void addAll(ArrayRef<OpCluster> clusters, const nn::Loops &loops) {
+    while (!clusters.empty()) {
+      nn::LoopAttr loop = loops.of(clusters.front().ops.back());
+      ArrayRef<OpCluster> own =
+          !loop ? clusters.take_front() : clusters.take_while([&](const OpCluster &x) {
+            return loops.of(x.ops.back()) == loop;
+          });
+      clusters = clusters.drop_front(own.size());
+      if (!loop) {
+        add(own.front());
+        continue;
+      }
+      OpCluster all{{}, Space(1)};
+      for (const OpCluster &cluster : own)
+        all.ops.append(cluster.ops);
+      launch(all, buildLoop(own, loop, routines));
+    }
+  }
+
+private:
   void add(const OpCluster &cluster) {
     Operation *last = cluster.ops.back();
     if (auto output = dyn_cast<nn::OutputOp>(last)) {
@@ -140,28 +110,20 @@ public:
           output.getBatchAxisAttr(), output.getDeclaredAttr());
       return;
     }
-    BuiltRoutine built =
-        nn::isLibraryCall(cluster.ops.front()) ? buildLibraryCall(cluster) : buildKernel(cluster);
-    auto inputs = llvm::map_to_vector(built.inputs, [&](Value tensor) { return bufferOf(tensor); });
-    auto results =
-        llvm::map_to_vector(built.results, [](Value x) -> Type { return nn::storedTypeOf(x); });
-    SmallVector<int> writes;
-    if (auto kernel = dyn_cast<pipe::KernelOp>(*built.routine))
-      writes = llvm::filter_to_vector(llvm::seq<int>(inputs.size()),
-                                      [&](int input) { return pipe::writesBuffer(kernel, input); });
-    StringAttr routine = routines.intern(
-        std::move(built.routine), builder.getFunctionType(ValueRange(inputs).getTypes(), results));
-    auto launch = builder.create<pipe::LaunchOp>(locationOf(cluster, placedViews), results,
-                                                 nn::phaseOf(last), routine, inputs,
-                                                 isa<nn::AccumulateOp>(last), originsOf(cluster));
-    if (auto accumulate = dyn_cast<nn::AccumulateOp>(last))
-      launch.setGradientOfAttr(accumulate.getGradientOfAttr());
-    if (!writes.empty())
-      launch.setWrites(writes);
-    buffers.map(built.results, launch.getResults());
+    // A loop may have taken over an accumulation.
+    if (last->getNumResults() == 0 || !buffers.contains(last->getResult(0)))
+      launch(cluster, buildRoutine(cluster));
   }
 
-private:
+  void launch(const OpCluster &cluster, BuiltRoutine built) {
+    SmallVector<Value> results = built.results;
+    pipe::LaunchOp launch =
+        routines.launch(builder, locationOf(cluster, placedViews), nn::phaseOf(cluster.ops.back()),
+                        std::move(built), [&](Value tensor) { return bufferOf(tensor); });
+    launch.setOriginsAttr(originsOf(cluster));
+    buffers.map(results, launch.getResults());
+  }
+
   Value bufferOf(Value tensor) {
     if (buffers.contains(tensor))
       return buffers.lookup(tensor);
@@ -192,7 +154,7 @@ LogicalResult checkReadyToFuse(nn::ModelOp model) {
       return op.emitOpError("cannot be fused; run --nn-lower-modes first");
     if (isa<nn::DescendOp>(op))
       return op.emitOpError("cannot be fused; run --nn-apply-optimizer first");
-    if (!nn::isFusable(&op) && !nn::isLibraryCall(&op) && !isa<nn::OutputOp>(op))
+    if (!nn::isFusable(&op) && !nn::isLibraryCall(&op) && !isa<nn::OutputOp, nn::LoopEdge>(op))
       return op.emitOpError("cannot be fused; run --nn-decompose first");
     if (!hasLegalOperands(&op))
       return op.emitOpError("cannot read its operands; run --nn-legalize-views first");
@@ -213,9 +175,8 @@ struct Fuse : impl::FusePassBase<Fuse> {
     GlobalTable globals(models.front());
     for (nn::ModelOp model : models) {
       nn::eraseDeadOps(*model.getBody());
-      ProgramBuilder program(model, routines, globals);
-      for (const OpCluster &cluster : findClusters(model, perNode))
-        program.add(cluster);
+      std::vector<OpCluster> clusters = findClusters(model, perNode);
+      ProgramBuilder(model, routines, globals).addAll(clusters, nn::Loops(*model.getBody()));
     }
     for (nn::ModelOp model : models)
       model.erase();

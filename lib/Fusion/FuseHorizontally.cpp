@@ -43,6 +43,12 @@ private:
     return routines.lookup<pipe::KernelOp>(launch.getRoutine());
   }
 
+  /// A launch is told one number of live rows.
+  std::pair<int64_t, int64_t> liveRowsOf(LaunchOp launch) const {
+    pipe::BoundAttr bound = pipe::kBound.of(kernelOf(launch));
+    return {bound ? bound.getExtent() : 0, bound ? bound.getCapacity() : 0};
+  }
+
   bool isKernel(Operation *op) {
     auto launch = dyn_cast_if_present<LaunchOp>(op);
     pipe::KernelOp kernel = launch ? kernelOf(launch) : nullptr;
@@ -104,7 +110,8 @@ private:
       SmallVector<Value> reads, writes;
       for (auto [number, buffer] : llvm::enumerate(buffersOf(launch)))
         (pipe::writesBuffer(kernelOf(launch), number) ? writes : reads).push_back(buffer);
-      if (llvm::any_of(reads, [&](Value x) { return written.contains(x); }) ||
+      if (liveRowsOf(launch) != liveRowsOf(first) ||
+          llvm::any_of(reads, [&](Value x) { return written.contains(x); }) ||
           llvm::any_of(writes, [&](Value x) { return read.contains(x) || written.contains(x); }))
         break;
       read.insert_range(reads);

@@ -22,7 +22,7 @@ std::string nameKernel(const OpCluster &cluster) {
     TypeSwitch<Operation *>(op)
         .Case<nn::UnaryOp, nn::ReduceOp>(
             [&](auto op) { words.insert(stringifyEnum(op.getKind())); })
-        .Case<nn::PadOp, nn::AccumulateOp, nn::AssignOp>(
+        .Case<nn::PadOp, nn::AccumulateOp, nn::TotalOp, nn::AssignOp>(
             [&](auto op) { words.insert(op->getName().stripDialect()); });
   if (words.empty())
     words.insert("elementwise");
@@ -64,7 +64,7 @@ private:
       return;
     }
     Value tensor = op->getResult(0), scalar;
-    if (isa<nn::AccumulateOp>(op)) {
+    if (nn::addsInPlace(op)) {
       Value term = read(op->getOperand(0)), sum = resultBuffer(tensor);
       Value before = b.create<pipe::LoadOp>(sum, wholeOf(tensor), Value());
       b.create<pipe::StoreOp>(b.create<arith::AddFOp>(before, term), sum, wholeOf(tensor));

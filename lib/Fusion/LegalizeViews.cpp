@@ -5,6 +5,7 @@
 #include "Views/Layout.h"
 #include "Views/Transposes.h"
 #include "nn/Builder.h"
+#include "nn/Loops.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -97,7 +98,7 @@ void moveReducedAxesLast(ReduceOp reduce) {
 /// Whether its owner can read `operand`, given the operands before it.
 bool isReadable(OpOperand &operand) {
   Operation *op = operand.getOwner();
-  if (isLibraryCall(op) || isa<OutputOp>(op))
+  if (isLibraryCall(op) || isa<OutputOp, StepOp, StackOp, CarryOp, AdvanceOp>(op))
     return isReadableByLibrary(operand);
   if (auto pad = dyn_cast<PadOp>(op))
     return describePad(pad).has_value();
@@ -137,9 +138,29 @@ void makeStrided(Value value, Operation *reader) {
     copyOperand(input, reader);
 }
 
+/// What leaves a loop is copied from its scratch, where a carry's next value needs a place of its
+/// own.
+void computeExitsInLoops(Block &body) {
+  Loops loops(body);
+  for (const auto &[loop, ops] : loops.bodies)
+    for (Operation *op : llvm::make_filter_range(ops, llvm::IsaPred<StackOp, AdvanceOp>)) {
+      nn::Builder b(op);
+      OpOperand &operand = op->getOpOperands().back();
+      Value value = operand.get();
+      if (!loops.of(value)) {
+        Value carry = b.make<CarryOp>(value.getType(), value, Value(), loop);
+        operand.set(b.unary(UnaryKind::Copy, carry));
+        b.create<AdvanceOp>(value.getType(), carry, operand.get(), loop);
+      } else if (isa<AdvanceOp>(op) && entersLoop(viewedTensor(value).getDefiningOp())) {
+        operand.set(b.unary(UnaryKind::Copy, value));
+      }
+    }
+}
+
 struct LegalizeViews : impl::LegalizeViewsPassBase<LegalizeViews> {
   void runOnOperation() override {
     Block &body = *getOperation().getBody();
+    computeExitsInLoops(body);
     padOperandsInstead(body);
     for (Operation &op : body)
       TypeSwitch<Operation *>(&op)

@@ -79,11 +79,11 @@ public:
     return gemm(op, op.getBias() != nullptr, op.getActivation() == Activation::Gelu);
   }
   DescribedCall describe(AttentionOp op) const {
-    return attention(op, /*trains=*/!op.getStatistics().use_empty(), /*gradient=*/false);
+    Value statistics = op.getStatistics();
+    return attention(
+        op, statistics.use_empty() ? nullptr : dyn_cast<AttentionGradOp>(*statistics.user_begin()));
   }
-  DescribedCall describe(AttentionGradOp op) const {
-    return attention(op, /*trains=*/true, /*gradient=*/true);
-  }
+  DescribedCall describe(AttentionGradOp op) const { return attention(op, op); }
   DescribedCall describe(ConvOp op) const {
     return convolution(pipe::ConvolutionPass::Forward, op, op.getInput(), op.getFilter(), op);
   }
@@ -122,7 +122,8 @@ private:
   }
 
   template <typename Op>
-  DescribedCall attention(Op op, bool trains, bool gradient) const {
+  DescribedCall attention(Op op, AttentionGradOp gradient) const {
+    constexpr bool kIsGradient = std::is_same_v<Op, AttentionGradOp>;
     auto headsOf = [&](Value operand) -> pipe::HeadsAttr {
       if (!operand)
         return {};
@@ -130,17 +131,21 @@ private:
       return pipe::HeadsAttr::get(context, at[0], at[1], at[2], at[3]);
     };
     ArrayRef<int64_t> query = shapeOf(op.getQuery()), value = shapeOf(op.getValue());
-    int64_t samples = query[0], queries = query[1], heads = query[2], depth = query[3];
-    int64_t keys = value[1], keyHeads = value[2], valueDepth = value[3];
-    int64_t scores = samples * queries * heads * keys / (op.getCausal() ? 2 : 1);
+    int64_t heads = query[2], depth = query[3], valueDepth = value[3];
+    ScoresAttr scores = op.getScores();
+    bool trains = !op.getStatistics().use_empty();
+    int64_t seen = std::min(scores.getKeys(), scores.getBehind() + scores.getAhead() + 1);
+    if (scores.getAhead() == 0)
+      seen -= seen * seen / (2 * scores.getKeys());
     // The gradient computes the scores again, and then four GEMMs of its own.
-    int64_t depths = gradient ? 3 * depth + 2 * valueDepth : depth + valueDepth;
-    return {pipe::AttentionAttr::get(context, samples, heads, keyHeads, queries, keys, depth,
-                                     valueDepth, op.getScaleAttr(), headsOf(op.getQuery()),
-                                     headsOf(op.getKey()), headsOf(op.getValue()),
-                                     headsOf(op.getBias()), op.getCausal(), op.getSafe(), trains,
-                                     gradient),
-            2 * scores * depths};
+    int64_t depths = kIsGradient ? 3 * depth + 2 * valueDepth : depth + valueDepth;
+    return {pipe::AttentionAttr::get(
+                context, scores, heads, value[2], depth, valueDepth, headsOf(op.getQuery()),
+                headsOf(op.getKey()), headsOf(op.getValue()), headsOf(op.getBias()),
+                headsOf(op.getMask()), op.getSegments() != nullptr,
+                op.getQuerySpans() ? query[1] : 0, op.getKeySpans() ? value[1] : 0, trains,
+                gradient && gradient.getBiasGradient(), kIsGradient),
+            2 * scores.getSamples() * heads * scores.getQueries() * seen * depths};
   }
 
   pipe::ImagesAttr images(Value input, Value output, WindowAttr window) const {
@@ -166,11 +171,12 @@ private:
   DescribedCall lookup(Op op, Value table, bool scatters) const {
     ArrayRef<int64_t> shape = shapeOf(table);
     SmallVector<StringRef> nodes = nodeNames(op.getLoc());
+    IntegerAttr extent = kTableExtent.of(op);
     return {pipe::LookupAttr::get(context, product(shape.take_front(op.getAxis())),
                                   shape[op.getAxis()], product(shape.drop_front(op.getAxis() + 1)),
                                   sizeOf(op.getIndices()), bytesOf(storageOf(table)),
                                   StringAttr::get(context, nodes.empty() ? "" : nodes.front()),
-                                  scatters, accumulates)};
+                                  scatters, accumulates, extent ? extent.getInt() : 0)};
   }
 
   MLIRContext *context;
@@ -201,7 +207,8 @@ bool isReadableByLibrary(OpOperand &operand) {
   if (isa<MatmulOp, LinearOp>(op) && number < 2)
     return batchLevels(op->getOperands().take_front(number + 1)).has_value();
   // The gradient's last three operands are the forward op's results and the gradient of one.
-  if (isa<AttentionOp>(op) || (isa<AttentionGradOp>(op) && number + 3 < op->getNumOperands()))
+  if (isFloat(value) &&
+      (isa<AttentionOp>(op) || (isa<AttentionGradOp>(op) && number + 3 < op->getNumOperands())))
     return asHeads(value).has_value();
   return sizeOf(value) == sizeOf(tensor) && layoutOf(value) == Layout::contiguous(sizeOf(value));
 }

@@ -155,7 +155,7 @@ Definition Definitions::find(const NodeProto &node, const Opsets &opsets) const 
   if (schema && llvm::is_contained(kThroughTheirBodies, op))
     if (const onnx::OpSchema *newest = onnx::OpSchemaRegistry::Schema(op); hasBody(newest))
       return {.standard = newest};
-  return {.isControlFlow = op == "If" || op == "Loop"};
+  return {.isControlFlow = op == "If" || op == "Loop" || op == "Scan"};
 }
 
 void Definitions::checkSupported(llvm::ArrayRef<const NodeProto *> nodes,
@@ -234,7 +234,8 @@ void printSupportedOps(llvm::raw_ostream &os) {
       {"gpipe.ByMode", {1, "In the main graph"}},
       {"gpipe.Loss", {1, "In the main graph"}},
       {"If", {7, "The condition must be known at compile time"}},
-      {"Loop", {7, "It is unrolled, so its count and conditions must be known at compile time"}}};
+      {"Loop", {7, "Its count and conditions must be known at compile time"}},
+      {"Scan", {9, ""}}};
   for (const char *op : kThroughTheirBodies) {
     int since = 7;
     while (!onnx::OpSchemaRegistry::Schema(op, since))

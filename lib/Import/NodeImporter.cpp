@@ -186,8 +186,10 @@ NodeImporter::Values NodeImporter::apply(Scope &scope, const NodeProto &node,
   }
   if (!definition.isControlFlow)
     throw Error("the op is not supported");
-  return node.op_type() == "If" ? takeBranch(scope.nested(), node, inputs)
-                                : unrollLoop(scope.nested(), node, inputs);
+  if (node.op_type() == "If")
+    return takeBranch(scope.nested(), node, inputs);
+  return node.op_type() == "Loop" ? importLoop(scope.nested(), node, inputs)
+                                  : importScan(scope.nested(), node, inputs);
 }
 
 NodeImporter::Values NodeImporter::callHandler(const Handler &handler, const NodeProto &node,

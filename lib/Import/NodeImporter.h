@@ -61,7 +61,12 @@ private:
 
   // In ControlFlow.cpp.
   Values takeBranch(Scope inner, const onnx::NodeProto &node, const Values &inputs);
-  Values unrollLoop(Scope inner, const onnx::NodeProto &node, const Values &inputs);
+  Values importLoop(Scope inner, const onnx::NodeProto &node, const Values &inputs);
+  Values importScan(Scope inner, const onnx::NodeProto &node, const Values &inputs);
+  /// Without a `number`, it stands for all iterations.
+  Values importIteration(Scope &inner, const onnx::NodeProto &node, std::optional<int64_t> number,
+                         const Values &arguments);
+  Values unrollLoop(Scope &inner, const onnx::NodeProto &node, const Values &inputs, int64_t most);
   bool holds(const onnx::NodeProto &node, const GraphValue &condition);
   void defineInitializers(Scope &scope, const onnx::GraphProto &graph);
   Values importSubgraph(Scope &scope, const onnx::GraphProto &graph);

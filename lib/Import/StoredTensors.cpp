@@ -88,6 +88,7 @@ StoredTensors::StoredTensors(const OnnxFile &file, const TrainingSelection &sele
   tieWeights(defaults);
   applyGlobs(selection.freeze, nn::WeightRole::Frozen, graph, defaults);
   unfrozen = applyGlobs(selection.unfreeze, nn::WeightRole::Trained, graph, defaults);
+  findMasks(graph, defaults);
   warnAboutMergedWeights(graph);
   warnAboutUniformSharedWeights(graph);
   if (selection.trains)
@@ -105,6 +106,29 @@ bool StoredTensors::trains(const std::string &name) const {
 
 bool StoredTensors::trainsAny() const {
   return llvm::is_contained(llvm::make_second_range(roles), nn::WeightRole::Trained);
+}
+
+void StoredTensors::findMasks(const GraphIndex &graph, const TensorRoles &defaults) {
+  for (const auto &[name, tensor] : file.storedTensors()) {
+    int rank = tensor->dims_size();
+    if (rank < 2 || tensor->dims(rank - 1) < 2 ||
+        tensor->dims(rank - 1) != tensor->dims(rank - 2) || llvm::is_contained(tensor->dims(), 0) ||
+        trains(name) || defaults.of(name) == nn::WeightRole::Trained ||
+        llvm::any_of(
+            graph.uses.lookup(name),
+            [](NodeInput use) { return isGpipeOp(*use.node, "Assign"); }) ||
+        !graph.reaches(name,
+                       {"Add", "Sub", "Mul", "Div", "Where", "Max", "And", "Or", "Not", "Equal",
+                        "Less", "Greater"},
+                       {"Softmax", "Attention", "MultiHeadAttention"}))
+      continue;
+    try {
+      if (std::optional<StoredBand> band = StoredBand::find(file.read(name)))
+        masks.emplace(name, *band);
+    } catch (const Error &) {
+      continue; // Planning goes on without the weights' file.
+    }
+  }
 }
 
 void StoredTensors::tieWeights(const TensorRoles &defaults) {
@@ -191,7 +215,7 @@ void StoredTensors::warnAboutUniformSharedWeights(const GraphIndex &graph) {
 std::map<std::string, std::string> StoredTensors::optionalWeights() const {
   std::map<std::string, std::string> optional = file.separatedWeights();
   for (const auto &[name, tensor] : file.storedTensors())
-    if (!metadataOf(*tensor, kOptionalKey).empty())
+    if (!metadataOf(*tensor, kOptionalKey).empty() || masks.contains(name))
       optional[name] = "";
   return optional;
 }
@@ -236,6 +260,9 @@ std::set<std::string> StoredTensors::applyGlobs(const std::vector<std::string> &
 Value StoredTensors::materialize(nn::Builder &b, const std::string &name) const {
   if (auto original = originals.find(name); original != originals.end())
     return b.swapLastAxes(materialize(b, original->second));
+  if (auto mask = masks.find(name); mask != masks.end())
+    return mask->second.build(b);
+
   MLIRContext *context = b.builder.getContext();
   ArrayType type = file.typeOf(name);
   auto role = roles.find(name);

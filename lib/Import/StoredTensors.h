@@ -6,6 +6,7 @@
 #include "Onnx/Weights/FxRecords.h"
 #include "nn/Builder.h"
 
+#include "Import/StoredMasks.h"
 #include <set>
 
 namespace gpipe {
@@ -48,6 +49,7 @@ public:
 private:
   bool trains(const std::string &name) const;
   bool trainsAny() const;
+  void findMasks(const GraphIndex &graph, const TensorRoles &defaults);
   void tieWeights(const TensorRoles &defaults);
   void warnAboutMergedWeights(const GraphIndex &graph);
   void warnAboutUniformSharedWeights(const GraphIndex &graph);
@@ -60,6 +62,7 @@ private:
   std::map<std::string, nn::WeightRole> roles;
   std::map<std::string, std::string> originals;
   std::set<std::string> repeated;
+  std::map<std::string, StoredBand> masks;
   DetachedInputs detached;
 };
 

@@ -4,7 +4,7 @@
 #include "Memory/Store.h"
 #include "Passes.h"
 #include "Routines/Workspace.h"
-#include "Support/Packing.h"
+#include "Support/Offsets.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -89,21 +89,21 @@ public:
       }
     }
 
-    Packing packing = pack(lifetimes);
+    Offsets placed = assignOffsets(lifetimes);
     int64_t accumulatorStart = frames[GPIPE_COPY_FRAME].bytes;
     int64_t packedStart = accumulatorStart + frames[GPIPE_ACCUMULATOR_FRAME].bytes;
     SmallVector<int64_t> offsets(microBatches * frames.size());
     for (int microBatch = 0; microBatch < microBatches; ++microBatch)
       offsets[microBatch * frames.size() + GPIPE_ACCUMULATOR_FRAME] = accumulatorStart;
     for (auto [cell, block] : cells)
-      offsets[cell] = packedStart + packing.offsets[block];
+      offsets[cell] = packedStart + placed.offsets[block];
 
     auto table = RankedTensorType::get({microBatches, std::ssize(frames)},
                                        IntegerType::get(rank.getContext(), 64));
     rank.setFramesAttr(DenseIntElementsAttr::get(table, offsets));
     rank.setAccumulatorBytes(frames[GPIPE_ACCUMULATOR_FRAME].bytes);
     rank.setStoreBytes(store.bytesFor(isOwner));
-    rank.setArenaBytes(packedStart + packing.bytes);
+    rank.setArenaBytes(packedStart + placed.bytes);
   }
 
 private:
@@ -184,10 +184,10 @@ private:
         }
       }
 
-    Packing packing = pack(lifetimes);
-    for (auto [buffer, offset] : llvm::zip(scratch, packing.offsets))
+    Offsets placed = assignOffsets(lifetimes);
+    for (auto [buffer, offset] : llvm::zip(scratch, placed.offsets))
       pipe::setAddress(buffer, {std::ssize(frames), offset});
-    frames.push_back({{fragment}, packing.bytes});
+    frames.push_back({{fragment}, placed.bytes});
   }
 
   void placeAccumulator(OpResult accumulator) {

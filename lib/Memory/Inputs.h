@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "Support/Packing.h"
+#include "Support/Offsets.h"
 #include "nn/NN.h"
 
 namespace gpipe {

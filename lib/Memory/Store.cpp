@@ -1,6 +1,6 @@
 #include "Memory/Store.h"
 
-#include "Support/Packing.h"
+#include "Support/Offsets.h"
 
 using namespace mlir;
 

@@ -2,7 +2,6 @@
 
 #include "Frontend/LossGraph.h"
 #include "Pipeline/Pipeline.h"
-#include "formats/Shards.h"
 
 #include "mlir/Pass/PassManager.h"
 
@@ -22,15 +21,13 @@ static std::string precisionOf(ModuleOp module) {
 
 Model::Model(const CompileOptions &options, bool mainOnly)
     : file(options.model), modules(recordedModules(file)),
-      example(options.example.empty()
-                  ? nullptr
-                  : std::make_unique<ArrayFile>(findShards(options.example)[0])),
-      objective(options, example.get()), lora(options), mainOnly(mainOnly),
+      example(options.example.empty() ? nullptr : std::make_unique<Example>(options.example)),
+      objective(options, example ? &example->shapes : nullptr), lora(options), mainOnly(mainOnly),
       lossFile(StringRef(options.loss).ends_with_insensitive(".onnx") ? options.loss : ""),
       context(allDialects(), MLIRContext::Threading::DISABLED),
       keepFirstError(&context, [this](Diagnostic &diagnostic) { note(diagnostic); }) {
-  signature =
-      bindInputs(file.inputs(), objective.bindingsFor(file), example.get(), options.constants);
+  signature = bindInputs(file.inputs(), objective.bindingsFor(file),
+                         example ? &example->shapes : nullptr, options.constants);
   signature.outputs = options.outputs;
   signature.pool = options.pool;
   batch = {
@@ -64,7 +61,13 @@ OwningOpRef<ModuleOp> Model::lowerAnew(const CompileOptions &options, const Choi
                      {objective.ownOutput()});
   std::string loss = objective.prepare(*module, choices.pieces());
   CompileOptions settled = options;
-  settled.precision = options.precision.empty() ? precisionOf(*module) : options.precision;
+  precision = settled.precision =
+      options.precision.empty() ? precisionOf(*module) : options.precision;
+  if (std::optional<int64_t> length = sequenceLengthOf(signature)) {
+    nn::kSequenceLength.set(*module, Builder(*module).getI64IntegerAttr(*length));
+    if (example && !example->lengths.empty())
+      nn::kExampleLengths.set(*module, DenseI64ArrayAttr::get(&context, example->lengths));
+  }
   if (dump)
     dump->add(*module, "import-onnx");
   run(*module, createLowerModesPass(), dump);

@@ -9,6 +9,7 @@
 #include "Plan/Search.h"
 #include "Support/Errors.h"
 
+#include "Frontend/Example.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/IR/OwningOpRef.h"
@@ -39,6 +40,8 @@ public:
   OnnxFile file;
   Signature signature;
   NodeModules modules;
+  /// As `--precision` spells it, once the model has been lowered.
+  std::string precision;
 
 private:
   mlir::OwningOpRef<mlir::ModuleOp> lowerAnew(const CompileOptions &options, const Choices &choices,
@@ -48,7 +51,7 @@ private:
   void run(mlir::ModuleOp module, std::unique_ptr<mlir::Pass> pass, IrDump *dump);
   void note(mlir::Diagnostic &diagnostic);
 
-  std::unique_ptr<ArrayFile> example;
+  std::unique_ptr<Example> example;
   Objective objective;
   Lora lora;
   bool mainOnly;

@@ -55,6 +55,10 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   bool trains = !options.loss.empty(), isF16 = options.precision == "f16";
   Passes passes;
   passes.push_back(createRecognizeAttentionPass());
+  passes.push_back(createBoundIndicesPass());
+  if (options.skipPadding)
+    passes.push_back(createSkipPaddingPass());
+  passes.push_back(createPackPass());
   // Weights times a small scale would leave the range of float16.
   if (trains && !isF16)
     passes.push_back(createFoldScalesPass());
@@ -62,6 +66,7 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
     passes.push_back(createMultiplyPatchesPass());
   if (trains)
     passes.push_back(createAutodiffPass({.scaleLoss = isF16}));
+  passes.push_back(createChunkLossPass());
   if (target.hasEpilogues())
     passes.push_back(createFormEpiloguesPass());
   if (trains) {
@@ -70,10 +75,10 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   }
   passes.push_back(createDecomposePass());
   passes.push_back(createCSEPass());
-  passes.push_back(createBoundIndicesPass());
   passes.push_back(createLegalizeViewsPass());
   passes.push_back(createPrecisionPass({options.precision.empty() ? "f32" : options.precision}));
   passes.push_back(createFusePass());
+  passes.push_back(createBoundRowsPass());
   return passes;
 }
 

@@ -39,6 +39,8 @@ struct KernelGraph {
          writesGlobals = false;
     /// Whether a CPU rank that waits can take half of it.
     bool isShared = false;
+    /// Whether it is a loss in chunks, which would cost its gradient again if it were recomputed.
+    bool isChunkedLoss = false;
   };
 
   /// In an order in which they can run.
@@ -58,7 +60,7 @@ struct KernelGraph {
     if (unitOf(buffer) < 0)
       return false;
     const Kernel &producer = kernels[buffers[buffer].producer];
-    return producer.kind == RunKind::Forward && !producer.accumulates;
+    return producer.kind == RunKind::Forward && !producer.accumulates && !producer.isChunkedLoss;
   }
 };
 

@@ -224,7 +224,8 @@ void addPins(const ProgramGraph &program, const CompileOptions &options, mlir::M
     }
   }
   for (const std::string &cut : options.cuts)
-    if (int unit = findNodes(nodes, cut, modules, "--cut").front().first; unit == 0)
+    if (int unit = findNodes(nodes, cut, modules, "--cut").front().first;
+        llvm::all_of(ArrayRef(nodes).take_front(unit), [](const auto &own) { return own.empty(); }))
       throw Error("--cut ", quote(cut),
                   " is at the start of the model, so nothing comes before it");
     else if (!llvm::is_contained(constraints.cuts, unit))

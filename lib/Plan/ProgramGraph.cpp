@@ -5,7 +5,7 @@
 #include "Routines/Workspace.h"
 #include "Schedule/Timeline.h"
 #include "Sharding/UpdateKernels.h"
-#include "Support/Packing.h"
+#include "Support/Offsets.h"
 
 #include <map>
 
@@ -101,10 +101,12 @@ KernelGraph::Kernel describeKernel(LaunchOp launch, pipe::Routine routine, Launc
                                    const ProgramGraph::Setting &setting) {
   KernelGraph::Kernel kernel{.kind = runKindOf(pipe::fragmentKindOf(launch.getPhase())),
                              .isWeightGradient = launch.getPhase() == nn::Phase::WeightGradient,
-                             .isLibraryCall = isa<pipe::LibraryOp>(*routine),
+                             .isLibraryCall = !isa<pipe::KernelOp>(*routine),
                              .accumulates = launch.getAccumulates(),
                              .writesGlobals = launch.getWrites().has_value(),
                              .isShared = times.isShared(launch, setting.devices.front())};
+  auto loop = dyn_cast<pipe::LoopOp>(*routine);
+  kernel.isChunkedLoss = loop && loop.getSteps().getChunk() > 1;
   int shards = kernel.kind == RunKind::Update ? setting.optimizerShards : 1;
   for (const Device &device : setting.devices)
     kernel.time.push_back(times.of(launch, device) / shards);

@@ -99,7 +99,13 @@ Markup headlines(const PlanSummary &plan) {
       "dl",
       tile("Predicted step", formatDuration(plan.stepUs),
            "for " + formatCount(plan.batch, "sample", "samples")) +
-          tile("Predicted throughput", formatNumber(plan.samplesPerSecond()), "samples a second") +
+          tile("Predicted throughput",
+               formatNumber(plan.length > 0 ? plan.tokensPerSecond() : plan.samplesPerSecond()),
+               plan.length > 0 ? concat("tokens a second, at ", formatNumber(plan.meanLength),
+                                        " of ", plan.length, " a sample")
+                               : "samples a second") +
+          tile("Predicted share of peak", formatPercent(plan.shareOfPeak()),
+               "in " + plan.precision) +
           tile("Predicted bubble", formatPercent(plan.bubble), "of the stages' time is idle") +
           tile("Gap to the bound", formatPercent(plan.gap()),
                "slowest stage: " + formatDuration(plan.bottleneckUs)) +

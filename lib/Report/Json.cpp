@@ -36,6 +36,14 @@ void addOutline(Json &json, const PlanSummary &plan) {
   json["micro_batches"] = plan.microBatches;
   json["step_us"] = plan.stepUs;
   json["samples_per_second"] = plan.samplesPerSecond();
+  if (plan.length > 0) {
+    json["tokens_per_second"] = plan.tokensPerSecond();
+    json["length"] = plan.length;
+    json["mean_length"] = plan.meanLength;
+    json["skips_padding"] = plan.skipsPadding;
+  }
+  json["precision"] = plan.precision;
+  json["share_of_peak"] = plan.shareOfPeak();
   json["bubble"] = plan.bubble;
   json["bottleneck_us"] = plan.bottleneckUs;
   json["lower_bound_us"] = plan.lowerBoundUs;

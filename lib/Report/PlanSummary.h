@@ -17,6 +17,8 @@ class ModuleOp;
 
 namespace gpipe {
 
+struct Ranks;
+
 /// Times are predictions, in microseconds. Those of stages are for one micro-batch.
 struct PlanSummary {
   struct Chunk {
@@ -98,6 +100,21 @@ struct PlanSummary {
   int replicas = 1;
   bool replicasAdjacent = false, shardsOptimizer = false, reducesInBf16 = false;
 
+  /// As `--precision` spells it.
+  std::string precision;
+  /// The positions of a sample if it is a sequence of tokens, and otherwise 0.
+  int64_t length = 0;
+  /// How many of those are real, on average.
+  double meanLength = 0;
+  /// Whether padding is left out of most of the work.
+  bool skipsPadding = false;
+  /// Those of the GEMMs, convolutions and attention of one replica's step, without recomputation.
+  double flops = 0;
+  /// Of one replica's devices together.
+  double peakFlopsPerUs = 0;
+
+  double tokensPerSecond() const { return samplesPerSecond() * meanLength; }
+  double shareOfPeak() const { return flops > 0 ? flops / stepUs / peakFlopsPerUs : 0; }
   double samplesPerSecond() const {
     return stepUs > 0 ? 1e6 * static_cast<double>(batch) / stepUs : 0;
   }
@@ -127,6 +144,9 @@ struct Alternative {
 /// Describes the training program of a module that has been through the whole pipeline, or, without
 /// one, the program that infers.
 PlanSummary summarizePlan(mlir::ModuleOp module, const NodeModules &modules = {});
+
+/// Adds what the module does not say: the precision, and the devices' peak in it.
+void notePrecision(PlanSummary &plan, const std::string &precision, const Ranks &ranks);
 
 std::string formatPlan(const PlanSummary &plan);
 

@@ -4,11 +4,14 @@
 #include "Report/ModuleNames.h"
 #include "Report/PlanSummary.h"
 #include "Schedule/Timeline.h"
-#include "Support/Packing.h"
+#include "Support/Offsets.h"
 #include "pipe/LibraryCalls.h"
 
 #include "llvm/ADT/StringSet.h"
 
+#include "Plan/Ranks.h"
+#include "Routines/ExampleLengths.h"
+#include "llvm/ADT/StringSwitch.h"
 #include <map>
 
 using namespace mlir;
@@ -30,7 +33,7 @@ std::vector<std::string> stringsOf(ArrayAttr list) {
 StringRef kindOf(Operation *routine) {
   auto call = dyn_cast<pipe::LibraryOp>(routine);
   if (!call)
-    return "fused kernels";
+    return isa<pipe::LoopOp>(routine) ? "loop" : "fused kernels";
   StringRef function = pipe::nameOf(pipe::functionOf(pipe::callOf(call)));
   for (StringRef suffix : {"_grad", "_input", "_filter"})
     function.consume_back(suffix);
@@ -81,7 +84,7 @@ class Summarizer {
 public:
   Summarizer(pipe::ProgramOp program, const NodeModules &modules)
       : program(program), index(program), symbols(program->getParentOp()), nodes(program, index),
-        names(nodes.onData, modules) {}
+        names(nodes.onData, modules), lengths(program->getParentOfType<ModuleOp>()) {}
 
   PlanSummary summarize() && {
     addDecisions();
@@ -101,6 +104,7 @@ public:
     std::ranges::stable_sort(plan.ops, std::greater(), &PlanSummary::OpGroup::totalUs);
     addTimeline();
     addWeights();
+    addLengths();
     return std::move(plan);
   }
 
@@ -193,6 +197,8 @@ private:
       summary.launches += launch.getJoins() ? 0 : runs;
       summary.movedBytes += runs * static_cast<int64_t>(routine.getWork().bytes);
 
+      if (launch.getPhase() != nn::Phase::Forward || fragment.getKind() == FragmentKind::Forward)
+        addFlops(routine, runs);
       FloatAttr cost = launch.getCostUsAttr();
       double us = cost ? static_cast<double>(runs) * cost.getValueAsDouble() : 0;
       PlanSummary::OpGroup &group = groupOf(launch, fragment.getKind(), kindOf(routine));
@@ -202,6 +208,22 @@ private:
       else
         (fragment.getKind() == FragmentKind::Forward ? group.forwardUs : group.backwardUs) += us;
     }
+  }
+
+  void addFlops(pipe::Routine routine, int64_t runs) {
+    double all = static_cast<double>(runs) * routine.getWork().contractionFlops;
+    auto loop = dyn_cast<pipe::LoopOp>(*routine);
+    plan.flops +=
+        all * (loop ? lengths.stepsOf(loop, program) / static_cast<double>(loop.getStepCount())
+                    : lengths.shareOfWork(routine));
+    (pipe::kBound.isOn(routine) ? packedFlops : wholeFlops) += all;
+  }
+
+  void addLengths() {
+    if (IntegerAttr length = nn::kSequenceLength.of(program->getParentOp()))
+      plan.length = length.getInt();
+    plan.meanLength = static_cast<double>(plan.length) * lengths.share();
+    plan.skipsPadding = packedFlops > wholeFlops;
   }
 
   /// A launch goes by its last node, since views of its operands come first.
@@ -276,7 +298,9 @@ private:
   SymbolTable symbols;
   ChunkNodes nodes;
   ModuleNames names;
+  ExampleLengths lengths;
   PlanSummary plan;
+  double packedFlops = 0, wholeFlops = 0;
   /// How often a step runs each fragment.
   DenseMap<Operation *, int64_t> runCounts;
   DenseSet<std::tuple<int, int64_t, int64_t>> residents;
@@ -284,6 +308,17 @@ private:
 };
 
 } // namespace
+
+void notePrecision(PlanSummary &plan, const std::string &precision, const Ranks &ranks) {
+  plan.precision = precision;
+  auto arithmetic = llvm::StringSwitch<Arithmetic>(precision)
+                        .Case("tf32", Arithmetic::Tf32)
+                        .Case("bf16", Arithmetic::Bf16)
+                        .Case("f16", Arithmetic::F16)
+                        .Default(Arithmetic::F32);
+  for (int rank = 0; rank < ranks.size(); ++rank)
+    plan.peakFlopsPerUs += peakFlopsPerUs(ranks.device(rank), arithmetic);
+}
 
 PlanSummary summarizePlan(ModuleOp module, const NodeModules &modules) {
   return Summarizer(pipe::mainProgramOf(module), modules).summarize();

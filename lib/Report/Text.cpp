@@ -137,6 +137,7 @@ std::string formatPlan(const PlanSummary &plan) {
   text += formatv("Predicted step: {0}, or {1} samples a second, with a bubble of {2}.\n",
                   formatDuration(plan.stepUs), formatNumber(plan.samplesPerSecond()),
                   formatPercent(plan.bubble));
+  text += paragraphs(describeRates(plan));
   text += formatv(
       "Predicted slowest stage, with transfers: {0}; no partition can beat {1}, a gap of {2}.\n",
       formatDuration(plan.bottleneckUs), formatDuration(plan.lowerBoundUs),

@@ -71,6 +71,20 @@ std::string describePlan(const PlanSummary &plan) {
   return text;
 }
 
+std::vector<std::string> describeRates(const PlanSummary &plan) {
+  std::string peak = formatv("{0} of the devices' peak in {1}.", formatPercent(plan.shareOfPeak()),
+                             plan.precision);
+  if (plan.length == 0)
+    return {"Predicted rate: " + peak};
+  std::string lengths = concat("Samples have ", formatCount(plan.length, "token", "tokens"));
+  if (plan.meanLength < static_cast<double>(plan.length))
+    lengths +=
+        formatv(", of which {0} are real on average in the example", formatNumber(plan.meanLength));
+  return {formatv("Predicted rate: {0} tokens a second, at {1}",
+                  formatNumber(plan.tokensPerSecond()), peak),
+          lengths + (plan.skipsPadding ? ". Padding is skipped." : ". Padding is computed.")};
+}
+
 std::vector<std::string> describeTensors(const PlanSummary &plan) {
   std::vector<std::string> lines;
   if (plan.trains)

@@ -16,6 +16,9 @@ std::string formatMemory(const PlanSummary::Stage &stage);
 std::string describeDevices(const PlanSummary &plan);
 /// What runs, on how many stages, with which batch and schedule.
 std::string describePlan(const PlanSummary &plan);
+/// How long the samples are, if they are sequences, and how fast the devices are used.
+std::vector<std::string> describeRates(const PlanSummary &plan);
+
 /// Which tensors train, and what a step launches and offloads: a line each.
 std::vector<std::string> describeTensors(const PlanSummary &plan);
 std::vector<std::string> describeTraffic(const PlanSummary &plan);

@@ -48,18 +48,25 @@ Workload costOf(pipe::ConvolutionAttr call, Type element) {
 }
 
 Workload costOf(pipe::AttentionAttr call, Type element) {
-  return AttentionWork{.samples = call.getSamples(),
-                       .heads = call.getHeads(),
-                       .keyHeads = call.getKeyHeads(),
-                       .queries = call.getQueries(),
-                       .keys = call.getKeys(),
-                       .depth = call.getDepth(),
-                       .valueDepth = call.getValueDepth(),
+  gpipe_attention a = forRuntime(call);
+  runtime::cuda::AttentionShape shape = runtime::cuda::shapeOf(a);
+  bool hasWindow = isBanded(a) && !isCausal(a);
+  return AttentionWork{.samples = a.samples,
+                       .heads = a.heads,
+                       .keyHeads = a.key_heads,
+                       .queries = a.queries,
+                       .keys = a.keys,
+                       .depth = a.depth,
+                       .valueDepth = a.value_depth,
                        .gradient = call.getGradient(),
-                       .causal = call.getCausal(),
-                       .biased = call.getBias() != nullptr,
+                       .causal = a.ahead == 0,
+                       .biased = shape.biased,
                        .arithmetic = arithmeticOf(element),
-                       .trains = call.getTrains()};
+                       .trains = shape.trains,
+                       .window = hasWindow ? static_cast<double>(a.behind + a.ahead + 1) : 0,
+                       .drops = a.dropout.matrices > 0,
+                       .isUnusual = shape.isUnusual,
+                       .isStaged = runtime::cuda::needsStaging(a)};
 }
 
 Workload costOf(pipe::PoolAttr call, Type element) {
@@ -130,6 +137,15 @@ KernelWork describeKernel(pipe::KernelOp kernel) {
 Workload describeLaunch(pipe::LaunchOp launch, pipe::Routine routine) {
   if (auto kernel = dyn_cast<pipe::KernelOp>(*routine))
     return describeKernel(kernel);
+  if (auto loop = dyn_cast<pipe::LoopOp>(*routine)) {
+    double bytes = 0;
+    for (Value value : loop.getBody()->getArguments().take_front(loop.getStepped()))
+      bytes += static_cast<double>(nn::bytesOf(value));
+    for (Value value : loop.getYielded().take_front(loop.getCarried() + loop.getStacked()))
+      bytes += static_cast<double>(nn::bytesOf(value));
+    return KernelWork{
+        .points = static_cast<int64_t>(bytes) / 4 + 1, .bytesRead = bytes, .bytesWritten = bytes};
+  }
   Type element = launch.getInputs().empty() ? Type() : nn::elementOf(launch.getInputs().front());
   return std::visit([&](auto call) { return costOf(call, element); },
                     callOf(cast<pipe::LibraryOp>(*routine)));

@@ -8,6 +8,7 @@
 namespace gpipe {
 
 /// The same for all launches of one routine, so callers cache it.
+/// For a loop, it is the copies of one step.
 Workload describeLaunch(pipe::LaunchOp launch, pipe::Routine routine);
 
 } // namespace gpipe

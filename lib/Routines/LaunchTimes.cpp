@@ -23,7 +23,8 @@ std::string modelKey(ModuleOp module) {
   return llvm::utohexstr(llvm::xxh3_64bits(llvm::join(tensors, "\n")), /*LowerCase=*/true);
 }
 
-LaunchTimes::LaunchTimes(ModuleOp module, const std::string &profilePath) : routines(module) {
+LaunchTimes::LaunchTimes(ModuleOp module, const std::string &profilePath)
+    : routines(module), lengths(module) {
   if (!profilePath.empty())
     noteMatches(module, profile.emplace(readProfile(profilePath)));
 }
@@ -126,9 +127,16 @@ double LaunchTimes::of(pipe::LaunchOp launch, const Device &device) {
   if (isNew) {
     const Workload &workload = workloadOf(launch);
     Ratio ratio = profile ? times.measured.lookup(formatWorkload(workload)) : Ratio();
-    entry->second =
-        predictUs(workload, device) * (ratio.predictedUs > 0 ? ratio.measuredUs / ratio.predictedUs
-                                                             : times.families[workload.index()]);
+    double correction = ratio.predictedUs > 0 ? ratio.measuredUs / ratio.predictedUs
+                                              : times.families[workload.index()];
+    Operation *routine = routines.lookup(launch.getRoutine());
+    double us = correction * lengths.predictUs(workload, routine, device);
+    if (auto loop = dyn_cast<pipe::LoopOp>(routine)) {
+      for (auto inner : loop.getOps<pipe::LaunchOp>())
+        us += of(inner, device);
+      us *= lengths.stepsOf(loop, launch->getParentOfType<pipe::ProgramOp>());
+    }
+    return times.byRoutine[launch.getRoutineAttr()] = us;
   }
   return entry->second;
 }

@@ -7,6 +7,7 @@
 
 #include "llvm/ADT/StringMap.h"
 
+#include "Routines/ExampleLengths.h"
 #include <deque>
 
 namespace gpipe {
@@ -47,6 +48,7 @@ private:
   void note(const std::string &sentence);
 
   mlir::SymbolTable routines;
+  ExampleLengths lengths;
   std::optional<Profile> profile;
   std::deque<Workload> workloads;
   llvm::DenseMap<mlir::Attribute, const Workload *> workloadOfRoutine;

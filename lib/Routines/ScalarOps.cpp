@@ -103,6 +103,21 @@ Value buildCast(ImplicitLocOpBuilder &b, Value x, Type to) {
   return b.create<arith::TruncIOp>(to, x);
 }
 
+/// As `randomWord`.
+Value buildRandom(ImplicitLocOpBuilder &b, ValueRange x, uint32_t stream) {
+  auto word = [&](uint32_t bits) { return constantLike(b, x[0], static_cast<int32_t>(bits)); };
+  auto addKey = [&](Value sum, Value key) -> Value {
+    return b.create<arith::AddIOp>(b.create<arith::AddIOp>(sum, key), word(stream * kStreamStep));
+  };
+  auto mix = [&](Value bits, uint32_t shift, uint32_t factor) -> Value {
+    Value high = b.create<arith::ShRUIOp>(bits, word(shift));
+    Value mixed = b.create<arith::XOrIOp>(bits, high);
+    return b.create<arith::MulIOp>(mixed, word(factor));
+  };
+  Value bits = mix(addKey(x[0], x[1]), kFirstShift, kFirstFactor);
+  return mix(mix(addKey(bits, x[2]), kSecondShift, kSecondFactor), kThirdShift, kThirdFactor);
+}
+
 } // namespace
 
 Value buildConstant(ImplicitLocOpBuilder &b, Type type, nn::Number value) {
@@ -149,6 +164,7 @@ Value buildScalarOp(ImplicitLocOpBuilder &b, Operation *elementwise, ValueRange 
       .Case([&](nn::BinaryOp op) { return buildBinary(b, op.getKind(), x[0], x[1]); })
       .Case([&](nn::CompareOp op) { return buildCompare(b, op.getPredicate(), x[0], x[1]); })
       .Case([&](nn::SelectOp) { return b.create<arith::SelectOp>(x[0], x[1], x[2]); })
+      .Case([&](nn::RandomOp op) { return buildRandom(b, x, op.getStream()); })
       .Case([&](nn::CastOp op) { return buildCast(b, x[0], nn::elementOf(op)); });
 }
 

@@ -5,10 +5,11 @@
 
 #include "Routines/CudaMapping.h"
 #include "Routines/FusedLaunches.h"
-#include "Support/Packing.h"
+#include "Support/Offsets.h"
 #include "gpipe/contract.h"
 #include "pipe/LibraryCalls.h"
 
+#include "Routines/LoopScratch.h"
 #include <bit>
 
 using namespace mlir;
@@ -71,9 +72,10 @@ struct CpuWorkspace {
   int64_t operator()(pipe::AttentionAttr call) const {
     constexpr int64_t kThreads = 8, kAmple = 12 * kMiB;
     int64_t part = alignBuffer(kFloatBytes * runtime::cpu::attentionScratchFloats(
-                                                 call.getKeys(), call.getDepth(),
+                                                 call.getScores().getKeys(), call.getDepth(),
                                                  call.getValueDepth(), call.getGradient()));
-    int64_t heads = call.getSamples() * (call.getGradient() ? call.getKeyHeads() : call.getHeads());
+    int64_t heads =
+        call.getScores().getSamples() * (call.getGradient() ? call.getKeyHeads() : call.getHeads());
     return part * std::min(heads, std::max(kThreads, kAmple / part));
   }
 
@@ -154,14 +156,19 @@ struct CudaWorkspace {
   int64_t operator()(pipe::AttentionAttr call) const {
     gpipe_attention a = forRuntime(call);
     int64_t heads = a.samples * a.heads;
-    int64_t tiled = a.trains ? heads * a.queries * kFloatBytes : 0;
-    if (!has16Bits)
+    int64_t tiled = a.trains ? runtime::cuda::tiledWorkspaceFloats(a) * kFloatBytes : 0;
+    if (!has16Bits || runtime::cuda::whyNotFused(runtime::cuda::shapeOf(a)))
       return tiled;
     // cuDNN takes the bias in 16 bits, and keeps the scores' gradients and float32 sums.
     int64_t queries = roundUp(a.queries, 128), keys = roundUp(a.keys, 128);
     int64_t scores = (a.biased + a.trains) * queries * keys * 2;
     int64_t sums = a.trains * (queries + keys) * (a.depth + a.value_depth + 1);
-    return std::max(tiled, std::min(kLeast + heads * (scores + sums * kFloatBytes), kMost));
+    int64_t direct = kLeast + heads * (scores + sums * kFloatBytes);
+    // A staged pass adds copies of the operands: all of them, or those of one head of keys.
+    int64_t staged = runtime::cuda::stagedBytesOfKeyHead(a);
+    if (!runtime::cuda::needsStaging(a) && (a.biased || direct / a.samples / a.key_heads <= kMost))
+      return std::max(tiled, std::min(direct, kMost));
+    return alignBuffer(tiled) + std::min(direct + a.samples * a.key_heads * staged, kMost + staged);
   }
 
   int64_t operator()(pipe::PoolAttr call) const {
@@ -191,6 +198,12 @@ int64_t workspaceReserve(pipe::LaunchOp launch, pipe::Routine routine,
                          const pipe::TargetInfo &target) {
   if (auto kernel = dyn_cast<pipe::KernelOp>(*routine))
     return target.isCuda && kernel.getRowRank() > 0 ? Mapping(kernel).partials() * kFloatBytes : 0;
+  if (auto loop = dyn_cast<pipe::LoopOp>(*routine)) {
+    int64_t most = 0;
+    for (auto inner : loop.getOps<pipe::LaunchOp>())
+      most = std::max(most, workspaceReserve(inner, routineInLoop(inner), target));
+    return LoopScratch(loop).bytes + most;
+  }
   pipe::LibraryCall call = callOf(cast<pipe::LibraryOp>(*routine));
   int64_t widenedBytes = widenedBytesOf(launch);
   return alignBuffer(target.isCuda ? std::visit(CudaWorkspace{widenedBytes > 0}, call)

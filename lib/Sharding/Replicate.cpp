@@ -3,7 +3,7 @@
 
 #include "Passes.h"
 #include "Sharding/Buckets.h"
-#include "Support/Packing.h"
+#include "Support/Offsets.h"
 
 #include "mlir/IR/Builders.h"
 

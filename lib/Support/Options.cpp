@@ -108,6 +108,7 @@ std::vector<FlagGroup> flagsOf(CompileOptions &options) {
        .field = &o.pool,
        .help = "Pools outputs over the tokens that are not masked",
        .choices = {"mean", "cls", "last"}},
+      {"skip-padding", &o.skipPadding, "Lets infer write zeros at masked positions, and skip them"},
   };
   std::vector<Flag> training{
       {"loss", &o.loss,

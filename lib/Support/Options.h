@@ -35,6 +35,7 @@ struct CompileOptions {
   bool offloadOptimizer = false;
   std::vector<std::string> constants, outputs;
   std::string pool;
+  bool skipPadding = false;
   /// With several, the plans are compared, and the fastest is taken.
   std::vector<std::string> devices;
   int64_t memoryBytes = 0;

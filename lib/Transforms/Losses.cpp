@@ -79,8 +79,9 @@ LossTerms LossBuilder::crossEntropyWith(Value labels) {
   labels = b.reshape(labels, perRow);
   Type rowType = typeOf(prediction).clone(perRow);
   Value sum = b.sumAll(b.create<CrossEntropyOp>(rowType, rowType, prediction, labels).getLoss());
-  Value count = countOf(b.compare(Predicate::Ge, labels, 0));
-  return {sum, count, countOf(b.compare(Predicate::Eq, likeliestClass(), labels))};
+  Value hasLabel = b.compare(Predicate::Ge, labels, 0), count = countOf(hasLabel);
+  Value isRight = b.cast(b.compare(Predicate::Eq, likeliestClass(), labels), elementOf(prediction));
+  return {sum, count, b.sumAll(b.keepIf(hasLabel, isRight))};
 }
 
 Value LossBuilder::likeliestClass() {

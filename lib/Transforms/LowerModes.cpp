@@ -51,37 +51,17 @@ struct Samples {
   bool exist = false;
 };
 
-Value word(nn::Builder &b, Value like, uint32_t bits) {
-  return b.fullLike(like, static_cast<int32_t>(bits));
-}
-
-/// `(x ^ x >> shift) * factor` on unsigned words. The division is exact, so it becomes a shift.
-Value mixBits(nn::Builder &b, Value x, unsigned shift, uint32_t factor) {
-  Value high = b.binary(BinaryKind::And, x, word(b, x, ~0U << shift));
-  high = b.div(high, word(b, x, 1U << shift));
-  high = b.binary(BinaryKind::And, high, word(b, x, ~0U >> shift));
-  x = b.binary(BinaryKind::Xor, x, high);
-  return b.mul(x, word(b, x, factor));
-}
-
 /// A random word for each element of the input of the model's dropout `number`. The runtime hashes
-/// the seed, the step and a sample's index in the whole batch into two words. The rounds are those
-/// of Chris Wellons's triple32, and the second word keeps any two streams from being each other's
-/// shifted copies.
+/// the seed, the step and a sample's index in the whole batch into two keys.
 Value randomWords(nn::Builder &b, const Samples &samples, uint32_t number) {
-  constexpr uint32_t kGoldenRatio = 0x9e3779b9;
   Type element = b.builder.getI32Type();
   Value keys = b.make<InputOp>(
       RankedTensorType::get({samples.count(), 2}, element), InputSource::Hyperparameter,
       samples.exist ? names::kSampleKeys : names::kStepKey,
       samples.exist ? b.builder.getI64IntegerAttr(0) : IntegerAttr(), IntegerAttr());
-  auto addKey = [&](Value x, int64_t which) {
-    x = b.add(x, samples.spread(b, b.slice(keys, 1, which, 1)));
-    return b.add(x, word(b, x, number * kGoldenRatio));
-  };
-  Value x = mixBits(b, addKey(samples.positions(b, element), 0), 17, 0xed5ad4bb);
-  x = mixBits(b, addKey(x, 1), 11, 0xac4c1b51);
-  return mixBits(b, x, 15, 0x31848bab);
+  auto key = [&](int64_t which) { return samples.spread(b, b.slice(keys, 1, which, 1)); };
+  Value counters = samples.positions(b, element), first = key(0), second = key(1);
+  return b.make<RandomOp>(counters, first, second, number);
 }
 
 Lowered keepAll(nn::Builder &b, DropoutOp dropout) {
@@ -293,6 +273,7 @@ void lowerForTraining(ModuleOp module, ModelOp model) {
 }
 
 void lowerModes(ModuleOp module) {
+  module.walk([](CarryOp carry) { carry.getWitnessMutable().clear(); });
   auto train = module.lookupSymbol<ModelOp>(names::kTrain);
   for (auto model : module.getOps<ModelOp>())
     if (model == train)

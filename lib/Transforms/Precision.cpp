@@ -24,7 +24,7 @@ bool gainsFromRounding(Operation *op) {
 
 bool isReadWide(Value tensor) {
   return llvm::any_of(readersOf(tensor), [](OpOperand *reader) {
-    return isa<AccumulateOp, OutputOp>(reader->getOwner());
+    return isa<AccumulateOp, TotalOp, AdvanceOp, OutputOp>(reader->getOwner());
   });
 }
 
@@ -37,11 +37,13 @@ bool magnifies(Operation *op) {
 }
 
 bool isMaskOrStatistics(OpOperand &operand) {
-  constexpr unsigned kBias = 3;
-  if (auto gradient = dyn_cast<AttentionGradOp>(operand.getOwner()))
-    return &operand == &gradient.getStatisticsMutable() ||
-           (gradient.getBias() && operand.getOperandNumber() == kBias);
-  return isa<AttentionOp>(operand.getOwner()) && operand.getOperandNumber() == kBias;
+  constexpr unsigned kHeads = 3;
+  if (auto gradient = dyn_cast<AttentionGradOp>(operand.getOwner());
+      gradient &&
+      (&operand == &gradient.getOutputMutable() || &operand == &gradient.getGradientMutable()))
+    return false;
+  return isa<AttentionOp, AttentionGradOp>(operand.getOwner()) &&
+         operand.getOperandNumber() >= kHeads;
 }
 
 class Rounder {
@@ -54,7 +56,7 @@ public:
     for (Operation *op : ops) {
       if (auto weight = dyn_cast<WeightOp>(op); weight && weight.getRoundable())
         keepOnlyRounded(weight);
-      else if (isLibraryCall(op) || isa<OutputOp>(op))
+      else if (isLibraryCall(op) || isa<OutputOp, StepOp, StackOp, CarryOp, AdvanceOp>(op))
         visitLibraryCall(op);
       else if ((isElementwise(op) || isa<PadOp>(op)) && staysNarrow(op))
         setStorage(op, narrow);
@@ -102,7 +104,7 @@ private:
     if (isa<ScatterAddOp>(op))
       return;
     Type inputs = gainsFromRounding(op) ? narrow : wide;
-    if (isa<PoolOp, PoolGradOp, GatherOp>(op))
+    if (isa<PoolOp, PoolGradOp, GatherOp, StepOp, StackOp>(op))
       inputs = storageOf(op->getOperand(0));
     Type results = isa<MatmulOp, LinearOp>(op) && isReadWide(op->getResult(0)) ? wide : inputs;
     if (!isa<OutputOp>(op) && isa<FloatType>(results))

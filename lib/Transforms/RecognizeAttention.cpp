@@ -1,7 +1,7 @@
 // Works back from the GEMM with the values, through the softmax, to that of queries and keys.
 
 #include "Passes.h"
-#include "Transforms/Bounds.h"
+#include "Transforms/AttentionMasks.h"
 #include "Views/Layout.h"
 #include "Views/Transposes.h"
 #include "nn/Numbers.h"
@@ -21,8 +21,6 @@ namespace {
 
 using namespace nn;
 
-/// A score with this added has a weight of exactly zero.
-constexpr double kMasked = -1e9;
 /// More ops than any exporter puts between the scores and the softmax.
 constexpr size_t kLongestChain = 12;
 /// Between [samples, heads, positions, depth] and [samples, positions, heads, depth].
@@ -44,14 +42,19 @@ bool keepsMatrices(Operation *op) {
          shapeOf(op->getOperand(0)).take_back(2) == shapeOf(op->getResult(0)).take_back(2);
 }
 
-/// Whether the owner of `scores` only regroups, scales or masks them.
+bool isTanh(Operation *op) {
+  auto unary = dyn_cast<UnaryOp>(op);
+  return unary && unary.getKind() == UnaryKind::Tanh;
+}
+
+/// Whether the owner of `scores` only regroups, scales, caps or masks them.
 bool passesScores(OpOperand &scores) {
   Operation *op = scores.getOwner();
   unsigned number = scores.getOperandNumber();
   if (isa<SelectOp>(op))
-    return number > 0 && uniformValue(op->getOperand(3 - number)).value_or(0) <= kMasked;
+    return number > 0 && uniformValue(op->getOperand(3 - number)).value_or(0) <= kHiding;
   auto binary = dyn_cast<BinaryOp>(op);
-  return keepsMatrices(op) || factorOf(op, number) ||
+  return keepsMatrices(op) || isTanh(op) || factorOf(op, number) ||
          (binary && binary.getKind() == BinaryKind::Add);
 }
 
@@ -81,38 +84,69 @@ Value unscale(nn::Builder &b, Value value, double &scale) {
   return value;
 }
 
-Value unbroadcast(nn::Builder &b, Value value) {
-  if (std::optional<double> uniform = uniformValue(value))
-    return b.full(Shape(rankOf(value), 1), elementOf(value), *uniform);
-  auto broadcast = value.getDefiningOp<BroadcastOp>();
-  return broadcast ? unbroadcast(b, broadcast.getInput()) : value;
-}
+/// The weights of attention as a product: of a softmax, perhaps of dropout's mask, and of a number.
+struct Weights {
+  /// Returns whether `value` is such a product, which nothing else reads.
+  bool multiplyBy(Value value, size_t depth = 0) {
+    if (std::optional<double> uniform = uniformValue(value)) {
+      factor *= *uniform;
+      return true;
+    }
+    Operation *op = value.getDefiningOp();
+    if (!value.hasOneUse() || depth > kLongestChain)
+      return false;
+    auto by = [&](unsigned operand) { return multiplyBy(op->getOperand(operand), depth + 1); };
+    if (auto own = dyn_cast<SoftmaxOp>(op))
+      return !std::exchange(softmax, own);
+    if (auto own = dyn_cast<CompareOp>(op))
+      return !std::exchange(kept, own) && own.getPredicate() == Predicate::Ge &&
+             own.getLhs().getDefiningOp<RandomOp>() && uniformValue(own.getRhs());
+    if (auto select = dyn_cast<SelectOp>(op))
+      return uniformValue(select.getOnFalse()) == 0 && by(0) && by(1);
+    if (keepsMatrices(op) || (isa<CastOp>(op) && elementOf(op->getOperand(0)).isInteger(1)))
+      return by(0);
+    if (std::optional<double> own = factorOf(op, 0)) {
+      factor *= *own;
+      return by(0);
+    }
+    auto binary = dyn_cast<BinaryOp>(op);
+    return binary && binary.getKind() == BinaryKind::Mul && by(0) && by(1);
+  }
 
-/// Whether `mask` is 0 on and below the diagonal of each matrix, and masks all above it.
-bool isCausal(Value mask, int64_t queries, int64_t keys) {
-  ArrayRef<int64_t> shape = shapeOf(mask);
-  if (queries != keys || shape.take_back(2) != ArrayRef{queries, keys})
-    return false;
-  auto over = [&](int64_t row, int64_t first, int64_t last) {
-    Box box;
-    for (int64_t size : shape.drop_back(2))
-      box.push_back({0, size - 1});
-    box.append({{row, row}, {first, last}});
-    return boundsOver(mask, box).value_or(Range<double>{-INFINITY, INFINITY});
-  };
-  return llvm::all_of(llvm::seq(queries), [&](int64_t row) {
-    return over(row, 0, row).isExactly(0) &&
-           (row == keys - 1 || over(row, row + 1, keys - 1).high <= kMasked);
-  });
-}
+  /// Whether the runtime can draw the same mask, if there is one: its counters must run through
+  /// whole matrices, and start anew for each pair of keys.
+  bool isFusable() {
+    if (!kept)
+      return factor == 1;
+    Value counter = random().getCounter();
+    int64_t each = sizeOf(viewedTensor(counter)), matrix = product(shapeOf(softmax).take_back(2));
+    auto readsKeys = [&](Value key, int64_t which) {
+      return viewedTensor(key) == keys() && hasLayout(key) &&
+             layoutOf(key) == Layout(which, {{sizeOf(key) / each, 2}, {each, 0}});
+    };
+    return viewedTensor(counter).getDefiningOp<IotaOp>() && each % matrix == 0 &&
+           hasLayout(counter) && sizeOf(keys()) * each == 2 * sizeOf(counter) &&
+           layoutOf(counter) == Layout(0, {{sizeOf(counter) / each, 0}, {each, 1}}) &&
+           readsKeys(random().getFirstKey(), 0) && readsKeys(random().getSecondKey(), 1);
+  }
 
-/// The ops, values and numbers that make up a mask. Each layer builds its own from the same ones.
-using MaskRecipe = std::vector<const void *>;
+  /// These are null without dropout.
+  Value keys() { return kept ? viewedTensor(random().getFirstKey()) : nullptr; }
+  DropoutAttr dropout(mlir::Builder &b) {
+    if (!kept)
+      return {};
+    return DropoutAttr::get(b.getContext(),
+                            2 * product(shapeOf(softmax).drop_back(2)) / sizeOf(keys()),
+                            random().getStreamAttr().getInt(),
+                            static_cast<int64_t>(uniformValue(kept.getRhs()).value()),
+                            b.getF32FloatAttr(static_cast<float>(factor)));
+  }
 
-/// What `isCausal` said of each mask and lengths, since it is slow.
-struct CausalMasks {
-  std::map<std::tuple<MaskRecipe, int64_t, int64_t>, bool> verdicts;
-  bool printsScans;
+  RandomOp random() { return kept.getLhs().getDefiningOp<RandomOp>(); }
+
+  SoftmaxOp softmax;
+  CompareOp kept;
+  double factor = 1;
 };
 
 /// Keys or values whose heads are not repeated: a view of `source` in which those of `runs` lie.
@@ -159,109 +193,89 @@ private:
   }
 };
 
+/// By the shape of the scores.
+using MaskFinders = std::map<Shape, MaskFinder>;
+
 class AttentionBuilder {
 public:
-  AttentionBuilder(MatmulOp weighted, SoftmaxOp softmax, MatmulOp gemm)
-      : b(weighted), weighted(weighted), softmax(softmax), gemm(gemm),
-        scoresShape(shapeOf(softmax)) {}
+  AttentionBuilder(MatmulOp weighted, Weights weights, MatmulOp gemm)
+      : b(weighted), weighted(weighted), weights(weights), gemm(gemm),
+        scoresShape(shapeOf(weights.softmax)) {}
 
-  /// Applies to the scale and the masks what `chain` does to the scores. Fails if its masks group
-  /// the matrices in different ways.
+  /// Notes what `chain` does to the scores. Fails if it caps them twice, or after a mask.
   bool follow(ArrayRef<OpOperand *> chain) {
     SmallVector<Location> locations{gemm.getLoc()};
     for (OpOperand *scores : chain) {
       Operation *op = scores->getOwner();
       unsigned number = scores->getOperandNumber();
       locations.push_back(op->getLoc());
-      if (isa<ReshapeOp>(op))
-        continue;
       if (std::optional<double> factor = factorOf(op, number)) {
-        scale *= *factor;
-        if (!masks.empty())
-          recipe.push_back(b.builder.getF64FloatAttr(*factor).getAsOpaquePointer());
-        for (Value &mask : masks)
-          mask = b.mul(mask, *factor);
-        continue;
+        (cap ? *cap : scale) *= *factor;
+        if (!steps.empty())
+          steps.push_back({*factor});
+      } else if (isTanh(op)) {
+        if (std::exchange(cap, 1) || !steps.empty())
+          return false;
+      } else if (!isa<ReshapeOp>(op)) {
+        auto select = dyn_cast<SelectOp>(op);
+        steps.push_back(
+            select ? MaskStep{1, op->getOperand(3 - number), select.getCondition(), number == 1}
+                   : MaskStep{1, op->getOperand(1 - number)});
+        if (rankOf(scores->get()) >= std::ssize(scoresShape))
+          scoresShape = Shape(shapeOf(scores->get()));
       }
-      if (!masks.empty() && shapeOf(scores->get()) != ArrayRef(scoresShape))
-        return false;
-      scoresShape = Shape(shapeOf(scores->get()));
-      addMask(op, number);
     }
-    locations.append({softmax.getLoc(), weighted.getLoc()});
+    locations.append({weights.softmax.getLoc(), weighted.getLoc()});
     b.location = b.builder.getFusedLoc(locations);
     return true;
   }
 
   /// The heads of the op's query, key and value still come before their positions.
-  AttentionOp replace(CausalMasks &causalMasks) {
-    ArrayRef<int64_t> groups = ArrayRef(scoresShape).drop_back(2);
-    int64_t heads = groups.size() > 1 ? groups.back() : 1, samples = nn::product(groups) / heads;
+  AttentionOp replace(MaskFinders &finders, const std::function<bool(Value)> &trains) {
+    Shape shape = groupIntoHeads();
+    int64_t samples = shape[0], heads = shape[1], queries = shape[2], keys = shape[3];
     auto asHeads = [&](Value matrices) {
-      ArrayRef<int64_t> shape = shapeOf(matrices).take_back(2);
-      return b.reshape(matrices, {samples, heads, shape[0], shape[1]});
+      ArrayRef<int64_t> own = shapeOf(matrices).take_back(2);
+      return b.reshape(matrices, {samples, heads, own[0], own[1]});
     };
     Value query = asHeads(unscale(b, gemm.getLhs(), scale));
     Value key = asHeads(b.swapLastAxes(unscale(b, gemm.getRhs(), scale)));
     Value value = asHeads(weighted.getRhs());
     shareHeads(key, value);
 
-    int64_t queries = shapeOf(query)[2], keys = shapeOf(key)[2];
-    // Beside another mask, which may hide all that a row can see, a finite one is not quite causal.
-    bool causal = false;
-    if (masks.size() == 1) {
-      auto [verdict, isNew] = causalMasks.verdicts.try_emplace({recipe, queries, keys});
-      if (isNew && causalMasks.printsScans)
-        emitRemark(softmax.getLoc(), "scans its mask");
-      causal = verdict->second = isNew ? isCausal(masks.front(), queries, keys) : verdict->second;
-    }
-    Value bias;
-    if (!causal && !masks.empty())
-      bias = b.transpose(asHeads(b.broadcast(totalMask(), scoresShape)), kSwapHeads);
-
-    // The product of finite factors may not be finite.
-    constexpr double kLargest = std::numeric_limits<float>::max();
+    std::optional<MaskParts> found =
+        finders.try_emplace(shape, shape, trains).first->second.find(b, steps);
+    if (!found)
+      return {};
+    const MaskParts &parts = *found;
+    auto real = [&](double x) { // The product of finite factors may not be finite.
+      constexpr double kLargest = std::numeric_limits<float>::max();
+      return b.builder.getF32FloatAttr(static_cast<float>(std::clamp(x, -kLargest, kLargest)));
+    };
+    auto scores = ScoresAttr::get(b.builder.getContext(), samples, queries, keys, real(scale),
+                                  parts.behind, parts.ahead, cap ? real(*cap) : nullptr,
+                                  weights.softmax.getSafe() && !parts.isNeverBlind, parts.leaks,
+                                  parts.fills, parts.isRelative, weights.dropout(b.builder));
     Type element = elementOf(query);
     auto attention = b.create<AttentionOp>(
         RankedTensorType::get({samples, queries, heads, shapeOf(value)[3]}, element),
-        RankedTensorType::get({2, samples, heads, queries}, element), query, key, value, bias,
-        APFloat(static_cast<float>(std::clamp(scale, -kLargest, kLargest))), causal,
-        softmax.getSafe() && !causal);
+        RankedTensorType::get({2, samples, heads, queries}, element), query, key, value, parts.bias,
+        parts.mask, parts.segments, weights.keys(), Value(), Value(), scores);
     weighted.replaceAllUsesWith(
         b.reshape(b.transpose(attention.getResult(), kSwapHeads), shapeOf(weighted)));
     return attention;
   }
 
 private:
-  void addToRecipe(Value part) {
-    while (auto broadcast = part.getDefiningOp<BroadcastOp>())
-      part = broadcast.getInput();
-    std::optional<double> uniform = uniformValue(part);
-    recipe.push_back(uniform ? b.builder.getF64FloatAttr(*uniform).getAsOpaquePointer()
-                             : part.getAsOpaquePointer());
-  }
-
-  void addMask(Operation *op, unsigned scores) {
-    recipe.push_back(op->getName().getAsOpaquePointer());
-    for (OpOperand &operand : op->getOpOperands())
-      if (operand.getOperandNumber() == scores)
-        recipe.push_back(nullptr);
-      else
-        addToRecipe(operand.get());
-    auto select = dyn_cast<SelectOp>(op);
-    Value other = unbroadcast(b, op->getOperand((select ? 3 : 1) - scores));
-    if (!select)
-      return masks.push_back(other);
-    Value kept = masks.empty() ? b.fullLike(other, 0) : totalMask();
-    Value condition = unbroadcast(b, select.getCondition());
-    masks = {scores == 1 ? b.select(condition, kept, other) : b.select(condition, other, kept)};
-  }
-
-  Value totalMask() {
-    Value total = masks.front();
-    for (Value mask : llvm::drop_begin(masks))
-      total = b.add(total, mask);
-    return total;
+  /// As [samples, heads, queries, keys]. Where the shape leaves it open, the samples are the
+  /// batch's.
+  Shape groupIntoHeads() {
+    ArrayRef<int64_t> groups = ArrayRef(scoresShape).drop_back(2);
+    int64_t all = nn::product(groups), samples = groups.size() > 1 ? all / groups.back() : all;
+    int64_t batch = weighted->getParentOfType<ModelOp>().getMicroBatchSizeAttr().getInt();
+    if (groups.size() == 1 ? all % batch == 0 : groups.size() > 2 && groups.front() == batch)
+      samples = batch;
+    return {samples, all / samples, scoresShape[groups.size()], scoresShape.back()};
   }
 
   void shareHeads(Value &key, Value &value) {
@@ -277,14 +291,13 @@ private:
 
   nn::Builder b;
   MatmulOp weighted;
-  SoftmaxOp softmax;
+  Weights weights;
   MatmulOp gemm;
-  /// As the masks see them.
+  /// With as many axes as any mask sees.
   Shape scoresShape;
   double scale = 1;
-  /// These add up to the bias. None is broadcast.
-  SmallVector<Value> masks;
-  MaskRecipe recipe;
+  std::optional<double> cap;
+  SmallVector<MaskStep> steps;
 };
 
 /// Exporters transpose keys through reshapes, and back. This skips views that add up to nothing.
@@ -319,45 +332,34 @@ void putPositionsFirst(ArrayRef<AttentionOp> attentions, Block &body) {
 }
 
 struct RecognizeAttention : impl::RecognizeAttentionPassBase<RecognizeAttention> {
-  using Base::Base;
-
-  static AttentionOp recognize(MatmulOp weighted, const DenseSet<Operation *> &training,
-                               CausalMasks &causalMasks) {
-    Value weights = weighted.getLhs();
-    while (weights.hasOneUse() && keepsMatrices(weights.getDefiningOp()))
-      weights = weights.getDefiningOp()->getOperand(0);
-    auto softmax = weights.getDefiningOp<SoftmaxOp>();
-    SmallVector<OpOperand *> chain;
-    MatmulOp gemm =
-        softmax && weights.hasOneUse() ? traceScores(softmax.getInput(), chain) : nullptr;
-    if (!gemm)
+  static AttentionOp recognize(MatmulOp weighted, MaskFinders &finders,
+                               const std::function<bool(Value)> &trains) {
+    Weights weights;
+    if (!weights.multiplyBy(weighted.getLhs()) || !weights.softmax || !weights.isFusable())
       return {};
-    for (OpOperand *scores : chain)
-      for (OpOperand &operand : scores->getOwner()->getOpOperands())
-        if (&operand != scores && training.contains(operand.get().getDefiningOp()))
-          return {};
-    AttentionBuilder builder(weighted, softmax, gemm);
-    return builder.follow(chain) ? builder.replace(causalMasks) : nullptr;
+    SmallVector<OpOperand *> chain;
+    MatmulOp gemm = traceScores(weights.softmax.getInput(), chain);
+    AttentionBuilder builder(weighted, weights, gemm);
+    return gemm && builder.follow(chain) ? builder.replace(finders, trains) : nullptr;
   }
 
   void runOnOperation() override {
     Block &body = *getOperation().getBody();
-    DenseSet<Operation *> training;
+    // What is made later follows from the attentions before it, or from a loop, and may train.
+    DenseSet<Value> fixed;
     for (Operation &op : body) {
       auto weight = dyn_cast<WeightOp>(op);
-      bool follows = llvm::any_of(op.getOperands(), [&](Value x) {
-        return isFloat(x) && training.contains(x.getDefiningOp());
-      });
-      if (follows || (weight && weight.getRole() == WeightRole::Trained &&
-                      getOperation().getSymName() == StringRef(names::kTrain)))
-        training.insert(&op);
+      auto isFixed = [&](Value x) { return !isFloat(x) || fixed.contains(x); };
+      if (weight ? weight.getRole() != WeightRole::Trained
+                 : !isa<CarryOp>(op) && llvm::all_of(op.getOperands(), isFixed))
+        fixed.insert_range(op.getResults());
     }
-    // Last to first, so that each is judged by ops that `training` knows.
+    auto trains = [&](Value x) { return isFloat(x) && !fixed.contains(x); };
+
     SmallVector<AttentionOp> attentions;
-    CausalMasks causalMasks{.printsScans = printScans};
-    SmallVector<MatmulOp> gemms(body.getOps<MatmulOp>());
-    for (MatmulOp weighted : llvm::reverse(gemms))
-      if (AttentionOp attention = recognize(weighted, training, causalMasks))
+    MaskFinders finders;
+    for (MatmulOp weighted : llvm::to_vector(body.getOps<MatmulOp>()))
+      if (AttentionOp attention = recognize(weighted, finders, trains))
         attentions.push_back(attention);
     putPositionsFirst(attentions, body);
   }

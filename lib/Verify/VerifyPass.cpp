@@ -1,7 +1,7 @@
 // Lists what each rank of an allocated program does, for the verifier.
 
 #include "Passes.h"
-#include "Support/Packing.h"
+#include "Support/Offsets.h"
 #include "Verify/Verifier.h"
 
 #include "Verify/VerifyGlobals.h"

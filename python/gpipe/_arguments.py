@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpipe._errors import ArgumentError
+from gpipe._sequences import OFFSETS
 
 
 def _is_scalar(value: object) -> bool:
@@ -44,7 +45,7 @@ class Arguments:
             raise ArgumentError(f"array {min(twice)!r} was given by position and by name")
         given |= named
         for name, value in given.items():
-            if name != "labels" and name not in self.tensors:
+            if name != "labels" and name not in OFFSETS and name not in self.tensors:
                 self._check(name, value)
         return {
             n: x

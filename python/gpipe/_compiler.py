@@ -16,6 +16,7 @@ from gpipe._arrays import is_torch, save_arrays
 from gpipe._errors import ArgumentError, CompileError
 from gpipe._model import Model
 from gpipe._options import CompileOptions, RunOptions, StrPath, as_flags
+from gpipe._sequences import padded
 from gpipe._tool import run_compiler
 
 if TYPE_CHECKING:
@@ -97,6 +98,7 @@ def export(
     """
     from gpipe import _call, _export  # Here, since they need PyTorch.
 
+    example = padded(example) if isinstance(example, Mapping) else example
     if labels is None and isinstance(example, Mapping):
         labels = example.get("labels")
     call, path = _call.Call.of(module, example, labels, loss), Path(path)
@@ -131,6 +133,7 @@ def compile(
     run = {name: value for name, value in options.items() if name in RunOptions.__annotations__}
     flags: dict[str, Any] = {name: value for name, value in options.items() if name not in run}
     flags["loss"] = loss
+    example = padded(example) if isinstance(example, Mapping) else example
     if labels is None and isinstance(example, Mapping):
         labels = example.get("labels")
 

@@ -17,6 +17,7 @@ from gpipe._arguments import Arguments
 from gpipe._arrays import DTYPES, Array, describe, to_numpy
 from gpipe._native import CEvaluation, CInfo, CSpecs, CStepResult, Handle, encode
 from gpipe._options import RunOptions, StrPath, as_flags
+from gpipe._sequences import OFFSETS, flattened
 from gpipe._world import World
 
 if TYPE_CHECKING:
@@ -139,16 +140,18 @@ class Model:
             return self._gather(specs, [], {**positional[0], **named})
         given = self._arguments.bind(specs, positional, named)
         # Tokens and their mask can stand in for labels, even if the model itself takes no mask.
-        needed = specs.keys() | {"input_ids", "attention_mask"}
-        return {
-            name: to_numpy(name, value) if name in needed else np.empty(0)
-            for name, value in given.items()
-            if value is not None
-        }
+        needed = specs.keys() | {"input_ids", "attention_mask"} | OFFSETS
+        wanted = {name: x for name, x in given.items() if x is not None and name in needed}
+        # The others appear in the error about an array that is missing.
+        others = {name: np.empty(0) for name, x in given.items() if x is not None}
+        return others | {name: to_numpy(name, x) for name, x in flattened(wanted).items()}
 
     def _count_samples(self, arrays: Mapping[str, Array]) -> int:
         for name, spec in self.inputs.items():
             axis = spec.batch_axis
+            offsets = next((arrays[each] for each in sorted(OFFSETS) if each in arrays), None)
+            if name in arrays and offsets is not None and arrays[name].ndim < len(spec.shape):
+                return max(offsets.size - 1, 0)
             if name in arrays and axis is not None and axis < arrays[name].ndim:
                 return int(arrays[name].shape[axis]) // max(spec.shape[axis], 1)
         return self.batch

@@ -62,6 +62,7 @@ class CompileOptions(RunOptions, total=False):
     constant: Mapping[str, object]
     outputs: Globs
     pool: str
+    skip_padding: bool
     class_axis: int
     optimizer: str
     reduce_precision: str

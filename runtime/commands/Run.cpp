@@ -34,7 +34,9 @@ void checkData(DataSet &data) {
 
 Feed feedOf(DataSet &data) {
   return {.read = std::bind_front(&DataSet::read, &data),
-          .checkReads = std::bind_front(&DataSet::checkUnchanged, &data)};
+          .checkReads = std::bind_front(&DataSet::checkUnchanged, &data),
+          .extentsOf = std::bind_front(&DataSet::extentsOf, &data),
+          .sampleIn = std::bind_front(&DataSet::sampleIn, &data)};
 }
 
 void withRun(const gpipe_program &program, std::string_view command, const CommonOptions &options,

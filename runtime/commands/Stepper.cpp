@@ -22,12 +22,14 @@ uint64_t splitMix(uint64_t state, uint64_t count) {
 }
 
 /// Dropout's masks follow from these: one key for each sample of the batch, or one for the step.
-void readKeys(const gpipe_port &port, uint64_t seed, MicroBatch microBatch, std::byte *tensor) {
+void readKeys(const gpipe_port &port, uint64_t seed, const Feed &data, MicroBatch microBatch,
+              std::byte *tensor) {
   uint64_t stepKey = splitMix(splitMix(seed, 0), microBatch.batch + 1);
   uint64_t count = typeOf(port.tensor).byteCount() / sizeof(stepKey);
   for (uint64_t slot = 0; slot < count; ++slot) {
-    uint64_t sample = microBatch.number * count + slot;
-    uint64_t key = port.batch_axis >= 0 ? splitMix(stepKey, sample) : stepKey;
+    uint64_t key = port.batch_axis >= 0
+                       ? splitMix(stepKey, data.sampleIn(microBatch, static_cast<int64_t>(slot)))
+                       : stepKey;
     std::memcpy(tensor + slot * sizeof(key), &key, sizeof(key));
   }
 }
@@ -101,11 +103,11 @@ double Stepper::hyperparameter(std::string_view name, double accumulatorNorm, in
   return optimizer->valueOf(name, step, step - scale.skippedSteps());
 }
 
-void Stepper::readHyperparameter(const gpipe_port &port, double accumulatorNorm,
+void Stepper::readHyperparameter(const gpipe_port &port, double accumulatorNorm, const Feed &data,
                                  MicroBatch microBatch, std::byte *tensor) const {
   std::string_view name = port.tensor.name;
   if (name == names::kSampleKeys || name == names::kStepKey)
-    return readKeys(port, options.seed, microBatch, tensor);
+    return readKeys(port, options.seed, data, microBatch, tensor);
   auto value = static_cast<float>(hyperparameter(name, accumulatorNorm, microBatch.batch + 1));
   std::memcpy(tensor, &value, sizeof(value));
 }
@@ -113,18 +115,18 @@ void Stepper::readHyperparameter(const gpipe_port &port, double accumulatorNorm,
 StepResult Stepper::step(const Feed &data, bool keepsWeights) {
   LossSums sums;
   double accumulatorNorm = 0; // Without clipping it stays 0, which is within any limit.
-  Feed feed{[&](int input, MicroBatch microBatch, std::byte *tensor) {
-              const gpipe_port &port = pipeline.inputs.items[input];
-              if (port.source == GPIPE_HYPERPARAMETER)
-                readHyperparameter(port, accumulatorNorm, microBatch, tensor);
-              else
-                data.read(input, microBatch, tensor);
-            },
-            [&](int output, MicroBatch, const std::byte *tensor) {
-              sums.add(pipeline.outputs.items[output], tensor);
-            },
-            [&](double norm) { accumulatorNorm = options.clipNorm ? norm : 0; }, data.readsAhead,
-            data.checkReads};
+  Feed feed = data;
+  feed.read = [&](int input, MicroBatch microBatch, std::byte *tensor) {
+    const gpipe_port &port = pipeline.inputs.items[input];
+    if (port.source == GPIPE_HYPERPARAMETER)
+      readHyperparameter(port, accumulatorNorm, data, microBatch, tensor);
+    else
+      data.read(input, microBatch, tensor);
+  };
+  feed.write = [&](int output, MicroBatch, const std::byte *tensor) {
+    sums.add(pipeline.outputs.items[output], tensor);
+  };
+  feed.noteNorm = [&](double norm) { accumulatorNorm = options.clipNorm ? norm : 0; };
   StepResult result;
   result.updated = executor.step(steps, feed, keepsWeights);
   result.loss = sums.mean();

@@ -83,8 +83,8 @@ public:
 
 private:
   double hyperparameter(std::string_view name, double accumulatorNorm, int64_t step) const;
-  void readHyperparameter(const gpipe_port &port, double accumulatorNorm, MicroBatch microBatch,
-                          std::byte *tensor) const;
+  void readHyperparameter(const gpipe_port &port, double accumulatorNorm, const Feed &data,
+                          MicroBatch microBatch, std::byte *tensor) const;
   std::vector<LazyArray> weightsToSave();
   void checkFinite(const std::string &name, const Array &weight) const;
 

@@ -27,6 +27,8 @@ void checkGraph(const gpipe_program &program, const Checkpoint &checkpoint, bool
                  "; to start from its tensors all the same, give that file to --weights");
   };
   std::set<std::string> own = weightsOf(program);
+  for (const gpipe_optional_weight &weight : items(program.optional_weights))
+    own.insert(weight.name);
   for (const std::string &name : checkpoint.weights.names())
     if (!own.contains(name) && !(isOfOtherScheme && isExportersConstant(name)))
       throw refusal("this one has no tensor " + quote(name));

@@ -1,7 +1,7 @@
 # One archive holds the executor and the two layers above it, data and commands.
 add_library(gpipe_runtime_core STATIC
-  Actions.cpp Cancellation.cpp Collective.cpp Context.cpp ProcessExchange.cpp Device.cpp Executor.cpp
+  Actions.cpp  Cancellation.cpp Collective.cpp Context.cpp ProcessExchange.cpp Device.cpp Executor.cpp
   GradientMeter.cpp HostMemory.cpp Job.cpp IoStaging.cpp Profile.cpp Rank.cpp
-  RankMemory.cpp Residents.cpp Turns.cpp Team.cpp Trace.cpp)
+  RankMemory.cpp Recordings.cpp Residents.cpp RoutineSet.cpp Turns.cpp Team.cpp Trace.cpp)
 target_link_libraries(gpipe_runtime_core PUBLIC gpipe_comm
   PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)

@@ -27,6 +27,8 @@ DryRun::DryRun(const gpipe_program &program, const gpipe_pipeline &pipeline, con
 void DryRun::launch(int routine, void *const *buffers) {
   addresses.insert(addresses.end(), buffers,
                    buffers + program.routines.items[routine].operands.count);
+  if (const gpipe_bound &bound = program.routines.items[routine].bound; bound.capacity > 0)
+    extents.insert(bound.extent);
 }
 
 void DryRun::readInput(int input, void *buffer) {
@@ -41,14 +43,10 @@ void DryRun::writeOutput(int output, const void *buffer) {
   hasBatchedPorts |= pipeline.outputs.items[output].batch_axis >= 0;
 }
 
-Dispatcher::Dispatcher(RankMemory &memory, std::vector<Routine> routines, const IoStaging &io,
+Dispatcher::Dispatcher(RankMemory &memory, RoutineSet &routines, const IoStaging &io,
                        Cancellation &cancellation)
-    : routines(std::move(routines)), device(memory.device()), io(io), cancellation(cancellation) {
-  size_t workspaceBytes = 0;
-  for (const Routine &routine : this->routines)
-    workspaceBytes = std::max(workspaceBytes, routine.workspaceBytes);
-  workspace = memory.takeTransient(workspaceBytes);
-}
+    : routines(routines), device(memory.device()), io(io), cancellation(cancellation),
+      workspace(memory.takeTransient(routines.workspaceBytes())) {}
 
 void Dispatcher::issue(const FragmentRun &run, bool launches) {
   current = run;
@@ -66,7 +64,9 @@ void Dispatcher::launch(int routine, void *const *buffers) {
     return;
   cancellation.check();
   flushCopies();
-  routines[routine].run(buffers, workspace.get());
+  if (rehearses)
+    routines.rehearse(routine, buffers, workspace.get());
+  routines.run(routine, buffers, *current.extents, workspace.get());
 }
 
 void Dispatcher::readInput(int input, void *buffer) {

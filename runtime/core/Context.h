@@ -5,6 +5,7 @@
 #include "core/Cancellation.h"
 #include "core/IoStaging.h"
 #include "core/RankMemory.h"
+#include "core/RoutineSet.h"
 
 struct gpipe_context {
   virtual ~gpipe_context() = default;
@@ -26,6 +27,8 @@ struct FragmentRun {
   int replica = 0;
   /// As in `gpipe_action`. An input or output goes with the launch after it.
   int firstLaunch = 0, endLaunch = 0;
+  /// Those of the micro-batch, in the present step.
+  const Extents *extents = nullptr;
 };
 
 /// What a run would touch. It runs nothing.
@@ -37,6 +40,8 @@ public:
   /// Two runs of a fragment with the same addresses do the same work, unless it `hasBatchedPorts`.
   std::vector<const void *> addresses;
   bool hasBatchedPorts = false;
+  /// The numbers of those that its routines stop at.
+  std::set<int> extents;
 
 private:
   void launch(int routine, void *const *buffers) override;
@@ -50,14 +55,14 @@ private:
 /// Issues runs to a device, and checks for cancellation before each launch.
 class Dispatcher final : gpipe_context {
 public:
-  Dispatcher(RankMemory &memory, std::vector<Routine> routines, const IoStaging &io,
+  Dispatcher(RankMemory &memory, RoutineSet &routines, const IoStaging &io,
              Cancellation &cancellation);
 
   /// Without `launches`, the run only reads its inputs and writes its outputs.
   void issue(const FragmentRun &run, bool launches = true);
 
-  /// By their numbers in the program. Those that the rank does not use are empty.
-  const std::vector<Routine> routines;
+  /// Whether a launch also rehearses its routine at the other sizes.
+  bool rehearses = false;
 
 private:
   /// Addresses, as ranges that do not overlap.
@@ -78,6 +83,7 @@ private:
   void add(const Copy &copy);
   void flushCopies();
 
+  RoutineSet &routines;
   Device &device;
   const IoStaging &io;
   Cancellation &cancellation;

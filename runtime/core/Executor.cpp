@@ -156,14 +156,23 @@ Feed Executor::guarded(const Feed &feed) {
       std::scoped_lock lock(writing);
       feed.write(output, microBatch, tensor);
     };
-  if (current->session.survivesBadData)
-    safe.read = [this, &feed](int input, MicroBatch microBatch, std::byte *tensor) {
-      auto read = [&] { feed.read(input, microBatch, tensor); };
-      if (!tryReading(std::cref(read)))
-        std::fill_n(tensor,
-                    typeOf(current->session.pipeline.inputs.items[input].tensor).byteCount(),
-                    std::byte{0});
-    };
+  if (!current->session.survivesBadData)
+    return safe;
+  // Both ends of a transfer must agree on the extents, whatever else has failed. The error comes
+  // again when the inputs are read.
+  safe.extentsOf = [&feed](MicroBatch microBatch) {
+    try {
+      return feed.extentsOf(microBatch);
+    } catch (const Error &) {
+      return Extents();
+    }
+  };
+  safe.read = [this, &feed](int input, MicroBatch microBatch, std::byte *tensor) {
+    auto read = [&] { feed.read(input, microBatch, tensor); };
+    if (!tryReading(std::cref(read)))
+      std::fill_n(tensor, typeOf(current->session.pipeline.inputs.items[input].tensor).byteCount(),
+                  std::byte{0});
+  };
   return safe;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/Program.h"
+#include <algorithm>
 
 namespace gpipe::runtime {
 
@@ -12,6 +13,14 @@ struct MicroBatch {
   /// Through all replicas in turn.
   int number;
 };
+
+/// A micro-batch's live rows, numbered as in `contract/Extents.h`. Empty if all its rows are live.
+using Extents = std::vector<gpipe_int>;
+
+/// How many of `capacity` rows are live.
+inline gpipe_int liveRows(std::span<const gpipe_int> extents, int extent, gpipe_int capacity) {
+  return extents.empty() ? capacity : std::min(extents[extent], capacity);
+}
 
 /// Each call moves one port's tensor. Ranks call these from their own threads, and need not be at
 /// the same batch. One rank of each replica writes an output, in order.
@@ -25,6 +34,10 @@ struct Feed {
   bool readsAhead = true;
   /// If it is set, it throws unless what has been read can be trusted.
   std::function<void()> checkReads;
+  /// It gives each rank the same answer, or the same error.
+  std::function<Extents(MicroBatch)> extentsOf;
+  /// Which of its batch's samples is in a slot.
+  std::function<int64_t(MicroBatch, int64_t slot)> sampleIn;
 };
 
 /// Where the samples lie in a port's tensor, and in an array of any number of them.

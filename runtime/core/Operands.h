@@ -4,6 +4,7 @@
 
 #include "core/Device.h"
 
+#include "core/AttentionBuffers.h"
 #include <vector>
 
 namespace gpipe::runtime {
@@ -29,6 +30,32 @@ struct Buffer {
     return static_cast<T *>(const_cast<void *>(start));
   }
 };
+
+inline AttentionBuffers nameBuffers(const gpipe_routine &routine, void *const *buffers) {
+  const gpipe_attention &a = routine.attention;
+  gpipe_type type = typeOfBuffer(routine, 0);
+  auto next = [&](bool isThere = true, gpipe_int bytes = 0) {
+    return Buffer{isThere ? static_cast<std::byte *>(*buffers++) + bytes : nullptr};
+  };
+  bool isGradient = routine.function == GPIPE_ATTENTION_GRAD;
+  return {.type = type,
+          .q = next(true, a.q.offset * bytesOfFloat(type)),
+          .k = next(true, a.k.offset * bytesOfFloat(type)),
+          .v = next(true, a.v.offset * bytesOfFloat(type)),
+          .bias = next(a.biased, a.bias.offset * bytesOfFloat(GPIPE_F32)),
+          .mask = next(a.masked, a.mask.offset * bytesOfFloat(GPIPE_F32)),
+          .segments = next(a.segmented),
+          .dropoutKeys = next(a.dropout.matrices > 0),
+          .querySpans = next(a.query_rows > 0),
+          .keySpans = next(a.key_rows > 0),
+          .output = next(),
+          .statistics = next(),
+          .outputGrad = next(isGradient),
+          .qGrad = next(isGradient),
+          .kGrad = next(isGradient),
+          .vGrad = next(isGradient),
+          .biasGrad = next(isGradient && a.trains_bias)};
+}
 
 /// Rounds up a part of the workspace, so that the next part is as aligned as a buffer.
 constexpr size_t alignedPart(size_t bytes) { return (bytes + 255) / 256 * 256; }

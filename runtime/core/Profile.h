@@ -17,14 +17,14 @@ public:
   // Each rank calls these from its own thread.
 
   void noteDevice(int rank, const Device &device, size_t plannedBytes);
-  void addRoutine(int rank, int routine, bool isWarm, Interval interval) {
-    ranks[rank].routines[routine][isWarm].add(interval);
+  void addRoutine(int rank, int routine, bool isWarm, double microseconds) {
+    ranks[rank].routines[routine][isWarm].add(microseconds);
   }
   void addFragment(int rank, int fragment, bool isWarm, Interval interval) {
-    ranks[rank].fragments[fragment][isWarm].add(interval);
+    ranks[rank].fragments[fragment][isWarm].add(interval.microseconds());
   }
 
-  void addStep(Interval interval) { steps[steps[0].calls > 0].add(interval); }
+  void addStep(Interval interval) { steps[steps[0].calls > 0].add(interval.microseconds()); }
 
   /// These two hand another process's tallies to the leader.
   std::string packRank(int rank) const;
@@ -40,7 +40,7 @@ private:
     int64_t calls = 0;
     double microseconds = 0;
 
-    void add(Interval interval) { *this = {calls + 1, microseconds + interval.microseconds()}; }
+    void add(double more) { *this = {calls + 1, microseconds + more}; }
     double mean() const { return calls == 0 ? 0 : microseconds / static_cast<double>(calls); }
   };
   /// Of the first step, and of the others.

@@ -9,9 +9,6 @@
 namespace gpipe::runtime {
 namespace {
 
-/// Each takes time to make, and device memory. Runs beyond these are issued launch by launch.
-constexpr size_t kMostRecordings = 256;
-
 PortSet unionOf(std::vector<PortSet> sets) {
   PortSet all;
   for (PortSet &ports : sets) {
@@ -26,11 +23,14 @@ PortSet unionOf(std::vector<PortSet> sets) {
 Rank::Rank(const Session &session, RankMemory &memory, int number)
     : tables(tablesOf(session.pipeline, number)), session(session), memory(memory),
       device(memory.device()), program(session.program), pipeline(session.pipeline), number(number),
-      replica(replicaOf(pipeline, number)), arena(takeArena()),
+      replica(replicaOf(pipeline, number)), extents(pipeline.micro_batches), arena(takeArena()),
       flags(session.platform.allocateHost((1 + program.routines.count) * sizeof(int))),
       frames(locateFrames()), portsOfFragments(findPorts()),
       io(pipeline, replica, unionOf(portsOfFragments), session.platform, memory),
-      dispatcher(memory, prepareRoutines(), io, *session.cancellation),
+      routines(program, items(tables.routines), device,
+               std::bind_front(&Rank::prepareRoutine, this), !session.platform.isHost(),
+               session.options.overridesPlan ? session.options.workspaceLimit : 0),
+      dispatcher(memory, routines, io, *session.cancellation),
       startingActions(tables.actions.count) {
   checkAllocation();
   if (session.observers.profile)
@@ -83,27 +83,31 @@ std::vector<PortSet> Rank::findPorts() const {
   return ports;
 }
 
-std::vector<Routine> Rank::prepareRoutines() {
-  std::vector<Routine> routines(program.routines.count);
-  for (gpipe_int index : items(tables.routines)) {
-    session.cancellation->check();
-    const gpipe_routine &routine = program.routines.items[index];
-    routines[index] = device.prepare(routine, badIndexFlag(index));
-    if (routine.function == GPIPE_GATHER || routine.function == GPIPE_SCATTER_ADD)
-      lookups.push_back(index);
-    if (session.options.timesRoutines && session.observers.profile)
-      timeRoutine(static_cast<int>(index), routines[index]);
-  }
-  return routines;
+Routine Rank::prepareRoutine(int index, const gpipe_routine &routine) {
+  session.cancellation->check();
+  Routine prepared = device.prepare(routine, badIndexFlag(index));
+  if (routine.function == GPIPE_GATHER || routine.function == GPIPE_SCATTER_ADD)
+    lookups.insert(index);
+  if (session.options.timesRoutines && session.observers.profile)
+    timeRoutine(index, routine, prepared);
+  return prepared;
 }
 
-void Rank::timeRoutine(int index, Routine &routine) {
-  routine.run = [this, index, run = routine.run](void *const *buffers, std::byte *workspace) {
+/// A profile prices routines at full size, so one that is cut counts for that much more.
+void Rank::timeRoutine(int index, const gpipe_routine &description, Routine &routine) {
+  const gpipe_bound &bound = description.bound;
+  double weight =
+      bound.rows > 0 ? static_cast<double>(bound.capacity) / static_cast<double>(bound.rows) : 1;
+  if (bound.rows == 0 && bound.capacity > 0) // Its share of the work is not known.
+    return;
+  routine.run = [this, index, weight, run = routine.run](void *const *buffers,
+                                                         std::byte *workspace) {
     device.notify([this](Time start) { routineStart = start; });
     run(buffers, workspace);
-    device.notify([this, index](Time end) {
+    device.notify([this, index, weight](Time end) {
       if (steps > 0)
-        session.observers.profile->addRoutine(number, index, steps > 1, {routineStart, end});
+        session.observers.profile->addRoutine(number, index, steps > 1,
+                                              weight * Interval{routineStart, end}.microseconds());
     });
   };
 }
@@ -144,8 +148,16 @@ std::function<void()> Rank::makePost(int subject, int microBatch, size_t ticket)
   });
   gpipe_int identity = ordinal * pipeline.micro_batches + microBatch;
   int peer = peerOf(pipeline, number, transfer);
-  return [this, ticket, sends = transfer.sends != 0, peer, buffers, identity] {
-    device.post(ticket, Message{sends, peer, buffers, identity});
+  // A process that cannot read its data takes all rows for live, and its peer would not know.
+  bool trims = !Processes::current() || !session.survivesBadData;
+  return [this, &transfer, microBatch, ticket, peer, buffers, identity, trims]() mutable {
+    for (size_t index = 0; trims && index < buffers.size(); ++index)
+      if (const gpipe_buffer &whole = transfer.buffers.items[index]; whole.capacity > 0)
+        buffers[index] = {
+            buffers[index].data(),
+            static_cast<size_t>(whole.bytes / whole.capacity *
+                                liveRows(extents[microBatch], whole.extent, whole.capacity))};
+    device.post(ticket, Message{transfer.sends != 0, peer, buffers, identity});
   };
 }
 
@@ -163,8 +175,10 @@ void Rank::rehearse() {
   };
   io.refill();
   device.zero(accumulators().data(), accumulators().size());
+  dispatcher.rehearses = true;
   for (int fragment = 0; fragment < tables.fragments.count; ++fragment)
     performLatest(GPIPE_RUN, fragment);
+  dispatcher.rehearses = false;
   inspectAccumulators();
   device.synchronize();
   clearFlags();
@@ -181,27 +195,27 @@ void Rank::rehearse() {
 }
 
 void Rank::recordRuns() {
-  std::map<std::tuple<int, int, int, int, std::vector<const void *>>, std::function<void()>>
-      recordings;
-  for (size_t index = 0; index < actions.size(); ++index) {
-    const auto &[verb, fragment, microBatch, first, end] = tables.actions.items[index];
-    if (verb != GPIPE_RUN)
-      continue;
-    std::function<void()> &issue = actions[index].issue;
-    DryRun dryRun(program, pipeline, runOf(fragment, microBatch));
-    std::tuple work{fragment, first, end, dryRun.hasBatchedPorts ? microBatch : 0,
-                    dryRun.addresses};
-    if (auto found = recordings.find(work); found != recordings.end())
-      issue = found->second;
-    else if (recordings.size() < kMostRecordings)
-      issue = recordings[work] = device.record(issue);
-  }
+  for (size_t index = 0; index < actions.size(); ++index)
+    if (const gpipe_action &action = tables.actions.items[index]; action.verb == GPIPE_RUN)
+      recordedRuns[index] =
+          recordings.add(pieceOf(action), DryRun(program, pipeline, pieceOf(action)));
+  chooseRecordings();
   device.synchronize();
+}
+
+void Rank::chooseRecordings() {
+  for (auto [index, run] : recordedRuns)
+    actions[index].issue = recordings.issueFor(run);
 }
 
 void Rank::startStep(int64_t newBatch, const Feed &feed) {
   batch = newBatch;
   ++steps;
+  if (pipeline.packings.count > 0) {
+    for (int microBatch = 0; microBatch < pipeline.micro_batches; ++microBatch)
+      extents[microBatch] = feed.extentsOf({batch, replica * pipeline.micro_batches + microBatch});
+    chooseRecordings();
+  }
   io.open(batch, feed);
   *overflowFlag() = 0;
   device.zero(accumulators().data(), accumulators().size());
@@ -314,7 +328,7 @@ void Rank::clearFlags() { std::fill(overflowFlag(), badIndexFlag(program.routine
 
 void Rank::printMethods(std::ostream &os) const {
   for (gpipe_int index : items(tables.routines))
-    if (const std::string &method = dispatcher.routines[index].method; !method.empty())
+    if (const std::string &method = routines.methodOf(static_cast<int>(index)); !method.empty())
       os << "rank " << number << ", " << program.routines.items[index].name << ": " << method
          << "\n";
 }

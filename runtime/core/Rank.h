@@ -7,6 +7,7 @@
 #include "core/Context.h"
 #include "core/GradientMeter.h"
 #include "core/RankMemory.h"
+#include "core/Recordings.h"
 
 namespace gpipe::runtime {
 
@@ -56,11 +57,12 @@ private:
   Memory takeArena();
   std::vector<char *> locateFrames() const;
   std::vector<PortSet> findPorts() const;
-  std::vector<Routine> prepareRoutines();
-  void timeRoutine(int index, Routine &routine);
+  Routine prepareRoutine(int index, const gpipe_routine &routine);
+  void timeRoutine(int index, const gpipe_routine &description, Routine &routine);
   void checkAllocation() const;
   Action makeAction(const gpipe_action &action);
   std::function<void()> makePost(int subject, int microBatch, size_t ticket);
+  void chooseRecordings();
   void perform(size_t index, const Action &action);
   bool admitRun(const gpipe_action &run);
   void afterAction(size_t index, Time end);
@@ -77,6 +79,7 @@ private:
     FragmentRun run = runOf(action.subject, action.micro_batch);
     run.firstLaunch = action.first_launch;
     run.endLaunch = action.end_launch;
+    run.extents = &extents[action.micro_batch];
     return run;
   }
 
@@ -98,13 +101,19 @@ private:
   int runsQueued = 0;
   Time actionStart, runStart, routineStart;
   /// The routines that can meet an index out of range.
-  std::vector<gpipe_int> lookups;
+  std::set<gpipe_int> lookups;
+  /// By micro-batch, in the present step.
+  std::vector<Extents> extents;
 
   Memory arena, flags;
   std::vector<char *> frames;
   std::vector<PortSet> portsOfFragments;
   IoStaging io;
+  RoutineSet routines;
   Dispatcher dispatcher;
+  Recordings recordings{device, dispatcher};
+  /// By the index of a run among the actions.
+  std::map<size_t, size_t> recordedRuns;
   std::optional<GradientMeter> meter;
   std::vector<Collective> collectives;
   std::vector<Action> actions;

@@ -9,26 +9,6 @@
 #include <omp.h>
 
 namespace gpipe::runtime::cpu {
-namespace {
-
-AttentionCall attentionCallOf(const gpipe_routine &routine, void *const *buffers) {
-  AttentionCall call{routine.attention, typeOfBuffer(routine, 0), buffers[0], buffers[1],
-                     buffers[2]};
-  buffers += 3;
-  if (routine.attention.biased)
-    call.bias = Buffer{*buffers++};
-  call.output = buffers[0];
-  call.statistics = Buffer{buffers[1]};
-  if (routine.function == GPIPE_ATTENTION_GRAD) {
-    call.outputGrad = buffers[2];
-    call.qGrad = buffers[3];
-    call.kGrad = buffers[4];
-    call.vGrad = buffers[5];
-  }
-  return call;
-}
-
-} // namespace
 
 Routine prepareAttention(const gpipe_routine &routine, Exchange &exchange, size_t workspaceLimit) {
   const gpipe_attention &a = routine.attention;
@@ -44,10 +24,12 @@ Routine prepareAttention(const gpipe_routine &routine, Exchange &exchange, size_
                        std::max<size_t>(workspaceLimit / partBytes, 1)));
 
   return {[=, &routine, &exchange](void *const *buffers, std::byte *workspace) {
-            AttentionCall call = attentionCallOf(routine, buffers);
+            AttentionCall call{nameBuffers(routine, buffers), routine.attention};
+            // Each part takes all the samples of its heads, since their lengths differ.
             auto runPart = [&](int part) {
               for (gpipe_int item = items * part / parts; item < items * (part + 1) / parts; ++item)
-                attend(call, item / heads, item % heads, Buffer{workspace + part * partBytes});
+                attend(call, item % call.shape.samples, item / call.shape.samples,
+                       Buffer{workspace + part * partBytes});
             };
             runParts(parts, exchange, std::cref(runPart));
           },

@@ -10,12 +10,18 @@
 namespace gpipe::runtime::cpu {
 namespace {
 
-void runKernel(const gpipe_cpu_kernel &kernel, void *const *buffers, Exchange &exchange) {
-  int parts = kernel.elements < kParallelFrom ? 1 : omp_get_max_threads();
-  if (parts == 1 && kernel.elements >= kHalvedFrom)
+void runKernel(const gpipe_routine &routine, void *const *buffers, Exchange &exchange) {
+  auto [run, items, elements] = gpipe_cpu_kernels[routine.kernel];
+  const gpipe_bound &bound = routine.bound;
+  if (bound.cut != GPIPE_UNCUT)
+    elements = elements / bound.capacity * bound.rows;
+  if (bound.cut == GPIPE_CUT_ITEMS)
+    items = countOf(items * bound.rows, bound.capacity);
+  int parts = elements < kParallelFrom ? 1 : omp_get_max_threads();
+  if (parts == 1 && elements >= kHalvedFrom)
     parts = 2;
   auto runPart = [&](int part) {
-    kernel.run(buffers, kernel.items * part / parts, kernel.items * (part + 1) / parts);
+    run(buffers, items * part / parts, items * (part + 1) / parts, bound.rows);
   };
   runParts(parts, exchange, std::cref(runPart));
 }
@@ -37,9 +43,7 @@ Routine prepareRoutine(const gpipe_routine &routine, Exchange &exchange, int *ba
   checkInstructions();
   switch (routine.function) {
   case GPIPE_KERNEL:
-    return {[&](void *const *buffers, std::byte *) {
-      runKernel(gpipe_cpu_kernels[routine.kernel], buffers, exchange);
-    }};
+    return {[&](void *const *buffers, std::byte *) { runKernel(routine, buffers, exchange); }};
   case GPIPE_MATMUL:
     return prepareMatmul(routine, exchange, workspaceLimit);
   case GPIPE_CONV:

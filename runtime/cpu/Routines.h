@@ -10,7 +10,7 @@
 
 /// The generated object file defines this table. A kernel's work comes in independent items.
 struct gpipe_cpu_kernel {
-  void (*run)(void *const *buffers, int64_t firstItem, int64_t endItem);
+  void (*run)(void *const *buffers, int64_t firstItem, int64_t endItem, int64_t rows);
   int64_t items, elements;
 };
 extern "C" const gpipe_cpu_kernel gpipe_cpu_kernels[];

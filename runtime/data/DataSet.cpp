@@ -85,8 +85,47 @@ std::pair<Shard *, int64_t> DataSet::locate(int64_t sample) {
   return {&shards[index], sample - (index == 0 ? 0 : ends[index - 1])};
 }
 
+PackedBatch DataSet::pack(int64_t batch) {
+  std::vector<PackedBatch::Sample> all(samplesIn(batch));
+  for (int64_t inBatch = 0; inBatch < std::ssize(all); ++inBatch) {
+    auto [shard, sample] = locate(order->sampleAt(batch, inBatch));
+    std::map<int, std::vector<double>> known;
+    SampleReader read = [&](int input) -> std::span<const double> {
+      auto [entry, isNew] = known.try_emplace(input);
+      if (isNew)
+        entry->second = shard->readNumbers(input, sample);
+      return entry->second;
+    };
+    for (const gpipe_packing &own : items(pipeline.packings))
+      all[inBatch].push_back(neededPositions(own, read));
+  }
+  return {pipeline, std::move(all)};
+}
+
+std::shared_ptr<const PackedBatch> DataSet::packed(int64_t batch) {
+  std::unique_lock lock(packing);
+  if (!packedBatches.contains(batch)) {
+    std::erase_if(packedBatches, [&](const auto &entry) {
+      return std::abs(entry.first - batch) > 4 + pipeline.ranks.count;
+    });
+    packedBatches[batch] = std::async(std::launch::deferred, [this, batch] {
+      return std::make_shared<const PackedBatch>(pack(batch));
+    });
+  }
+  auto result = packedBatches[batch];
+  lock.unlock();
+  return result.get();
+}
+
+int64_t DataSet::sampleIn(MicroBatch microBatch, int64_t slot) {
+  return pipeline.packings.count > 0 ? packed(microBatch.batch)->sampleIn(microBatch.number, slot)
+                                     : microBatch.number * pipeline.micro_batch_size + slot;
+}
+
 void DataSet::read(int input, MicroBatch microBatch, std::byte *tensor) {
   const PortStrides &layout = layouts[input];
+  if (layout.port.source == GPIPE_PACKING)
+    return packed(microBatch.batch)->read(layout.port, microBatch.number, tensor);
   if (layout.port.source == GPIPE_WHOLE_BATCH) {
     size_t bytes = layouts[layout.port.piece].tensorBytes;
     for (int number = 0; number < layout.port.tensor.shape.items[0]; ++number)
@@ -96,7 +135,7 @@ void DataSet::read(int input, MicroBatch microBatch, std::byte *tensor) {
   if (!layout.isBatched())
     return shards.front().read(input, 0, 0, tensor);
   for (int64_t slot = 0; slot < pipeline.micro_batch_size; ++slot) {
-    int64_t inBatch = microBatch.number * pipeline.micro_batch_size + slot;
+    int64_t inBatch = sampleIn(microBatch, slot);
     if (layout.port.source == GPIPE_DATA) {
       auto [shard, sample] = locate(order->sampleAt(microBatch.batch, inBatch));
       shard->read(input, sample, slot, tensor);

@@ -2,8 +2,10 @@
 
 #pragma once
 
+#include "data/PackedBatch.h"
 #include "data/Sampler.h"
 #include "data/Shard.h"
+#include <future>
 
 namespace gpipe::runtime {
 
@@ -37,16 +39,21 @@ public:
   /// same part of the next batch is then prefetched. Several threads may read at once.
   void read(int input, MicroBatch microBatch, std::byte *tensor);
 
+  /// These two are as in `Feed`.
+  Extents extentsOf(MicroBatch microBatch) {
+    return packed(microBatch.batch)->extentsOf(microBatch.number);
+  }
+  int64_t sampleIn(MicroBatch microBatch, int64_t slot);
+
   /// Calls `visit` as `PortStrides::forEachPiece` does, for the real samples of a micro-batch's
   /// output and their places in an array for all of the data.
   template <typename Visit>
-  void forEachOutputPiece(const PortStrides &layout, MicroBatch microBatch, Visit visit) const {
+  void forEachOutputPiece(const PortStrides &layout, MicroBatch microBatch, Visit visit) {
     if (!layout.isBatched())
       return visit(0, 0, layout.tensorBytes);
-    int64_t size = pipeline.micro_batch_size, first = microBatch.number * size;
-    int64_t count = std::min(size, samplesIn(microBatch.batch) - first);
-    for (int64_t slot = 0; slot < count; ++slot)
-      layout.forEachPiece(slot, microBatch.batch * pipeline.batch + first + slot, samples(), visit);
+    for (int64_t slot = 0; slot < pipeline.micro_batch_size; ++slot)
+      if (int64_t sample = sampleIn(microBatch, slot); sample < samplesIn(microBatch.batch))
+        layout.forEachPiece(slot, microBatch.batch * pipeline.batch + sample, samples(), visit);
   }
 
   /// As in "samples 4, 7 of 'a.npz' and 2 of 'b.npz'".
@@ -61,6 +68,8 @@ private:
   /// A sample's shard, and its number there.
   std::pair<Shard *, int64_t> locate(int64_t sample);
   void prefetch(int input, MicroBatch microBatch);
+  std::shared_ptr<const PackedBatch> packed(int64_t batch);
+  PackedBatch pack(int64_t batch);
 
   const gpipe_pipeline &pipeline;
   /// The numbers of the inputs that are data.
@@ -71,6 +80,9 @@ private:
   /// For each shard, the samples up to its end.
   std::vector<int64_t> ends;
   std::optional<Sampler> order;
+  /// The batches near those that the ranks are at. A failure stays too, so that all ranks meet it.
+  std::map<int64_t, std::shared_future<std::shared_ptr<const PackedBatch>>> packedBatches;
+  std::mutex packing;
 };
 
 } // namespace gpipe::runtime

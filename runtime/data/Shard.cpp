@@ -2,6 +2,8 @@
 
 #include "formats/Checksum.h"
 
+#include "data/Offsets.h"
+#include "formats/Unpadded.h"
 #include <algorithm>
 #include <cmath>
 
@@ -23,7 +25,8 @@ Shard::Shard(ArrayFile arrays, const gpipe_pipeline &pipeline, ColumnPool &pool)
       continue;
     int64_t rows = port.batch_axis == 0 ? sampleCount.value_or(0) : port.tensor.shape.items[0];
     if (Column &mask = columnFor(kMaskArray);
-        mask.type.shape == std::vector{rows, padding.lengthInData(port)})
+        mask.type.shape == (source.offsets ? file.typeOf(kTokensArray).shape
+                                           : std::vector{rows, padding.lengthInData(port)}))
       source.mask = &mask;
   }
 }
@@ -32,16 +35,30 @@ Column &Shard::columnFor(const std::string &name) {
   return columns.try_emplace(name, file, name, pool).first->second;
 }
 
+Column *Shard::offsetsOf(const gpipe_port &port, const std::string &array) {
+  std::string name = offsetsFor(file, array);
+  if (name.empty() || port.batch_axis != 0 || port.tensor.shape.count < 2 ||
+      !file.contains(array) || std::ssize(file.typeOf(array).shape) + 1 != port.tensor.shape.count)
+    return nullptr;
+  int64_t samples = countSamples(file, name);
+  noteSamples(columnFor(name), samples);
+  return &columnFor(name);
+}
+
 void Shard::bind(Source &source) {
   const gpipe_port &port = source.layout.port;
   bool isMissing = !file.contains(port.tensor.name);
-  if (isMissing && (port.fallback == GPIPE_ONES || port.fallback == GPIPE_POSITIONS))
+  if (std::string tokens = isMissing ? tokensDescribedBy(port, file) : ""; !tokens.empty())
+    source.offsets = offsetsOf(port, columnFor(tokens).name);
+  if (isMissing &&
+      (source.offsets || port.fallback == GPIPE_ONES || port.fallback == GPIPE_POSITIONS))
     return;
   bool takesTokens = isMissing && port.fallback == GPIPE_TOKENS && file.contains(kTokensArray);
   Column &column = columnFor(takesTokens ? kTokensArray : port.tensor.name);
   source.column = &column;
   column.checkType(elementOf(port).isFloat() ? elementOf(port) : declaredTypeOf(port));
-  checkShape(source);
+  source.offsets = offsetsOf(port, column.name);
+  source.offsets ? checkFlatShape(source) : checkShape(source);
   if (!takesTokens || !file.contains(kMaskArray))
     return;
   source.mask = &columnFor(kMaskArray);
@@ -67,8 +84,24 @@ void Shard::checkShape(Source &source) {
   if (shape != expected)
     throw Error(column.describe(), " has shape ", formatShape(shape), ", and the program takes ",
                 formatPortShape(port));
-  if (axis < 0)
-    return;
+  if (axis >= 0)
+    noteSamples(column, samples);
+}
+
+void Shard::checkFlatShape(const Source &source) {
+  const gpipe_port &port = source.layout.port;
+  const Column &column = *source.column;
+  if (!std::ranges::equal(std::span(column.type.shape).subspan(1),
+                          items(port.tensor.shape).subspan(2)) ||
+      port.tensor.shape.items[0] != pipeline.micro_batch_size)
+    throw Error(column.describe(), " has shape ", formatShape(column.type.shape),
+                " with its offsets, and the program takes ", formatPortShape(port));
+  if (const char *reason = whyNotPadded(port, pipeline))
+    throw Error("cannot pad ", column.describe(), ", since ", reason,
+                "; pad it yourself, as the model expects");
+}
+
+void Shard::noteSamples(const Column &column, int64_t samples) {
   if (counted && samples != sampleCount)
     throw Error(column.describe(), " has ", samples, " samples, and array ", quote(counted->name),
                 " has ", *sampleCount);
@@ -84,6 +117,10 @@ void Shard::check(int input) {
   if (source.isChecked)
     return;
   const gpipe_port &port = source.layout.port;
+  if (source.offsets)
+    checkOffsets(*source.offsets,
+                 source.column ? *source.column : columns.at(tokensDescribedBy(port, file)),
+                 port.tensor.shape.items[1]);
   if (source.mask)
     source.mask->checkValues(source.mask->type.element);
   if (source.column) {
@@ -111,8 +148,10 @@ void Shard::checkIndices(int input) {
 void Shard::checkIntegers(const Source &source, const char *noun, const std::string &fault,
                           const std::function<bool(int64_t)> &isValid) const {
   const std::vector<int64_t> &shape = source.column->type.shape;
-  auto sampleOf = [&](size_t element) {
+  auto sampleOf = [&](size_t element) -> size_t {
     size_t rest = source.column->type.elementCount();
+    if (source.offsets)
+      return sampleOfToken(*source.offsets, static_cast<int64_t>(element / (rest / shape[0])));
     for (int axis = 0; axis < source.layout.port.batch_axis; ++axis)
       rest /= shape[axis];
     return element % rest / (rest / *sampleCount);
@@ -134,7 +173,7 @@ void Shard::checkIntegers(const Source &source, const char *noun, const std::str
 }
 
 uint32_t Shard::extendChecksum(int input, uint32_t checksum) {
-  for (Column *column : {sources[input].column, sources[input].mask})
+  for (Column *column : {sources[input].column, sources[input].mask, sources[input].offsets})
     if (column)
       column->forEachRange([&](size_t first, size_t count) {
         column->visit(first, count, [&](std::span<const std::byte> stored) {
@@ -155,7 +194,15 @@ template <typename Visit>
 void Shard::forEachPart(const Source &source, int64_t firstSample, int64_t count,
                         Visit visit) const {
   size_t total = source.column->type.elementCount(), width = elementOf(source.layout.port).bytes;
-  if (!source.layout.isBatched())
+  if (source.offsets) {
+    auto [first, tokens] = tokensOf(*source.offsets, firstSample, count);
+    int64_t longest = source.layout.port.tensor.shape.items[1];
+    if (first < 0 || tokens < 0 || tokens > count * longest ||
+        first > source.column->type.shape[0] - tokens)
+      throw Error(source.offsets->describe(), " has changed since the program started");
+    size_t each = source.layout.bytesInPiece() / width / longest;
+    visit(first * each, tokens * each);
+  } else if (!source.layout.isBatched())
     visit(0, total);
   else if (source.isShort)
     visit(total / *sampleCount * firstSample, total / *sampleCount * count);
@@ -166,14 +213,35 @@ void Shard::forEachPart(const Source &source, int64_t firstSample, int64_t count
 }
 
 void Shard::read(int input, int64_t sample, int64_t slot, std::byte *tensor) {
+  readInto(input, sample, slot, sources[input].layout.isBatched() ? pipeline.micro_batch_size : 1,
+           tensor);
+}
+
+std::vector<double> Shard::readNumbers(int input, int64_t sample) {
+  const PortStrides &layout = sources[input].layout;
+  std::vector<std::byte> stored(layout.typeFor(1).byteCount());
+  readInto(input, layout.isBatched() ? sample : 0, 0, 1, stored.data());
+  ElementType element = elementOf(layout.port);
+  std::vector<double> numbers(stored.size() / element.bytes);
+  if (element.isFloat()) {
+    convertInto(element, stored, {'f', sizeof(double)},
+                reinterpret_cast<std::byte *>(numbers.data()));
+    return numbers;
+  }
+  std::vector<int64_t> integers(numbers.size());
+  convertInto(element, stored, {'i', sizeof(int64_t)},
+              reinterpret_cast<std::byte *>(integers.data()));
+  return {integers.begin(), integers.end()};
+}
+
+void Shard::readInto(int input, int64_t sample, int64_t slot, int64_t slots, std::byte *tensor) {
   check(input);
   const Source &source = sources[input];
   const PortStrides &layout = source.layout;
   if (!source.column)
     return derive(source, sample, slot, tensor);
   // Each part of a sample has the same place in its slot, which the part may not fill.
-  size_t width = elementOf(layout.port).bytes,
-         slots = layout.isBatched() ? pipeline.micro_batch_size : 1;
+  size_t width = elementOf(layout.port).bytes;
   size_t room = layout.isBatched() ? layout.bytesInPiece() : layout.tensorBytes;
   std::byte *to = tensor + slot * room;
   forEachPart(source, sample, 1, [&](size_t first, size_t count) {
@@ -190,8 +258,12 @@ void Shard::derive(const Source &source, int64_t sample, int64_t slot, std::byte
   int64_t rowBytes = port.tensor.shape.items[1] * width;
   for (int64_t row = 0; row < rows; ++row) {
     std::byte *to = tensor + (slot + row) * rowBytes;
-    deriveRow(port, source.mask, sample + row, length, to);
-    TokenPadding::fill(port, {to + length * width, to + rowBytes});
+    TokenRange tokens = source.offsets ? tokensOf(*source.offsets, sample)
+                                       : TokenRange{(sample + row) * length, length};
+    if (tokens.count < 0 || tokens.count * width > rowBytes)
+      throw Error(source.offsets->describe(), " has changed since the program started");
+    deriveRow(port, source.mask, tokens.first, tokens.count, to);
+    TokenPadding::fill(port, {to + tokens.count * width, to + rowBytes});
   }
 }
 

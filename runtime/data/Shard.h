@@ -28,6 +28,8 @@ public:
   uint32_t extendChecksum(int input, uint32_t checksum);
   /// Writes `sample` into `slot` of the input's tensor, or all of a tensor without samples.
   void read(int input, int64_t sample, int64_t slot, std::byte *tensor);
+  /// The same elements, in row-major order.
+  std::vector<double> readNumbers(int input, int64_t sample);
   void prefetch(int input, int64_t firstSample, int64_t count) const;
   /// Says which value of the sample is not finite, or returns "".
   std::string findNonFinite(int input, int64_t sample);
@@ -39,6 +41,8 @@ private:
     Column *column = nullptr;
     /// What hides tokens that serve as labels, or precede the first position.
     Column *mask = nullptr;
+    /// What cuts the column into samples, if it is not padded. For a derived input, the tokens'.
+    Column *offsets = nullptr;
     bool isShort = false;
     std::mutex checking;
     std::atomic<bool> isChecked = false;
@@ -46,7 +50,13 @@ private:
 
   Column &columnFor(const std::string &name);
   void bind(Source &source);
+  /// The offsets of `array`, if it is a port's without the axis of samples.
+  Column *offsetsOf(const gpipe_port &port, const std::string &array);
   void checkShape(Source &source);
+  void checkFlatShape(const Source &source);
+  void noteSamples(const Column &column, int64_t samples);
+  /// `slots` is the number of samples in `tensor`.
+  void readInto(int input, int64_t sample, int64_t slot, int64_t slots, std::byte *tensor);
   /// Throws for the first integer of the source that is not valid, with `fault` after its place.
   void checkIntegers(const Source &source, const char *noun, const std::string &fault,
                      const std::function<bool(int64_t)> &isValid) const;

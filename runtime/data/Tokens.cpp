@@ -22,20 +22,49 @@ void ignoreHiddenTokens(Column &mask, size_t first, std::span<std::byte> labels)
   });
 }
 
-void deriveRow(const gpipe_port &port, Column *mask, int64_t row, int64_t length, std::byte *to) {
+void deriveRow(const gpipe_port &port, Column *mask, int64_t first, int64_t length, std::byte *to) {
   std::vector<int64_t> values(length, 1);
   if (port.fallback == GPIPE_POSITIONS) {
     int64_t start = 0;
     if (mask)
-      mask->visit(row * length, length, [&](std::span<const std::byte> shown) {
+      mask->visit(first, length, [&](std::span<const std::byte> shown) {
         while (start < length && isZero(mask->type.element, shown, start))
           ++start;
       });
     for (int64_t token = 0; token < length; ++token)
       values[token] = std::max<int64_t>(token - start, 0);
   }
-  convertInto({'i', sizeof(int64_t)}, std::as_bytes(std::span(values)), typeOf(port.tensor).element,
-              to);
+  ElementType element = typeOf(port.tensor).element;
+  if (std::vector<double> reals(values.begin(), values.end()); element.isFloat())
+    convertInto({'f', sizeof(double)}, std::as_bytes(std::span(reals)), element, to);
+  else
+    convertInto({'i', sizeof(int64_t)}, std::as_bytes(std::span(values)), element, to);
+}
+
+std::string tokensDescribedBy(const gpipe_port &port, const ArrayFile &file) {
+  std::string_view name = port.tensor.name;
+  if (port.tensor.shape.count != 2)
+    return "";
+  std::string tokens = name == names::kMask || port.fallback == GPIPE_POSITIONS ? kTokensArray
+                       : name == concat(names::kDecoder, names::kMask)
+                           ? concat(names::kDecoder, names::kTokens)
+                           : "";
+  return file.contains(tokens) ? tokens : "";
+}
+
+/// Only the cross-entropies have a label that is known to count for nothing.
+static bool wouldCount(const gpipe_port &port) {
+  return port.tensor.name == names::kLabels && port.classes == 0;
+}
+
+const char *whyNotPadded(const gpipe_port &port, const gpipe_pipeline &pipeline) {
+  if (wouldCount(port))
+    return "the loss has no label that it ignores";
+  // Under the loss of a causal model, no later token counts.
+  bool hidesPadding = std::ranges::any_of(items(pipeline.inputs), [](const gpipe_port &other) {
+    return other.tensor.name == names::kMask || other.fallback == GPIPE_TOKENS;
+  });
+  return hidesPadding ? nullptr : "the model takes no 'attention_mask'";
 }
 
 TokenPadding::TokenPadding(const ArrayFile &file, const gpipe_pipeline &pipeline) {
@@ -55,10 +84,8 @@ TokenPadding::TokenPadding(const ArrayFile &file, const gpipe_pipeline &pipeline
 }
 
 bool TokenPadding::pads(const gpipe_port &port) const {
-  // Only the cross-entropies have a label that is known to count for nothing.
-  bool wouldCount = port.tensor.name == names::kLabels && port.classes == 0;
-  return stored < compiled && !wouldCount && port.batch_axis == 0 && port.tensor.shape.count >= 2 &&
-         port.tensor.shape.items[1] == compiled;
+  return stored < compiled && !wouldCount(port) && port.batch_axis == 0 &&
+         port.tensor.shape.count >= 2 && port.tensor.shape.items[1] == compiled;
 }
 
 int64_t TokenPadding::lengthInData(const gpipe_port &port) const {

@@ -16,8 +16,14 @@ inline constexpr int64_t kIgnoredLabel = -100;
 void ignoreHiddenTokens(Column &mask, size_t first, std::span<std::byte> labels);
 
 /// Writes the `length` elements that stand in for a row of a mask or of positions. `mask` is null,
-/// or has rows of that length.
-void deriveRow(const gpipe_port &port, Column *mask, int64_t row, int64_t length, std::byte *to);
+/// or has those tokens from index `first` on.
+void deriveRow(const gpipe_port &port, Column *mask, int64_t first, int64_t length, std::byte *to);
+
+/// The array whose lengths give this input, if it is a mask or positions; otherwise "".
+std::string tokensDescribedBy(const gpipe_port &port, const ArrayFile &file);
+
+/// Null if padding after the port's tokens is known to change no result.
+const char *whyNotPadded(const gpipe_port &port, const gpipe_pipeline &pipeline);
 
 /// Brings sequences that are shorter than the compiled ones to length, if the model takes a mask.
 class TokenPadding {

@@ -148,9 +148,13 @@ gpipe_step_result Model::step(const Arrays &inputs) {
   if (data->samples() > pipeline.batch)
     throw UsageError("'inputs' holds ", data->samples(), " samples, and a step takes at most ",
                      pipeline.batch, "; split them, or compile with a larger --batch");
-  Feed feed{.read = [&](int input, MicroBatch microBatch,
-                        std::byte *tensor) { data->read(input, {0, microBatch.number}, tensor); },
-            .readsAhead = false};
+  Feed feed{
+      .read = [&](int input, MicroBatch microBatch,
+                  std::byte *tensor) { data->read(input, {0, microBatch.number}, tensor); },
+      .readsAhead = false,
+      .extentsOf = [&](MicroBatch microBatch) { return data->extentsOf({0, microBatch.number}); },
+      .sampleIn = [&](MicroBatch microBatch,
+                      int64_t slot) { return data->sampleIn({0, microBatch.number}, slot); }};
   StepResult result;
   withTrainer([&](Executor &) { result = stepper->step(feed, /*keepsWeights=*/false); });
 
@@ -278,9 +282,9 @@ void Model::infer(const Arrays &inputs, const Arrays &outputs) {
   const gpipe_pipeline &pipeline = pipelineFor(names::kInfer);
   std::unique_ptr<DataSet> data = openData(inputs, pipeline);
   Outputs results(pipeline, *data, outputs);
-  Feed feed{.read = std::bind_front(&DataSet::read, data.get()),
-            .write = std::bind_front(&Outputs::write, &results),
-            .readsAhead = data->batchesInEpoch() > 1};
+  Feed feed = feedOf(*data);
+  feed.write = std::bind_front(&Outputs::write, &results);
+  feed.readsAhead = data->batchesInEpoch() > 1;
   withWeights([&](Executor &executor) {
     executor.stream(pipeline, data->batchesInEpoch(), feed, [](int64_t) {});
   });

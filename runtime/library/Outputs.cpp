@@ -9,7 +9,7 @@ namespace gpipe::library {
 
 using namespace runtime;
 
-Outputs::Outputs(const gpipe_pipeline &pipeline, const DataSet &data,
+Outputs::Outputs(const gpipe_pipeline &pipeline, DataSet &data,
                  const std::vector<CallerArray> &arrays)
     : data(data) {
   auto ports = items(pipeline.outputs);

@@ -10,7 +10,7 @@ namespace gpipe::library {
 class Outputs {
 public:
   /// Throws unless each array is an output, with room for all of `data`.
-  Outputs(const gpipe_pipeline &pipeline, const runtime::DataSet &data,
+  Outputs(const gpipe_pipeline &pipeline, runtime::DataSet &data,
           const std::vector<CallerArray> &arrays);
 
   void write(int output, runtime::MicroBatch microBatch, const std::byte *tensor);
@@ -25,7 +25,7 @@ private:
     std::vector<std::byte> unconverted;
   };
 
-  const runtime::DataSet &data;
+  runtime::DataSet &data;
   std::map<int, Destination> destinations;
 };
 

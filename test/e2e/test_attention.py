@@ -82,15 +82,15 @@ def trained_bias(g):
 @pytest.mark.parametrize(
     ("spelling", "call"),
     [
-        (scaled_queries, [".biased = 0", ".causal = 0", ".keys = 9"]),
-        (selected_causal, [".biased = 0", ".causal = 1"]),
-        (stored_causal, [".biased = 0", ".causal = 1"]),
-        (one_step_ahead, [".biased = 1", ".causal = 0"]),
-        (padded_then_scaled, [".biased = 1", ".causal = 0"]),
+        (scaled_queries, [".biased = 0", ".ahead = 8", ".keys = 9"]),
+        (selected_causal, [".biased = 0", ".ahead = 0"]),
+        (stored_causal, [".biased = 0", ".ahead = 0"]),
+        (one_step_ahead, [".biased = 0", ".ahead = 1"]),
+        (padded_then_scaled, [".biased = 0", ".masked = 1"]),
         (shared_heads, [".heads = 4", ".key_heads = 2"]),
         (alternating_heads, [".heads = 4", ".key_heads = 4"]),
-        (flat_self_attention, [".heads = 1", ".samples = 3"]),
-        (trained_bias, None),
+        (flat_self_attention, [".heads = 3", ".samples = 1"]),
+        (trained_bias, [".biased = 1", ".trains_bias = 1"]),
     ],
 )
 def test_spelling(spelling, call, target, tmp_path):
@@ -101,8 +101,8 @@ def test_spelling(spelling, call, target, tmp_path):
     lines = (tmp_path / "project" / "host.c").read_text().splitlines()
     gradients = [line for line in lines if "GPIPE_ATTENTION_GRAD" in line]
     assert any("GPIPE_ATTENTION," in line for line in lines)
-    assert len(gradients) == (1 if call else 0)
-    for field in call or []:
+    assert len(gradients) == 1
+    for field in call:
         # C leaves a field at 0 if it is not named.
         name, value = field.split(" = ")
         assert (re.findall(rf"\{name} = (\d+)", gradients[0]) or ["0"]) == [value]

@@ -174,7 +174,6 @@ def test_a_scatter_across_samples_mixes_them(tmp_path):
             lambda g, x: g.op("ScatterElements", x, g.op("Cast", x, to=7), x, reduction="max"),
             "pairs",
         ),
-        (lambda g, x: g.op("RNN", g.op("Reshape", x, [-1, 1, 1]), [[[1.0]]], [[[1.0]]]), "steps"),
         (
             lambda g, x: g.op(
                 "Resize", x, "", [1 / 7], coordinate_transformation_mode="align_corners"

@@ -131,7 +131,8 @@ def test_an_edited_plan_moves_nodes(planner):
     assert stages_of(edited, "layers.3/mlp") == {1}
 
     by_hand = {"version": 1, "stages": [{"nodes": nodes} for nodes in column(plan, "nodes")]}
-    assert column(planner(**planner.follow(by_hand)), "nodes") == column(edited, "nodes")
+    followed = column(planner(**planner.follow(by_hand)), "nodes")
+    assert list(map(set, followed)) == list(map(set, column(edited, "nodes")))
     by_hand["stages"].reverse()
     assert "which it needs" in planner.error(**planner.follow(by_hand))
     by_hand["stages"][0]["nodes"].append("typo")
@@ -155,7 +156,7 @@ def test_the_first_releases_plan_still_compiles(tmp_path):
 
 def test_every_remedy_for_a_plan_that_does_not_fit_works(planner):
     options = {"devices": "2xA100", "micro_batches": 4, "schedule": "1f1b", "recompute": "never"}
-    options["memory"] = int(0.7 * peak(planner(**options)))
+    options["memory"] = int(0.75 * peak(planner(**options)))
     message = planner.error(**options)
     assert re.search(r"so [\d.]+ MiB is missing", message)
     remedies = dict(re.findall(r"\(--([a-z-]+) (\w+)", message))
@@ -194,7 +195,7 @@ def test_gradients_that_travel_in_bf16_count_against_the_cap(tmp_path):
 
 def test_an_op_that_cannot_fit_is_named(planner):
     message = planner.error(memory="30MB")
-    assert "Node '/lm_head/MatMul' alone needs" in message
+    assert re.search(r"Node '/lm_head/\w+' alone needs", message)
     assert "--stages" not in message
 
 

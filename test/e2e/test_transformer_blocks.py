@@ -54,7 +54,11 @@ def test_a_block_takes_at_most_40_launches_and_the_update_one(decoder):
         return max(np.diff(places))
 
     forward, backward, update = map(launches, ["forward", "backward", "update"])
-    assert period(forward, r"attention_\d+") + period(backward, r"attention_grad_\d+") <= 40
+    assert (
+        period(forward, r"attention_\d+(_rows\w*)?")
+        + period(backward, r"attention_grad_\d+(_rows\w*)?")
+        <= 40
+    )
     assert len(update) == 1
     (stage,) = json.loads((folder / "plan.json").read_text())["stages"]
     assert stage["launches"] == len(forward + backward + update)

@@ -2,6 +2,7 @@
 // emulator, and with GPIPE_ON_GPU for NVIDIA's libraries.
 
 #include "cuda/attention/Attention.h"
+#include "AttentionCases.h"
 #include "cuda/Annotations.h"
 #include "cuda/attention/Fused.h"
 
@@ -10,10 +11,7 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 #include <gtest/gtest.h>
-#include <numeric>
 #include <random>
 
 namespace gpipe::runtime::cuda {
@@ -25,216 +23,10 @@ constexpr bool kOnGpu = true;
 constexpr bool kOnGpu = false;
 #endif
 
-using Values = std::vector<double>;
-using Bytes = std::vector<std::byte>;
-
-template <typename Use>
-auto withType(gpipe_type type, Use use) {
-  if (type == GPIPE_F32)
-    return use(0.0F);
-  return type == GPIPE_BF16 ? use(__nv_bfloat16()) : use(__half());
-}
-
-Bytes encode(gpipe_type type, const Values &values) {
-  return withType(type, [&]<typename T>(T) {
-    Bytes bytes(values.size() * sizeof(T));
-    std::ranges::transform(values, reinterpret_cast<T *>(bytes.data()),
-                           [](double value) { return T(static_cast<float>(value)); });
-    return bytes;
-  });
-}
-
-Values decode(gpipe_type type, const Bytes &bytes) {
-  return withType(type, [&]<typename T>(T) {
-    Values values(bytes.size() / sizeof(T));
-    for (size_t i = 0; i < values.size(); ++i)
-      values[i] = static_cast<float>(reinterpret_cast<const T *>(bytes.data())[i]);
-    return values;
-  });
-}
-
-/// `Packed` has q, k and v side by side in the rows of one projection. `Odd` aligns nothing.
-enum class Layout : uint8_t { ByPosition, ByHead, Packed, Odd };
-
-/// The axes, beside the keys, along which a bias varies.
-enum BiasAxes : uint8_t { Samples = 1, Heads = 2, Queries = 4 };
-
-struct Case {
-  gpipe_type type = GPIPE_F32;
-  gpipe_int samples = 2, heads = 2, keyHeads = heads, queries = 24, keys = queries;
-  gpipe_int depth = 16, valueDepth = depth;
-  bool causal = false, safe = false, biased = false;
-  int biasAxes = Samples | Queries;
-  /// If not 0, the bias has this at a third of its places, and with `masksRows` in whole rows too.
-  float mask = 0;
-  bool masksRows = false;
-  /// Added to the whole bias.
-  float biasLevel = 0;
-  Layout layout = Layout::ByPosition;
-  bool trains = true;
-};
-
-std::string describe(const Case &c) {
-  return concat("type ", c.type, ", ", c.samples, " samples, heads ", c.heads, "/", c.keyHeads,
-                ", scores ", c.queries, "x", c.keys, ", depth ", c.depth, "/", c.valueDepth,
-                ", causal ", c.causal, ", safe ", c.safe, ", bias ", c.biased ? c.biasAxes : -1,
-                ", mask ", c.mask, c.masksRows ? " in rows" : "", ", layout ",
-                static_cast<int>(c.layout), ", trains ", c.trains);
-}
-
-gpipe_heads layOut(Layout layout, gpipe_int positions, gpipe_int heads, gpipe_int depth) {
-  gpipe_int row = heads * depth;
-  switch (layout) {
-  case Layout::ByPosition:
-    return {0, positions * row, row, depth};
-  case Layout::ByHead:
-    return {0, positions * row, depth, positions * depth};
-  case Layout::Packed:
-    return {row, positions * 3 * row, 3 * row, depth};
-  default:
-    return {3, positions * (row + 1) + 2, row + 1, depth};
-  }
-}
-
-gpipe_int rowAt(const gpipe_heads &layout, gpipe_int sample, gpipe_int position, gpipe_int head) {
-  return layout.offset + sample * layout.sample_stride + position * layout.position_stride +
-         head * layout.head_stride;
-}
-
-struct Problem {
-  explicit Problem(const Case &c) : type(c.type) {
-    a = {.samples = c.samples,
-         .heads = c.heads,
-         .key_heads = c.keyHeads,
-         .queries = c.queries,
-         .keys = c.keys,
-         .depth = c.depth,
-         .value_depth = c.valueDepth,
-         .causal = c.causal,
-         .safe = c.safe,
-         .biased = c.biased,
-         .trains = c.trains,
-         .scale = 1.5F / std::sqrt(static_cast<float>(c.depth)),
-         .q = layOut(c.layout, c.queries, c.heads, c.depth),
-         .k = layOut(c.layout, c.keys, c.keyHeads, c.depth),
-         .v = layOut(c.layout, c.keys, c.keyHeads, c.valueDepth)};
-    gpipe_int last = c.samples - 1;
-    q = draw(type, rowAt(a.q, last, c.queries - 1, c.heads - 1) + c.depth);
-    k = draw(type, rowAt(a.k, last, c.keys - 1, c.keyHeads - 1) + c.depth);
-    v = draw(type, rowAt(a.v, last, c.keys - 1, c.keyHeads - 1) + c.valueDepth);
-    outputGrad = draw(type, c.samples * c.queries * c.heads * c.valueDepth);
-    if (c.biased)
-      drawBias(c);
-  }
-
-  Values draw(gpipe_type as, gpipe_int count) {
-    Values values(count);
-    std::normal_distribution<float> normal;
-    std::ranges::generate(values, [&] { return normal(random); });
-    return decode(as, encode(as, values));
-  }
-
-  void drawBias(const Case &c) {
-    gpipe_int size = c.keys;
-    auto strideOf = [&](BiasAxes axis, gpipe_int length) {
-      return c.biasAxes & axis ? std::exchange(size, size * length) : 0;
-    };
-    a.bias.offset = c.layout == Layout::Odd ? 5 : 0;
-    a.bias.position_stride = strideOf(Queries, c.queries);
-    a.bias.head_stride = strideOf(Heads, c.heads);
-    a.bias.sample_stride = strideOf(Samples, c.samples);
-    bias = draw(GPIPE_F32, a.bias.offset + size);
-    for (double &value : bias)
-      value = static_cast<float>(value + c.biasLevel);
-    // The first key stays, so that only `masksRows` leaves a query with nothing to see.
-    for (gpipe_int i = 0; c.mask != 0 && i < size; ++i)
-      if ((i % c.keys > 0 && random() % 3 == 0) || (c.masksRows && i / c.keys % 3 == 1))
-        bias[a.bias.offset + i] = c.mask;
-  }
-
-  gpipe_type type;
-  gpipe_attention a{};
-  Values q, k, v, bias, outputGrad;
-  std::mt19937 random{7};
-};
+using namespace attention_cases;
+using attention_cases::Bytes;
 
 enum class Path : uint8_t { Tiled, Fused };
-
-/// The output, and the gradients of q, k and v.
-using Results = std::array<Values, 4>;
-
-double dot(const double *x, const double *y, gpipe_int count) {
-  return std::inner_product(x, x + count, y, 0.0);
-}
-
-void addScaled(double *sum, double factor, const double *row, gpipe_int count) {
-  for (gpipe_int i = 0; i < count; ++i)
-    sum[i] += factor * row[i];
-}
-
-void addPlainRow(Results &results, const Problem &p, gpipe_int sample, gpipe_int head,
-                 gpipe_int query, Path path) {
-  const gpipe_attention &a = p.a;
-  auto &[output, qGrad, kGrad, vGrad] = results;
-  gpipe_int keyHead = head / (a.heads / a.key_heads);
-  gpipe_int seen = a.causal ? std::min(query + 1, a.keys) : a.keys;
-  gpipe_int row = (sample * a.queries + query) * a.heads + head;
-  const double *q = &p.q[rowAt(a.q, sample, query, head)], *dy = &p.outputGrad[row * a.value_depth];
-  auto k = [&](gpipe_int key) { return &p.k[rowAt(a.k, sample, key, keyHead)]; };
-  auto v = [&](gpipe_int key) { return &p.v[rowAt(a.v, sample, key, keyHead)]; };
-
-  Values weights(seen), weightGrads(seen);
-  for (gpipe_int key = 0; key < seen; ++key) {
-    weights[key] = a.scale * dot(q, k(key), a.depth) +
-                   (a.biased ? p.bias[rowAt(a.bias, sample, query, head) + key] : 0);
-    weightGrads[key] = dot(dy, v(key), a.value_depth);
-  }
-  double maximum = std::ranges::max(weights), total = 0;
-  if (a.safe && maximum == -INFINITY)
-    return;
-  for (double &weight : weights)
-    total += weight = std::exp(weight - maximum);
-  for (double &weight : weights)
-    weight /= total;
-
-  double mean = dot(weights.data(), weightGrads.data(), seen);
-  for (gpipe_int key = 0; key < seen; ++key) {
-    gpipe_int keyRow = (sample * a.keys + key) * a.key_heads + keyHead;
-    double scoreGrad = a.scale * weights[key] * (weightGrads[key] - mean);
-    addScaled(&output[row * a.value_depth], weights[key], v(key), a.value_depth);
-    // Through cuDNN, a wholly masked row passes no gradient.
-    if (path == Path::Fused && maximum < -1e6 && maximum != -INFINITY)
-      continue;
-    addScaled(&qGrad[row * a.depth], scoreGrad, k(key), a.depth);
-    addScaled(&kGrad[keyRow * a.depth], scoreGrad, q, a.depth);
-    addScaled(&vGrad[keyRow * a.value_depth], weights[key], dy, a.value_depth);
-  }
-}
-
-Results computePlainly(const Problem &p, Path path) {
-  const gpipe_attention &a = p.a;
-  gpipe_int rows = a.samples * a.queries * a.heads, keyRows = a.samples * a.keys * a.key_heads;
-  Results results{Values(rows * a.value_depth), Values(rows * a.depth), Values(keyRows * a.depth),
-                  Values(keyRows * a.value_depth)};
-  for (gpipe_int sample = 0; sample < a.samples; ++sample)
-    for (gpipe_int head = 0; head < a.heads; ++head)
-      for (gpipe_int query = 0; query < a.queries; ++query)
-        addPlainRow(results, p, sample, head, query, path);
-  return results;
-}
-
-/// Errors count relative to the largest expected value, or to 1, the inputs' scale.
-void expectClose(const Values &actual, const Values &expected, gpipe_type type, const char *name) {
-  ASSERT_EQ(actual.size(), expected.size()) << name;
-  double largest = 1;
-  for (double value : expected)
-    largest = std::fmax(largest, std::abs(value));
-  double tolerance = largest * (type == GPIPE_F32 ? 1e-4 : type == GPIPE_BF16 ? 2.5e-2 : 4e-3);
-  for (size_t i = 0; i < actual.size(); ++i)
-    if (std::isnan(expected[i]) ? !std::isnan(actual[i])
-                                : !(std::abs(actual[i] - expected[i]) <= tolerance))
-      FAIL() << name << "[" << i << "] is " << actual[i] << " instead of " << expected[i];
-}
 
 class Attention : public testing::Test {
 protected:
@@ -248,62 +40,28 @@ protected:
 
   /// Runs the forward pass and, if it trains, the backward pass. Both must take `path`.
   Results run(const Problem &p, Path path) {
-    const gpipe_attention &a = p.a;
-    std::vector<Owned<void *>> memory;
-    std::vector<void *> buffers;
-    std::vector<gpipe_operand> operands;
-    auto add = [&](gpipe_type type, const Values &values, gpipe_use use) {
-      Bytes bytes = encode(type, values);
-      buffers.push_back(memory.emplace_back(upload(bytes)).get());
-      operands.push_back({type, static_cast<gpipe_int>(bytes.size()), use});
-      return operands.size() - 1;
-    };
-    auto addResult = [&](gpipe_type type, gpipe_int count) {
-      return add(type, Values(count, NAN), GPIPE_WRITES);
-    };
     std::array<Routine, 2> passes; // While the first lives, the second finds its plans.
-    auto launch = [&](gpipe_function function) {
-      gpipe_routine routine{.function = function,
-                            .attention = a,
-                            .name = "attention",
-                            .operands = {operands.data(), static_cast<int>(operands.size())}};
-      Routine &pass = passes[function == GPIPE_ATTENTION_GRAD];
+    return attention_cases::run(p, [&](const gpipe_routine &routine, std::vector<Bytes> &contents) {
+      Routine &pass = passes[routine.function == GPIPE_ATTENTION_GRAD];
       pass = prepare(*libraries, routine);
       method = pass.method;
       EXPECT_TRUE(method.starts_with(path == Path::Fused ? "cuDNN" : "tiled")) << method;
       EXPECT_LE(pass.workspaceBytes, libraries->options.workspaceLimit);
+      std::vector<Owned<void *>> memory;
+      std::vector<void *> buffers;
+      buffers.reserve(contents.size());
+      for (const Bytes &bytes : contents)
+        buffers.push_back(memory.emplace_back(upload(bytes)).get());
       execute(routine, pass, buffers);
-    };
-    auto fetch = [&](size_t index) {
-      return decode(p.type, download(buffers[index], operands[index].bytes));
-    };
-
-    gpipe_int rows = a.samples * a.queries * a.heads, keyRows = a.samples * a.keys * a.key_heads;
-    for (const Values *input : {&p.q, &p.k, &p.v})
-      add(p.type, *input, GPIPE_READS);
-    if (a.biased)
-      add(GPIPE_F32, p.bias, GPIPE_READS);
-    size_t output = addResult(p.type, rows * a.value_depth);
-    addResult(GPIPE_F32, 2 * rows);
-    launch(GPIPE_ATTENTION);
-    if (!a.trains)
-      return {fetch(output)};
-
-    for (gpipe_operand &operand : operands)
-      operand.use = GPIPE_READS;
-    add(p.type, p.outputGrad, GPIPE_READS);
-    size_t qGrad = addResult(p.type, rows * a.depth), kGrad = addResult(p.type, keyRows * a.depth),
-           vGrad = addResult(p.type, keyRows * a.value_depth);
-    launch(GPIPE_ATTENTION_GRAD);
-    return {fetch(output), fetch(qGrad), fetch(kGrad), fetch(vGrad)};
+      for (size_t i = 0; i < buffers.size(); ++i)
+        contents[i] = download(buffers[i], contents[i].size());
+    });
   }
 
   void verify(const Problem &problem, Path path) {
-    Results actual = run(problem, path), expected = computePlainly(problem, path);
-    constexpr std::array kNames{"output", "q's gradient", "k's gradient", "v's gradient"};
+    Results actual = run(problem, path);
     SCOPED_TRACE(method);
-    for (size_t i = 0; i < (problem.a.trains ? kNames.size() : 1); ++i)
-      expectClose(actual[i], expected[i], problem.type, kNames[i]);
+    expectPlainResults(actual, problem, path == Path::Fused && problem.a.biased);
   }
 
   void verify(const Case &c, Path path) {
@@ -409,6 +167,57 @@ TEST_F(Attention, TiledKernelsTakeAnyShape) {
            .layout = pick({Layout::ByPosition, Layout::ByHead, Layout::Packed, Layout::Odd})};
     verify(c, Path::Tiled);
   }
+}
+
+TEST_F(Attention, TiledKernelsTakeAnyStructure) {
+  for (int trial = 0; trial < (kOnGpu ? 400 : 40); ++trial) {
+    gpipe_int queries = pick({9, 70, 140});
+    // cuDNN does not take the depth.
+    Case c{.type = pick({GPIPE_F32, GPIPE_F32, GPIPE_BF16, GPIPE_F16}),
+           .samples = 2,
+           .keyHeads = pick({1, 2}),
+           .queries = queries,
+           .keys = pick({queries, queries, gpipe_int{66}}),
+           .depth = pick({4, 12})};
+    verify(withStructure(c, random), Path::Tiled);
+  }
+}
+
+TEST_F(FusedAttention, TakesMaskedAndPackedSamplesOnCopies) {
+  for (int trial = 0; trial < (kOnGpu ? 12 : 40); ++trial) {
+    Case c{.type = pick({GPIPE_BF16, GPIPE_F16}),
+           .samples = 3,
+           .keyHeads = pick({1, 2}),
+           .queries = pick({24, 70}),
+           .causal = pick({false, true}),
+           .safe = true,
+           .trains = pick({true, true, false}),
+           .hiding = pick({-INFINITY, -FLT_MAX}),
+           .hasHoles = pick({false, true}),
+           .packsQueries = pick({false, true}),
+           .packsKeys = pick({false, true}),
+           .seed = static_cast<unsigned>(trial)};
+    replays = trial % 2 == 0;
+    verify(c, Path::Fused);
+    EXPECT_METHOD("on copies");
+  }
+}
+
+TEST_F(FusedAttention, GoesBackInBlocksWhereOneHeadWouldNotFit) {
+  // The scores of one head take 800 KiB.
+  libraries->options.workspaceLimit = size_t{500} << 10U;
+  for (bool causal : {false, true})
+    for (float hiding : {0.0F, -INFINITY}) {
+      verify({.type = GPIPE_BF16,
+              .queries = 600,
+              .causal = causal,
+              .safe = true,
+              .hiding = hiding,
+              .packsQueries = hiding != 0,
+              .packsKeys = hiding != 0},
+             Path::Fused);
+      EXPECT_METHOD("in blocks of 256");
+    }
 }
 
 TEST_F(Attention, RowsMaskedByTheLowestFloatAreUniform) {

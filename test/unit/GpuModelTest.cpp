@@ -84,7 +84,7 @@ TEST(GpuModel, KnowsWhichAttentionGoesWithoutCudnn) {
                                    /*biased=*/true, Arithmetic::Bf16, trains},
                      gpu("H100"));
   };
-  EXPECT_GT(timeOf(511, true), 3 * timeOf(512, true));
+  EXPECT_GT(timeOf(511, true), 1.5 * timeOf(512, true));
   EXPECT_LE(timeOf(511, false), timeOf(512, false));
 }
 

@@ -2,7 +2,7 @@
 
 #include "ScheduleTesting.h"
 
-#include "Support/Packing.h"
+#include "Support/Offsets.h"
 #include "Verify/Verifier.h"
 
 #include "formats/Error.h"
@@ -195,13 +195,13 @@ private:
     blocks.reserve(lives.size());
     for (const auto &[cell, life] : lives)
       blocks.push_back(life);
-    Packing packing = pack(blocks);
-    auto offset = packing.offsets.begin();
+    Offsets placed = assignOffsets(blocks);
+    auto offset = placed.offsets.begin();
     for (const auto &[cell, life] : lives)
       rank.frames[cell.first][cell.second] = kUnit + rank.accumulatorBytes + *offset++;
     for (const auto &[cell, original] : originals)
       rank.frames[cell.first][cell.second] = rank.frames[cell.first][original];
-    rank.arenaBytes = kUnit + rank.accumulatorBytes + packing.bytes;
+    rank.arenaBytes = kUnit + rank.accumulatorBytes + placed.bytes;
   }
 
   std::mt19937 &random;

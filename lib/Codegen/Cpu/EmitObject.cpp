@@ -73,11 +73,12 @@ LogicalResult lowerToLlvmDialect(ModuleOp module) {
   return applyFullConversion(module, target, std::move(patterns));
 }
 
-/// Wraps a kernel as `void(void *const *buffers, int64_t firstItem, int64_t endItem)`.
+/// Wraps a kernel as `void(void *const *buffers, int64_t firstItem, int64_t endItem, int64_t
+/// rows)`.
 llvm::Function *addEntry(llvm::Function *kernel) {
   llvm::IRBuilder<> b(kernel->getContext());
-  auto *type =
-      llvm::FunctionType::get(b.getVoidTy(), {b.getPtrTy(), b.getInt64Ty(), b.getInt64Ty()}, false);
+  auto *type = llvm::FunctionType::get(
+      b.getVoidTy(), {b.getPtrTy(), b.getInt64Ty(), b.getInt64Ty(), b.getInt64Ty()}, false);
   std::string name = kernel->getName().str();
   kernel->setName(name + ".body");
   kernel->setLinkage(llvm::GlobalValue::InternalLinkage);
@@ -87,10 +88,10 @@ llvm::Function *addEntry(llvm::Function *kernel) {
       llvm::Function::Create(type, llvm::GlobalValue::InternalLinkage, name, kernel->getParent());
   b.SetInsertPoint(llvm::BasicBlock::Create(b.getContext(), "", entry));
   SmallVector<llvm::Value *> arguments;
-  for (size_t buffer = 0; buffer + 2 < kernel->arg_size(); ++buffer)
+  for (size_t buffer = 0; buffer + 3 < kernel->arg_size(); ++buffer)
     arguments.push_back(
         b.CreateLoad(b.getPtrTy(), b.CreateConstGEP1_64(b.getPtrTy(), entry->getArg(0), buffer)));
-  arguments.append({entry->getArg(1), entry->getArg(2)});
+  arguments.append({entry->getArg(1), entry->getArg(2), entry->getArg(3)});
   b.CreateCall(kernel, arguments);
   b.CreateRetVoid();
   return entry;

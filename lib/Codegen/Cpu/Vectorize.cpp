@@ -68,7 +68,9 @@ public:
     for (auto [buffer, pointer] :
          llvm::zip(kernel.getBody()->getArguments(), entry->getArguments()))
       vectors[buffer] = pointer;
-    auto range = entry->getArguments().take_back(2);
+    auto range = entry->getArguments().take_back(3);
+    if (pipe::BoundAttr bound = pipe::kBound.of(kernel); bound && bound.getCut() == pipe::Cut::Row)
+      liveEnd = b.create<arith::MulIOp>(range[2], index(space[parallelRank] / bound.getCapacity()));
     loop(range[0], range[1], 1, {}, [&](Value item, const Values &) {
       for (size_t axis = parallelRank; axis-- > 0;) {
         coordinates[axis] = b.create<arith::RemUIOp>(item, index(items[axis]));
@@ -89,7 +91,7 @@ private:
   Block *createFunction() {
     unsigned buffers = kernel.getBody()->getNumArguments();
     SmallVector<Type> parameters(buffers, LLVM::LLVMPointerType::get(b.getContext()));
-    parameters.append(2, b.getI64Type());
+    parameters.append(3, b.getI64Type());
     auto function = b.create<func::FuncOp>(kernel.getSymName(), b.getFunctionType(parameters, {}));
     for (unsigned buffer = 0; buffer < buffers; ++buffer)
       function.setArgAttr(buffer, LLVM::LLVMDialect::getNoAliasAttrName(), b.getUnitAttr());
@@ -149,11 +151,18 @@ private:
       coordinates[axis] = position;
       return sweepRow(axis + 1, pass, carried);
     };
+    Value end = axis == parallelRank ? liveEnd : Value();
     if (axis != vectorAxis)
-      return loop(index(0), index(space[axis]), 1, partials, body);
-    if (wholeVectorsEnd() > 0)
-      partials = loop(index(0), index(wholeVectorsEnd()), lanes, partials, body);
-    return wholeVectorsEnd() < space[axis] ? onTail(partials, body) : partials;
+      return loop(index(0), end ? end : index(space[axis]), 1, partials, body);
+    if (Value whole = index(wholeVectorsEnd()); wholeVectorsEnd() > 0)
+      partials =
+          loop(index(0), end ? b.create<arith::MinSIOp>(end, whole) : whole, lanes, partials, body);
+    if (wholeVectorsEnd() == space[axis])
+      return partials;
+    if (!end)
+      return onTail(partials, body);
+    return loop(index(wholeVectorsEnd()), end, lanes, partials,
+                [&](Value, const Values &carried) { return onTail(carried, body); });
   }
 
   void emitPasses() {
@@ -328,6 +337,8 @@ private:
   ImplicitLocOpBuilder b;
   /// Of the first lane.
   Values coordinates;
+  /// Where the first axis of the row ends, if that is before its size.
+  Value liveEnd;
   Value tailMask;
   DenseMap<Value, Value> vectors;
 };

@@ -35,9 +35,10 @@ Entry printFusedLaunch(ArrayRef<FusedLaunch::Group> groups, size_t buffers, std:
   Entry entry{.name = std::move(name), .buffers = buffers, .packed = true};
   bool meets = llvm::any_of(groups, [](auto &group) { return Mapping(group.kernel).parts > 1; });
   os << formatv("__global__ void {0} {1}(\n"
-                "    const __grid_constant__ Buffers<{2}> buffers{3}) {{\n",
+                "    const __grid_constant__ Buffers<{2}> buffers{3}{4}) {{\n",
                 launchBounds(kBlockThreads), entry.name, entry.buffers,
-                meets ? ", Scratch scratch" : "");
+                meets ? ", Scratch scratch" : "",
+                pipe::kBound.isOn(groups.front().kernel) ? ", int64_t rows" : "");
   os.indent();
   for (FusedLaunch::Group group : groups) {
     Mapping map(group.kernel);
@@ -56,7 +57,14 @@ Entry printFusedLaunch(ArrayRef<FusedLaunch::Group> groups, size_t buffers, std:
       arguments.push_back(formatv("{{scratch.counters + {0}, scratch.partials + {1}}",
                                   plus(entry.counters, member, map.counters()),
                                   plus(entry.partials, member, map.partials())));
-    os << formatv(";\nreturn {0}({1});\n", group.kernel.getSymName(), llvm::join(arguments, ", "));
+    os << ";\n";
+    if (pipe::BoundAttr bound = pipe::kBound.of(group.kernel);
+        bound && bound.getCut() == pipe::Cut::Row)
+      arguments.emplace_back("rows");
+    else if (bound && map.parts == 1)
+      os << formatv("if ({0} * int64_t({1}) >= {2} * rows)\n  return;\n", arguments.front(),
+                    bound.getCapacity(), map.blocks());
+    os << formatv("return {0}({1});\n", group.kernel.getSymName(), llvm::join(arguments, ", "));
     os.unindent() << "}\n";
     entry.blocks += group.members * map.blocks();
     entry.counters += group.members * map.counters();

@@ -24,6 +24,7 @@ const char *patternOf(Operation *op, bool quick) {
       .Case("arith.subi", "{3}(u{3}({0}) - u{3}({1}))")
       .Case("arith.muli", "{3}(u{3}({0}) * u{3}({1}))")
       .Case("math.absi", "{0} < 0 ? {3}(0 - u{3}({0})) : {0}")
+      .Case("arith.shrui", "{3}(u{3}({0}) >> {1})")
       .Case("arith.andi", "{0} & {1}")
       .Case("arith.ori", "{0} | {1}")
       .Case("arith.xori", "{0} ^ {1}")

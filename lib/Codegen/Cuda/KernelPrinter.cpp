@@ -60,11 +60,19 @@ std::string identityOf(pipe::ReduceOp reduce) {
 
 bool isNarrow(Type element) { return element.isBF16() || element.isF16(); }
 
+bool takesRows(pipe::KernelOp kernel) {
+  pipe::BoundAttr bound = pipe::kBound.of(kernel);
+  return bound && bound.getCut() == pipe::Cut::Row;
+}
+
 class KernelPrinter {
 public:
   KernelPrinter(pipe::KernelOp kernel, raw_indented_ostream &os)
       : kernel(kernel), map(kernel), os(os), indexType(indexTypeOf(kernel)),
-        rowLength(nn::product(kernel.getRowSpace())) {
+        rowLength(nn::product(kernel.getRowSpace())), rowEnd(std::to_string(rowLength)) {
+    if (takesRows(kernel))
+      rowEnd =
+          formatv("{0}(rows) * {1}", indexType, rowLength / pipe::kBound.of(kernel).getCapacity());
     for (BlockArgument buffer : kernel.getBody()->getArguments()) {
       names[buffer] = formatv("b{0}", buffer.getArgNumber());
       quick |= isNarrow(cast<MemRefType>(buffer.getType()).getElementType());
@@ -167,6 +175,8 @@ private:
                   cudaType(cast<MemRefType>(buffer.getType()).getElementType()), names[buffer]));
     if (map.parts > 1)
       parameters.push_back("Scratch scratch");
+    if (takesRows(kernel))
+      parameters.push_back("int64_t rows");
     if (form == KernelForm::Called)
       os << "__device__ __forceinline__ void ";
     else
@@ -255,14 +265,14 @@ private:
     if (cached.empty()) {
       os << formatv("#pragma unroll 4\nfor ({0} r = {1}; r < {2}; r += {3}) {{\n", indexType,
                     hasSpares ? formatv("spare ? {0} : {1}", rowLength, first).str() : first,
-                    rowLength, stride);
+                    rowEnd, stride);
       os.indent();
       return;
     }
     os << formatv("#pragma unroll\nfor (int step = 0; step < {0}; ++step) {{\n", steps());
     os.indent() << formatv("const int r = step * {0} + {1};\n", stride, first);
-    if (rowLength % stride != 0)
-      os << formatv("if (r >= {0})\n  continue;\n", rowLength);
+    if (rowLength % stride != 0 || takesRows(kernel))
+      os << formatv("if (r >= {0})\n  continue;\n", rowEnd);
   }
 
   void combineThreads(ArrayRef<pipe::ReduceOp> reductions) {
@@ -412,6 +422,7 @@ private:
   raw_indented_ostream &os;
   StringRef indexType;
   int64_t rowLength;
+  std::string rowEnd;
   /// Whether 16-bit buffers make the last bits of exp and tanh pointless.
   bool quick = false;
   /// Whether the last block has threads without an item, which stay.

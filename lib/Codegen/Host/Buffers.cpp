@@ -32,6 +32,13 @@ std::string describeBuffer(Value buffer) {
                        dependsOnReplica(buffer));
 }
 
+std::string describeTransferred(Value buffer, pipe::BoundAttr bound) {
+  std::string text = describeBuffer(buffer);
+  return !bound ? text
+                : text.insert(text.size() - 1, formatv(", .capacity = {0}, .extent = {1}",
+                                                       bound.getCapacity(), bound.getExtent()));
+}
+
 std::string describeCollective(pipe::CollectiveOp collective) {
   Value packed = collective.getPacked(), last = collective.getBuffers().back();
   pipe::Address start = pipe::addressOf(collective.getBuffers().front()).value();

@@ -16,6 +16,8 @@ std::string cAddress(mlir::Value buffer);
 
 /// A `gpipe_buffer`.
 std::string describeBuffer(mlir::Value buffer);
+/// With a `bound`, only the live rows travel.
+std::string describeTransferred(mlir::Value buffer, pipe::BoundAttr bound);
 
 /// A `gpipe_collective`.
 std::string describeCollective(pipe::CollectiveOp collective);

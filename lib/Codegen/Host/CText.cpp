@@ -3,6 +3,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/FormatVariadic.h"
+#include <cmath>
 
 namespace gpipe {
 
@@ -33,6 +34,13 @@ std::string cComment(llvm::ArrayRef<llvm::StringRef> names, llvm::StringRef inde
     line += (line.empty() ? indent.str() + "//" : "") + word;
   }
   return line.empty() ? text : text + line + "\n";
+}
+
+std::string cReal(double value) {
+  if (std::isfinite(value))
+    return llvm::formatv("{0:e16}", value);
+  return std::isnan(value) ? "__builtin_nan(\"\")"
+                           : (value < 0 ? "-__builtin_inf()" : "__builtin_inf()");
 }
 
 std::string cNumbers(llvm::ArrayRef<int64_t> numbers) {

@@ -20,6 +20,8 @@ inline std::string enumerator(llvm::StringRef name) { return "GPIPE_" + name.upp
 
 /// As in "1, 2, 3".
 std::string cNumbers(llvm::ArrayRef<int64_t> numbers);
+/// Exactly, even if it is not finite.
+std::string cReal(double value);
 
 /// A `GPIPE_LIST` of `type`, with an item a line.
 std::string cList(llvm::StringRef type, llvm::ArrayRef<std::string> items);

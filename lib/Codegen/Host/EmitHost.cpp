@@ -3,6 +3,7 @@
 #include "Codegen/Emitters.h"
 #include "Codegen/Host/Buffers.h"
 #include "Codegen/Host/CText.h"
+#include "Codegen/Host/Packings.h"
 #include "Codegen/Host/Routines.h"
 #include "Routines/LaunchTimes.h"
 #include "nn/Numbers.h"
@@ -119,16 +120,17 @@ public:
     Items ranks;
     for (pipe::RankOp rank : index.ranks)
       ranks.push_back(printRank(rank));
+    std::string packings = describePackings();
     return formatv(
         "{{{0}, .batch = {1}, .micro_batch_size = {2}, .micro_batches = {3},\n"
         " .inputs = {4},\n .outputs = {5},\n .ranks = {6}{7},\n .step_us = {8},\n"
-        " .mesh = {9}, .sample_mixer = {10}}",
+        " .mesh = {9}, .sample_mixer = {10}{11}}",
         cString(program.getSymName()), program.getBatch().value_or(1), program.getMicroBatchSize(),
         program.getMicroBatches(), cList("gpipe_port", inputs), cList("gpipe_port", outputs),
         cList("gpipe_rank", ranks), scalesLoss ? ",\n .scales_loss = 1" : "",
         cTime(program.getPrediction() ? program.getPrediction()->getStepUs().getValueAsDouble()
                                       : 0),
-        describeMesh(program.getMeshAttr().forRuntime()), sampleMixerOf(program));
+        describeMesh(program.getMeshAttr().forRuntime()), sampleMixerOf(program), packings);
   }
 
 private:
@@ -143,6 +145,22 @@ private:
     DenseMap<int, int> launchesBefore;
     int launchesInFragment = 0;
   };
+
+  std::string describePackings() {
+    ArrayAttr packings = nn::kPackings.of(program);
+    if (!packings)
+      return "";
+    Items items;
+    for (auto packing : packings.getAsRange<nn::PackingAttr>())
+      items.push_back(
+          describePacking(packing, [&](StringAttr name) { return dataInputs.at(name); }));
+    // Statistics and buffers depend on which samples share a micro-batch.
+    Operation *module = program->getParentOp();
+    bool deals = sampleMixerOf(program) == "0" && !nn::kHasBatchNorm.isOn(module) &&
+                 !nn::kRunningStatistics.isOn(module);
+    return formatv(",\n .packings = {0},\n .deals_samples = {1}", cList("gpipe_packing", items),
+                   int{deals});
+  }
 
   std::string printRank(pipe::RankOp rank) {
     RankTables tables;
@@ -210,11 +228,21 @@ private:
     return actions;
   }
 
-  static void addTransfer(pipe::TransferOp transfer, bool sends, RankTables &tables) {
+  /// That of the routine which writes `buffer`, if its live rows come first.
+  pipe::BoundAttr prefixBoundOf(Value buffer) const {
+    OpResult result = pipe::definitionOf(buffer);
+    auto launch = dyn_cast<pipe::LaunchOp>(result.getOwner());
+    pipe::BoundAttr bound = launch ? pipe::kBound.of(symbols.lookup(launch.getRoutine())) : nullptr;
+    return bound && llvm::is_contained(bound.getPrefixes().asArrayRef(),
+                                       launch.getNumOperands() + result.getResultNumber())
+               ? bound
+               : nullptr;
+  }
+
+  void addTransfer(pipe::TransferOp transfer, bool sends, RankTables &tables) {
     Items buffers;
-    for (Value buffer :
-         sends ? ValueRange(transfer.getInputs()) : ValueRange(transfer.getResults()))
-      buffers.push_back(describeBuffer(buffer));
+    for (auto [sent, received] : llvm::zip_equal(transfer.getInputs(), transfer.getResults()))
+      buffers.push_back(describeTransferred(sends ? sent : received, prefixBoundOf(sent)));
     tables.transferNumbers[transfer.getId()] = tables.transfers.size();
     tables.transfers.push_back(formatv("{{.sends = {0}, .peer = {1}, .buffers = {2}}", int{sends},
                                        sends ? transfer.getTarget() : transfer.getSource(),
@@ -277,6 +305,9 @@ private:
       os << cComment(nn::nodeNames(member.getLoc()), "  ");
     HostRoutines::Call call = routines.callOf(launch);
     tables.routines.insert(call.number);
+    if (auto loop = symbols.lookup<pipe::LoopOp>(launch.getRoutine()))
+      for (auto inner : loop.getOps<pipe::LaunchOp>())
+        tables.routines.insert(routines.callOf(inner).number);
     ++tables.launchesInFragment;
     os << formatv("  gpipe_launch(context, {0}, (void *[]){{{1}});\n", call.name,
                   llvm::join(llvm::map_range(call.buffers, cAddress), ", "));
@@ -292,6 +323,8 @@ private:
     size_t number = llvm::find(inputs, port) - inputs.begin();
     if (number == inputs.size())
       inputs.push_back(port);
+    if (source == nn::InputSource::Data)
+      dataInputs.try_emplace(input.getNameAttr(), number);
     return number;
   }
 
@@ -325,6 +358,7 @@ private:
   raw_ostream &os;
   std::string prefix;
   Items inputs, outputs;
+  DenseMap<Attribute, size_t> dataInputs;
   llvm::StringSet<> measuredWeights;
   bool scalesLoss = false;
 };

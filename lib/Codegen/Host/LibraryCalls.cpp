@@ -64,15 +64,29 @@ std::string initializerOf(const gpipe_attention &a) {
   fields.add("keys", a.keys);
   fields.add("depth", a.depth);
   fields.add("value_depth", a.value_depth);
-  fields.add("causal", a.causal);
+  fields.add("behind", a.behind);
+  fields.add("ahead", a.ahead);
   fields.add("safe", a.safe);
   fields.add("biased", a.biased);
+  fields.add("masked", a.masked);
+  fields.add("segmented", a.segmented);
+  fields.add("leaks", a.leaks);
+  fields.add("fills", a.fills);
   fields.add("trains", a.trains);
-  fields.addText("scale", llvm::formatv("{0:e9}", static_cast<double>(a.scale)).str());
+  fields.add("trains_bias", a.trains_bias);
+  fields.add("query_rows", a.query_rows);
+  fields.add("key_rows", a.key_rows);
+  fields.addText("scale", cReal(a.scale));
+  if (a.cap != 0)
+    fields.addText("cap", cReal(a.cap));
   fields.add("q", a.q);
   fields.add("k", a.k);
   fields.add("v", a.v);
   fields.add("bias", a.bias);
+  fields.add("mask", a.mask);
+  if (auto [matrices, stream, threshold, scale] = a.dropout; matrices > 0)
+    fields.addText("dropout",
+                   "{" + cNumbers({matrices, stream, threshold}) + ", " + cReal(scale) + "}");
   return fields.as("attention");
 }
 

@@ -6,6 +6,7 @@
 #include "Routines/Describe.h"
 #include "Routines/Workspace.h"
 
+#include "Codegen/Host/Loops.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -38,17 +39,29 @@ HostRoutines::HostRoutines(ModuleOp module) : fusedLaunches(module) {
         buffers.push_back({buffer, launch, static_cast<unsigned>(buffers.size())});
 
       traits[name] = {formatWorkload(describeLaunch(launch, routine)),
-                      workspaceReserve(launch, routine,
-                                       launch->getParentOfType<pipe::ProgramOp>().getTarget())};
+                      workspaceReserve(launch, routine, pipe::mainProgramOf(module).getTarget())};
     }
     auto call = dyn_cast<pipe::LibraryOp>(*routine);
-    add(name, call ? describeLibraryCall(call) : nextKernel(), buffers, name);
+    auto loop = dyn_cast<pipe::LoopOp>(*routine);
+    std::string function =
+        call ? describeLibraryCall(call) : (loop ? describeLoop(loop) : nextKernel());
+    if (pipe::BoundAttr bound = pipe::kBound.of(routine))
+      function += formatv(
+          ",\n .bound = {{{0}, {1}, {2}, {3}, {2}}",
+          bound.getCut() == pipe::Cut::Uncut ? "GPIPE_UNCUT"
+                                             : "GPIPE_CUT_" + stringifyEnum(bound.getCut()).upper(),
+          bound.getExtent(), bound.getCapacity(), cList(bound.getPrefixes().asArrayRef()));
+    add(name, function, buffers, name);
   }
   for (auto [number, fused] : llvm::enumerate(fusedLaunches.distinct)) {
     SmallVector<StringRef> members;
     for (FusedLaunch::Group group : fused.groups)
       members.append(group.members, group.kernel.getSymName());
-    add(FusedLaunchTable::nameOf(number), nextKernel(), fused.buffers, members);
+    std::string function = nextKernel();
+    if (pipe::BoundAttr bound = pipe::kBound.of(fused.groups.front().kernel))
+      function += formatv(",\n .bound = {{GPIPE_CUT_ROW, {0}, {1}, .rows = {1}}", bound.getExtent(),
+                          bound.getCapacity());
+    add(FusedLaunchTable::nameOf(number), function, fused.buffers, members);
   }
 }
 

@@ -95,11 +95,13 @@ public:
   void operator()(const AttentionWork &a) {
     // Under a causal mask, a block of 64 queries stops at the keys that its last one sees.
     double keys = a.causal ? std::min(product(a.keys), product(a.keys) / 2 + 32) : product(a.keys);
+    keys = a.window > 0 ? std::min(keys, a.window + 64) : keys;
     double scores = product(a.samples, a.heads, inWholeVectors(a.queries), keys);
     divide(product(a.samples, a.gradient ? a.keyHeads : a.heads));
     add(AttentionFlop,
         product(2, scores, a.gradient ? 3 * a.depth + 2 * a.valueDepth : a.depth + a.valueDepth));
-    add(AttentionScore, scores);
+    // A random word takes about as long as an exponential.
+    add(AttentionScore, a.drops ? 2 * scores : scores);
     add(AttentionByte, product(a.gradient ? 2 : 1, elementBytes(a.arithmetic), a.samples,
                                a.heads * a.queries + a.keyHeads * a.keys, a.depth + a.valueDepth));
   }

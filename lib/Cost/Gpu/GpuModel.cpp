@@ -22,8 +22,11 @@ constexpr double kUnalignedCost = 2;
 constexpr double kBlockBytesPerUs = 50e3;
 /// The instructions that fused attention spends on a score, forward and backward.
 constexpr double kScoreOperations = 7, kScoreGradientOperations = 14;
-/// The share of a plain GEMM's rate that cuDNN's attention reaches, and gpipe's own kernels.
-constexpr double kFusedAttentionEfficiency = 0.85, kTiledAttentionEfficiency = 0.3;
+constexpr double kRandomWordOperations = 12;
+/// The share of a plain GEMM's rate that cuDNN's attention reaches, and gpipe's own kernels: in
+/// float32, and on tensor cores. The last is an estimate.
+constexpr double kFusedAttentionEfficiency = 0.85, kTiledAttentionEfficiency = 0.3,
+                 kTensorTileEfficiency = 0.25;
 /// The instructions of one tap of a pool or of a depthwise convolution, with its addressing.
 constexpr double kTapOperations = 6;
 /// The kernels that sort a scatter's indices, so that its sums have a fixed order.
@@ -287,16 +290,17 @@ double GpuModel::timeUs(const ConvolutionWork &work) const {
 }
 
 double GpuModel::timeUs(const AttentionWork &work) const {
-  // cuDNN fuses attention in 16 bits from sm_80 on. gpipe's own kernels multiply in float32.
-  bool isFused =
-      elementBytes(work.arithmetic) == 2 && hasTensorCores(sheet, work.arithmetic) &&
-      (sheet.capability == 0 || sheet.capability >= 80) &&
-      !runtime::cuda::whyNotFused({work.queries, work.keys, work.depth, work.valueDepth,
-                                   work.causal, work.biased, work.trains || work.gradient});
-  Arithmetic arithmetic = isFused ? work.arithmetic : Arithmetic::F32;
+  // Both cuDNN and gpipe's tiled kernels use tensor cores in 16 bits, from sm_80 on.
+  bool isNarrow = elementBytes(work.arithmetic) == 2 && hasTensorCores(sheet, work.arithmetic) &&
+                  (sheet.capability == 0 || sheet.capability >= 80);
+  bool isFused = isNarrow && !runtime::cuda::whyNotFused(
+                                 {work.queries, work.keys, work.depth, work.valueDepth, work.causal,
+                                  work.biased, work.trains || work.gradient, work.isUnusual});
+  Arithmetic arithmetic = isNarrow ? work.arithmetic : Arithmetic::F32;
   const GemmCoefficients &c = unitsFor(arithmetic);
-  double flopsPerUs = (isFused ? kFusedAttentionEfficiency : kTiledAttentionEfficiency) *
-                      c.efficiency * peakFlopsPerUs(arithmetic);
+  double efficiency = isNarrow ? kTensorTileEfficiency : kTiledAttentionEfficiency;
+  double flopsPerUs = (isFused ? kFusedAttentionEfficiency : efficiency) * c.efficiency *
+                      peakFlopsPerUs(arithmetic);
 
   // A block takes 128 queries, or in the gradient 128 keys, and walks along the others. With a
   // causal mask it skips the tiles above the diagonal.
@@ -305,11 +309,12 @@ double GpuModel::timeUs(const AttentionWork &work) const {
          keys = roundUp(real(work.keys), kTile / 2);
   double heads = real(work.samples) * real(work.heads);
   double scores = heads * queries * (work.causal ? std::min(keys, (keys + kTile) / 2) : keys);
+  scores = work.window > 0 ? std::min(scores, heads * queries * (work.window + kTile / 2)) : scores;
   double flops =
       2 * scores *
       real(work.gradient ? 3 * work.depth + 2 * work.valueDepth : work.depth + work.valueDepth);
-  double operations =
-      (work.gradient ? kScoreGradientOperations : kScoreOperations) + 2 * work.biased;
+  double operations = (work.gradient ? kScoreGradientOperations : kScoreOperations) +
+                      2 * work.biased + kRandomWordOperations * work.drops;
   double softmaxUs = 2 * scores * operations / peakFlopsPerUs(Arithmetic::F32);
   double blocks = heads * std::ceil((work.gradient ? keys : queries) / kTile);
   double idling = wavesOf(blocks, sheet.sms, c.waveLoss) * sheet.sms / blocks;
@@ -323,6 +328,7 @@ double GpuModel::timeUs(const AttentionWork &work) const {
   double spilled =
       isFused && sheet.capability == 90 ? 2 * scores * elementBytes(work.arithmetic) : 0;
   double aroundUs = work.gradient ? streamUs(bytes / 4, 0) + streamUs(bytes / 4 + spilled, 0) : 0;
+  aroundUs += isFused && work.isStaged ? 2 * streamUs(bytes, 0) : 0;
   return c.startUs + throttledUs(us, flops, arithmetic) + aroundUs;
 }
 

@@ -21,6 +21,8 @@ public:
   double timeUs(const PoolWork &work) const;
   double timeUs(const LookupWork &work) const;
 
+  double peakFlopsPerUs(Arithmetic arithmetic) const;
+
 private:
   /// A batch of GEMMs in one kernel, which moves `bytes` at least.
   struct Gemm {
@@ -40,7 +42,7 @@ private:
   double throttledUs(double us, double flops, Arithmetic arithmetic) const;
 
   const GemmCoefficients &unitsFor(Arithmetic arithmetic) const;
-  double peakFlopsPerUs(Arithmetic arithmetic) const;
+
   double operationsPerUs() const;
 
   const GpuSheet &sheet;

@@ -1,8 +1,9 @@
-// ONNX's RNN, GRU and LSTM, unrolled. One tall GEMM applies the input weights to every step.
+// ONNX's RNN, GRU and LSTM, as loops. One tall GEMM applies the input weights to every step.
 
 #include "Import/Node.h"
 #include "Import/Ops/Compositions.h"
 #include "Import/Ops/ElementwiseOps.h"
+#include "nn/Loops.h"
 
 using namespace mlir;
 
@@ -13,8 +14,6 @@ using nn::Predicate;
 using nn::Shape;
 using nn::shapeOf;
 using nn::UnaryKind;
-
-constexpr int64_t kMostSteps = 4096;
 
 enum Input : uint8_t { kX, kWeights, kRecurrence, kBias, kLengths, kInitialState, kPeepholes = 7 };
 
@@ -144,18 +143,6 @@ struct CellKind {
   std::vector<std::string> defaultActivations;
 };
 
-/// Halves `sequence` down to single steps. The gradient of a slice is as large as what it was cut
-/// from, so cutting each step from the whole would make the backward pass quadratic.
-void splitSteps(nn::Builder &b, Value sequence, SmallVectorImpl<Value> &steps) {
-  int64_t length = shapeOf(sequence).front(), half = length / 2;
-  if (length == 1) {
-    steps.push_back(dropAxis(b, sequence, 0));
-    return;
-  }
-  splitSteps(b, b.slice(sequence, 0, 0, half), steps);
-  splitSteps(b, b.slice(sequence, 0, half, length - half), steps);
-}
-
 class RecurrentLayer {
 public:
   RecurrentLayer(Node &node, const CellKind &kind)
@@ -171,8 +158,8 @@ public:
     length = shapeOf(x)[0];
     samples = shapeOf(x)[1];
     hidden = node.integer("hidden_size", shapeOf(node.inputOfRank(kRecurrence, 3)).back());
-    if (length < 1 || length > kMostSteps)
-      throw Error("it has ", length, " steps, and 1 to ", kMostSteps, " are supported");
+    if (length < 1)
+      throw Error("it has no steps");
     if (hidden < 1 || !llvm::isInt<32>(hidden))
       throw Error("hidden_size ", hidden, " is out of range");
     readActivations();
@@ -250,28 +237,27 @@ private:
       projected = b.add(projected, b.slice(biases, 0, 0, width));
       cell.recurrenceBias = b.slice(biases, 0, width, width);
     }
-    Value lengths;
-    if (node.hasInput(kLengths))
-      lengths = insertAxis(b, asIndices(b, shapedInput(kLengths, samples)), 1);
+    auto loop = nn::LoopAttr::get(b.builder.getContext(), nn::unusedLoopNumber(*x.getParentBlock()),
+                                  length, 1, direction == "reverse" || index == 1, 0);
+    Value input = nn::entryOf(b, b.reshape(projected, {length, samples, width}), loop);
+    for (Value &carry : state)
+      carry = b.create<nn::CarryOp>(carry.getType(), carry, cell.gates(input, 0), loop);
+    State next = (cell.*kind.step)(input, state);
 
-    SmallVector<Value> inputs, outputs(length);
-    splitSteps(b, b.reshape(projected, {length, samples, width}), inputs);
-    bool backwards = direction == "reverse" || index == 1;
-    for (int64_t count = 0; count < length; ++count) {
-      int64_t time = backwards ? length - 1 - count : count;
-      State next = (cell.*kind.step)(inputs[time], state);
-      Value output = next.front();
-      if (lengths) {
-        // Past its length, a sample keeps its state and puts out zeros.
-        Value running = b.compare(Predicate::Gt, lengths, static_cast<double>(time));
-        output = b.keepIf(running, output);
-        for (auto [now, before] : llvm::zip(next, state))
-          now = b.select(running, now, before);
-      }
-      outputs[time] = b.reshape(output, {1, 1, samples, hidden});
-      state = next;
+    // Past its length, a sample keeps its state and puts out zeros.
+    Value running;
+    if (node.hasInput(kLengths)) {
+      Value lengths = b.reshape(asIndices(b, shapedInput(kLengths, samples)), {1, samples, 1});
+      running =
+          b.compare(Predicate::Lt, b.positions({length, 1, 1}, 0, nn::elementOf(lengths)), lengths);
+      Value now = nn::entryOf(b, running, loop);
+      for (auto [after, before] : llvm::zip(next, state))
+        after = b.select(now, after, before);
     }
-    return b.concat(outputs, 0);
+    Value outputs = nn::stackEntries(b, next.front(), loop);
+    for (auto [carry, after] : llvm::zip(state, next))
+      carry = b.create<nn::AdvanceOp>(carry.getType(), carry, after, loop);
+    return insertAxis(b, running ? b.keepIf(running, outputs) : outputs, 1);
   }
 
   Node &node;
@@ -292,9 +278,7 @@ void addRecurrentHandlers(HandlerTable &table) {
            {"RNN", {&Cell::rnn, 1, 1, {"Tanh"}}},
            {"GRU", {&Cell::gru, 3, 1, {"Sigmoid", "Tanh"}}},
            {"LSTM", {&Cell::lstm, 4, 2, {"Sigmoid", "Tanh", "Tanh"}}}})
-    table.add(
-        op, 7, [kind](Node &n) { return RecurrentLayer(n, kind).build(); },
-        "Unrolled, up to 4,096 steps");
+    table.add(op, 7, [kind](Node &n) { return RecurrentLayer(n, kind).build(); });
 }
 
 } // namespace gpipe

@@ -35,15 +35,42 @@ Value erase(Node &node) {
   return give(node, tensors, node.anyInput(0).element);
 }
 
+/// The tensor whose entries along its first axis these are, in order, if there is one.
+Value stackOf(ArrayRef<Value> entries) {
+  Value stack;
+  for (auto [number, entry] : llvm::enumerate(entries)) {
+    auto reshape = entry.getDefiningOp<nn::ReshapeOp>();
+    auto slice = reshape ? reshape.getInput().getDefiningOp<nn::SliceOp>() : nullptr;
+    if (!slice || (stack && stack != slice.getInput()) ||
+        std::cmp_not_equal(slice.getStarts()[0], number) ||
+        nn::shapeOf(entry) != nn::shapeOf(slice.getInput()).drop_front() ||
+        llvm::any_of(slice.getSteps(), [](int64_t step) { return step != 1; }) ||
+        nn::shapeOf(slice).drop_front() != nn::shapeOf(entry))
+      return {};
+    stack = slice.getInput();
+  }
+  return nn::shapeOf(stack).front() == std::ssize(entries) ? stack : Value();
+}
+
 Value concatenateSequence(Node &node) {
   Tensors tensors(node.sequenceInput(0));
   if (tensors.empty())
     throw Error("the sequence is empty");
   int64_t axis = node.integer("axis");
-  if (node.integer("new_axis", 0) != 0)
+  node.outputs[0].element = node.anyInput(0).element;
+  bool addsAxis = node.integer("new_axis", 0) != 0;
+  // As a rolled loop gives them.
+  if (Value stack = stackOf(tensors); stack && axis >= 0 && axis < nn::rankOf(stack) - !addsAxis) {
+    nn::Shape joined(nn::shapeOf(tensors.front()));
+    Value moved = node.b.moveAxis(stack, 0, axis);
+    if (addsAxis)
+      return moved;
+    joined[axis] *= std::ssize(tensors);
+    return node.b.reshape(moved, joined);
+  }
+  if (addsAxis)
     for (Value &tensor : tensors)
       tensor = node.call("Unsqueeze", {tensor, node.b.integers(axis)});
-  node.outputs[0].element = node.anyInput(0).element;
   return node.call("Concat", tensors, {{"axis", axis}});
 }
 

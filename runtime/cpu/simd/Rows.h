@@ -50,6 +50,13 @@ struct Rows {
       writeAs(static_cast<uint16_t *>(tensor), [](float x) { return toFloat16(x); });
   }
 
+  void clear(gpipe_int count) const {
+    gpipe_int bytes = type == GPIPE_F32 ? 4 : 2;
+    for (gpipe_int row = 0; row < count; ++row)
+      __builtin_memset(static_cast<char *>(tensor) + (offset + row * stride) * bytes, 0,
+                       width * bytes);
+  }
+
   static constexpr gpipe_int kRowsAhead = 8;
 };
 

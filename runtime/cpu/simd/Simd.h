@@ -3,20 +3,13 @@
 
 #pragma once
 
+#include "core/AttentionBuffers.h"
 #include "gpipe/program.h"
 
 namespace gpipe::runtime::cpu {
 
-/// The buffers of a `GPIPE_ATTENTION` or `GPIPE_ATTENTION_GRAD`, before their offsets.
-struct AttentionCall {
+struct AttentionCall : AttentionBuffers {
   const gpipe_attention &shape;
-  gpipe_type type;
-  const void *q, *k, *v;
-  const float *bias;
-  void *output;
-  float *statistics;
-  const void *outputGrad;
-  void *qGrad, *kGrad, *vGrad;
 };
 
 /// c = a b, or c += a b, where `a` has `m` rows of `k` unless it is transposed.

@@ -20,10 +20,12 @@ constexpr int kLanes = 4, kRegisters = 16;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Integers = int __attribute__((vector_size(4 * kLanes)));
+using Words = unsigned __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 
 constexpr gpipe_int least(gpipe_int a, gpipe_int b) { return a < b ? a : b; }
+constexpr gpipe_int greatest(gpipe_int a, gpipe_int b) { return a > b ? a : b; }
 constexpr gpipe_int vectorsFor(gpipe_int count) { return (count + kLanes - 1) / kLanes; }
 
 inline Floats load(const float *from) {
@@ -65,6 +67,14 @@ inline Floats exponential(Floats x) {
     series = series * r + coefficient;
   auto power = reinterpret_cast<Floats>(reinterpret_cast<Integers>(biased) << 23);
   return x < kSmallest ? Floats{} : series * power;
+}
+
+/// Near zero, a convergent of Lambert's continued fraction keeps the digits that 1 - e would lose.
+inline Floats hyperbolicTangent(Floats x) {
+  Floats square = x * x, e = exponential(x < 0 ? 2 * x : -2 * x);
+  Floats above = x * (135135 + square * (17325 + square * (378 + square)));
+  Floats below = 135135 + square * (62370 + square * (3150 + 28 * square));
+  return (square < 1 ? above : (x < 0 ? e - 1 : 1 - e)) / (square < 1 ? below : 1 + e);
 }
 
 /// The lanes of the first or the second halves of `a` and `b`, in turn.

@@ -5,6 +5,7 @@
 #include "cuda/attention/Tiled.h"
 #include "gpipe/contract/CudaLimits.h"
 
+#include "core/Operands.h"
 #include <algorithm>
 #include <mutex>
 
@@ -15,31 +16,27 @@ Routine prepareTiledAttention(cudaStream_t stream, const gpipe_routine &routine,
                               std::string_view reason) {
   const gpipe_attention &a = routine.attention;
   bool backward = routine.function == GPIPE_ATTENTION_GRAD;
-  std::vector launches = backward ? planTiledBackward(a) : std::vector{planTiledForward(a)};
   // Offsets have 64 bits, but a position along one axis has 32.
-  constexpr gpipe_int kMost = gpipe_int{1} << 30U;
-  for (const AttentionLaunch &launch : launches)
-    if (std::max({launch.blocks, a.queries, a.keys, a.depth, a.value_depth}) > kMost)
-      throw Error("the attention ", quote(routine.name), " is too large for one launch");
+  if (std::max({a.queries, a.keys, a.depth, a.value_depth}) > gpipe_int{1} << 29U)
+    throw Error("the attention ", quote(routine.name), " is too large for one launch");
+  AttentionLaunches launches = planTiled(a, attentionType(routine), backward);
 
   auto run = [&routine, launches, stream](void *const *buffers, std::byte *workspace) {
-    TiledArguments arguments{routine.attention, attentionType(routine),
-                             nameBuffers(routine, buffers), reinterpret_cast<float *>(workspace)};
+    TiledArguments arguments{routine.attention, nameBuffers(routine, buffers),
+                             reinterpret_cast<float *>(workspace)};
     for (const AttentionLaunch &launch : launches)
       launch.enqueue(&arguments, stream);
   };
-  return {run, backward ? a.samples * a.heads * a.queries * sizeof(float) : 0,
-          concat("tiled kernels (", reason, ")")};
+  return {run, backward ? tiledWorkspaceFloats(a) * sizeof(float) : 0,
+          concat("tiled kernels (", reason, ")"), launches.size()};
 }
 
 } // namespace
 
 Routine prepareAttention(Libraries &libraries, const gpipe_routine &routine) {
   const gpipe_attention &a = routine.attention;
-  const char *foreseen = attentionType(routine) == GPIPE_F32
-                             ? "cuDNN has no attention in float32"
-                             : whyNotFused({a.queries, a.keys, a.depth, a.value_depth,
-                                            a.causal != 0, a.biased != 0, a.trains != 0});
+  const char *foreseen = attentionType(routine) == GPIPE_F32 ? "cuDNN has no attention in float32"
+                                                             : whyNotFused(shapeOf(a));
   if (foreseen)
     return prepareTiledAttention(libraries.stream, routine, foreseen);
   try {

@@ -29,7 +29,7 @@ __global__ void convertBias(BiasConversion c) {
   gpipe_int lane = threadIdx.x % kWarp, query = row % a.queries,
             head = c.firstHead + row / a.queries % c.heads,
             sample = c.firstSample + row / a.queries / c.heads;
-  gpipe_int seen = a.causal && query < a.keys ? query + 1 : a.keys;
+  gpipe_int seen = isCausal(a) && query < a.keys ? query + 1 : a.keys;
   const float *source = c.bias + sample * a.bias.sample_stride + head * a.bias.head_stride +
                         query * a.bias.position_stride;
 

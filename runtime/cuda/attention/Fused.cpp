@@ -5,6 +5,8 @@
 #include "cuda/attention/Tiled.h"
 #include "gpipe/contract/CudaLimits.h"
 
+#include "cuda/attention/Plans.h"
+#include "cuda/attention/StagedPass.h"
 #include <algorithm>
 #include <climits>
 #include <optional>
@@ -12,39 +14,7 @@
 namespace gpipe::runtime::cuda {
 namespace {
 
-constexpr gpipe_int kLongestGridAxis = 65535;
-
 enum Axis : uint8_t { Samples, Heads, Positions };
-
-/// Refuses what some releases get wrong without saying so.
-void checkRelease(const gpipe_attention &a, int capability) {
-  size_t version = cudnnGetVersion();
-  bool hasWideUnequalHeads = a.depth != a.value_depth && std::max(a.depth, a.value_depth) > 128;
-  if (version == 91000 || version == 91001 ||
-      (version >= 91100 && version < 91300 && a.trains && hasWideUnequalHeads))
-    throw Unsupported("this release of cuDNN has known faults in attention");
-  // There the frontend uploads lengths from a temporary, which a graph's replay would read.
-  if (version <= 91500 && a.trains && a.keys % 128 != 0)
-    throw Unsupported("cuDNN before 9.15.1 needs a multiple of 128 keys to train");
-  if (capability >= 100 && a.queries == 1)
-    throw Unsupported("cuDNN has known faults with a single query from Blackwell on");
-}
-
-/// Refuses what cuDNN is known to lack or to get wrong. It refuses the rest itself.
-void checkLimits(const gpipe_attention &a) {
-  if (!(a.scale > 0))
-    throw Unsupported("cuDNN needs a positive scale");
-  auto isAligned = [&](const gpipe_heads &layout, gpipe_int positions, gpipe_int heads) {
-    auto fits = [](gpipe_int stride, gpipe_int size) {
-      return size == 1 || (stride > 0 && stride % kAttentionVector == 0);
-    };
-    return layout.offset % kAttentionVector == 0 && fits(layout.sample_stride, a.samples) &&
-           fits(layout.position_stride, positions) && fits(layout.head_stride, heads);
-  };
-  if (!isAligned(a.q, a.queries, a.heads) || !isAligned(a.k, a.keys, a.key_heads) ||
-      !isAligned(a.v, a.keys, a.key_heads))
-    throw Unsupported("cuDNN needs distinct rows that start at multiples of 16 bytes");
-}
 
 /// The tensors of a pass that lie in the routine's own buffers.
 std::map<Role, GraphTensor> describeBuffers(const gpipe_attention &a, bool backward) {
@@ -88,37 +58,20 @@ void mendUnusedStrides(GraphTensor &tensor) {
     throw TooLarge("cuDNN needs tensors of fewer than 2^31 elements");
 }
 
-/// Shares plans among all routines that are alive, since each takes a compilation.
-std::shared_ptr<const GraphPlan> findOrPlan(cudnnHandle_t handle, const GraphRequest &request) {
-  struct Entry {
-    cudnnHandle_t handle;
-    GraphRequest request;
-    std::weak_ptr<const GraphPlan> plan;
-  };
-  thread_local std::vector<Entry> entries;
-  std::erase_if(entries, [](const Entry &entry) { return entry.plan.expired(); });
-  for (const Entry &entry : entries)
-    if (auto plan = entry.plan.lock(); plan && entry.handle == handle && entry.request == request)
-      return plan;
-  auto plan = std::make_shared<const GraphPlan>(planGraph(handle, request));
-  entries.push_back({handle, request, plan});
-  return plan;
-}
-
-/// A pass, as equal calls that each take some of the samples, or some of one sample's heads. Up to
-/// Hopper a deterministic backward pass keeps all gradients of the scores in its workspace.
+/// A pass on the routine's own buffers, as equal calls.
 class FusedPass {
 public:
-  FusedPass(Libraries &libraries, const gpipe_routine &routine, bool backward, gpipe_int samples,
-            gpipe_int keyHeads)
-      : routine(routine), a(routine.attention), stream(libraries.stream), samples(samples),
-        heads(keyHeads * (a.heads / a.key_heads)), whole(describeBuffers(a, backward)) {
-    // It plans more, and then fails to launch them.
-    if (std::max(samples, heads) > kLongestGridAxis)
-      throw TooLarge("cuDNN takes at most 65,535 samples or heads at once");
+  FusedPass(Libraries &libraries, const gpipe_routine &routine, const gpipe_attention &a,
+            bool backward, CallSize size)
+      : routine(routine), a(a), stream(libraries.stream), samples(size.samples),
+        heads(size.keyHeads * (a.heads / a.key_heads)), whole(describeBuffers(a, backward)),
+        afterwards(planGaps(routine.attention)) {
+    checkGrid(samples, heads);
+    if (a.biased && !backward)
+      afterwards.push_back(planTiled(a, attentionType(routine), backward).front());
     GraphRequest request{.tensors = whole,
                          .bfloat16 = attentionType(routine) == GPIPE_BF16,
-                         .causal = a.causal != 0,
+                         .causal = isCausal(a),
                          .deterministic = backward && !libraries.options.autotune,
                          .scale = a.scale};
     for (auto &[role, tensor] : request.tensors) {
@@ -160,10 +113,9 @@ public:
         pointers.insert({{Role::QueryCounts, bias.queryCounts}, {Role::KeyCounts, bias.keyCounts}});
       plan->execute(pointers, workspace + ownBytes());
     }
-    if (a.biased && forward) {
-      TiledArguments arguments{a, attentionType(routine), named, nullptr, /*mendsMaskedRows=*/true};
-      planTiledForward(a).enqueue(&arguments, stream);
-    }
+    TiledArguments arguments{routine.attention, named, nullptr, nullptr, /*mendsMaskedRows=*/true};
+    for (const AttentionLaunch &launch : afterwards)
+      launch.enqueue(&arguments, stream);
   }
 
   size_t workspaceBytes() const { return ownBytes() + plan->workspaceBytes; }
@@ -234,55 +186,63 @@ private:
   }
 
   const gpipe_routine &routine;
-  const gpipe_attention &a;
+  gpipe_attention a;
   cudaStream_t stream;
   /// The samples and query heads of one call.
   gpipe_int samples, heads;
   std::map<Role, GraphTensor> whole;
+  AttentionLaunches afterwards;
   BiasConversion conversion{};
   size_t biasBytes = 0, countBytes = 0;
   std::shared_ptr<const GraphPlan> plan;
 };
 
-/// Takes the fewest calls that fit.
-FusedPass planPass(Libraries &libraries, const gpipe_routine &routine, bool backward) {
-  const gpipe_attention &a = routine.attention;
-  auto nextDivisor = [](gpipe_int total, gpipe_int divisor) {
-    while (total % --divisor != 0) {
-    }
-    return divisor;
+/// With all rows live, packed samples lie as those that are not packed do.
+gpipe_attention unpackedIfWhole(const gpipe_routine &routine) {
+  gpipe_attention a = routine.attention;
+  if (routine.bound.capacity == 0 || routine.bound.rows < routine.bound.capacity)
+    return a;
+  if (std::exchange(a.query_rows, 0) > 0)
+    a.q.sample_stride = a.queries * a.q.position_stride;
+  if (std::exchange(a.key_rows, 0) > 0)
+    for (gpipe_heads *layout : {&a.k, &a.v})
+      layout->sample_stride = a.keys * layout->position_stride;
+  return a;
+}
+
+/// The backward pass has the tighter limits, so it comes first. A routine holds on to the plan of
+/// the other pass, for that pass to find.
+template <typename Pass>
+Routine planBoth(Libraries &libraries, const gpipe_routine &routine, const gpipe_attention &a) {
+  auto plan = [&](bool isBackward) {
+    return planLargest<Pass>(a, isBackward && std::is_same_v<Pass, StagedPass>, libraries, routine,
+                             a, isBackward);
   };
-  for (gpipe_int samples = a.samples, keyHeads = a.key_heads;;) {
-    try {
-      return {libraries, routine, backward, samples, keyHeads};
-    } catch (const TooLarge &) {
-      if (samples > 1)
-        samples = nextDivisor(a.samples, samples);
-      else if (keyHeads > 1)
-        keyHeads = nextDivisor(a.key_heads, keyHeads);
-      else
-        throw;
-    }
-  }
+  bool isBackward = routine.function == GPIPE_ATTENTION_GRAD;
+  std::optional<Pass> backward;
+  if (isBackward || a.trains)
+    backward.emplace(plan(true));
+  Pass forward = plan(false);
+  const Pass &own = isBackward ? *backward : forward;
+  return {[=](void *const *buffers, std::byte *workspace) {
+            (isBackward ? *backward : forward).run(buffers, workspace);
+          },
+          own.workspaceBytes(), own.method(), static_cast<size_t>(own.calls())};
 }
 
 } // namespace
 
 Routine prepareFusedAttention(Libraries &libraries, const gpipe_routine &routine) {
   checkLimits(routine.attention);
-  checkRelease(routine.attention, currentCapability());
-  bool isBackward = routine.function == GPIPE_ATTENTION_GRAD;
-  // The backward pass has the tighter limits, so it comes first. A routine holds on to the plan of
-  // the other pass, for that pass to find.
-  std::optional<FusedPass> backward;
-  if (isBackward || routine.attention.trains)
-    backward.emplace(planPass(libraries, routine, /*backward=*/true));
-  FusedPass forward = planPass(libraries, routine, /*backward=*/false);
-  const FusedPass &own = isBackward ? *backward : forward;
-  return {[=](void *const *buffers, std::byte *workspace) {
-            (isBackward ? *backward : forward).run(buffers, workspace);
-          },
-          own.workspaceBytes(), own.method(), static_cast<size_t>(own.calls())};
+  gpipe_attention a = unpackedIfWhole(routine);
+  try {
+    if (!needsStaging(a))
+      return planBoth<FusedPass>(libraries, routine, a);
+  } catch (const TooLarge &) {
+    if (a.biased)
+      throw;
+  }
+  return planBoth<StagedPass>(libraries, routine, routine.attention);
 }
 
 } // namespace gpipe::runtime::cuda

@@ -21,18 +21,24 @@ Memory allocateCounters(unsigned count, cudaStream_t stream) {
   return counters;
 }
 
-Routine prepareGenerated(const gpipe::cuda::Kernel &kernel, cudaStream_t stream) {
-  Launch launch(kernel.entry, kernel.blocks, kernel.threads, stream);
+Routine prepareGenerated(const gpipe::cuda::Kernel &kernel, const gpipe_bound &bound,
+                         cudaStream_t stream) {
+  // Blocks that share an item are numbered part by part, so those of the live items are no prefix.
+  gpipe_int blocks = bound.cut == GPIPE_CUT_ITEMS && kernel.counters == 0
+                         ? (kernel.blocks * bound.rows + bound.capacity - 1) / bound.capacity
+                         : kernel.blocks;
+  Launch launch(kernel.entry, static_cast<unsigned>(blocks), kernel.threads, stream);
   Memory counters = kernel.counters > 0 ? allocateCounters(kernel.counters, stream) : nullptr;
   // A packed parameter starts where the first buffer's pointer is, and runs on over the others.
   int parameters = kernel.packed ? 1 : kernel.buffers;
-  std::vector<void *> arguments(parameters + 1);
-  return {[=](void *const *buffers, std::byte *workspace) mutable {
+  std::vector<void *> arguments(parameters + 2);
+  return {[=, rows = bound.rows](void *const *buffers, std::byte *workspace) mutable {
             gpipe::cuda::Scratch scratch{reinterpret_cast<unsigned *>(counters.get()),
                                          reinterpret_cast<float *>(workspace)};
             for (int i = 0; i < parameters; ++i)
               arguments[i] = static_cast<void *>(const_cast<void **>(&buffers[i]));
             arguments[parameters] = &scratch;
+            arguments[counters ? parameters + 1 : parameters] = &rows;
             launch(arguments.data());
           },
           kernel.partials * sizeof(float)};
@@ -56,7 +62,7 @@ Routine prepareRoutine(Libraries &libraries, const gpipe_routine &routine, int *
   cudaStream_t stream = libraries.stream;
   switch (routine.function) {
   case GPIPE_KERNEL:
-    return prepareGenerated(gpipe::cuda::generatedKernel(routine.kernel), stream);
+    return prepareGenerated(gpipe::cuda::generatedKernel(routine.kernel), routine.bound, stream);
   case GPIPE_MATMUL:
     return prepareMatmul(libraries, routine);
   case GPIPE_CONV:
@@ -76,6 +82,8 @@ Routine prepareRoutine(Libraries &libraries, const gpipe_routine &routine, int *
   case GPIPE_ATTENTION:
   case GPIPE_ATTENTION_GRAD:
     return prepareAttention(libraries, routine);
+  case GPIPE_LOOP: // The core runs it.
+    break;
   }
   throw Error("the program calls a routine that CUDA lacks");
 }

@@ -72,6 +72,10 @@ const std::vector<Field> &fieldsOf(cudnnBackendDescriptorType_t type) {
         {CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC},
         {CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC},
         {CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC},
+#if CUDNN_VERSION >= 91500
+        {CUDNN_ATTR_OPERATION_SDPA_FWD_SEQ_LEN_QDESC},
+        {CUDNN_ATTR_OPERATION_SDPA_FWD_SEQ_LEN_KVDESC},
+#endif
         {CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC},
         {CUDNN_ATTR_OPERATION_SDPA_FWD_STATSDESC}}},
 #endif
@@ -288,6 +292,15 @@ Descriptor::tensorsAt(std::vector<cudnnBackendAttributeName_t> required,
   return tensors;
 }
 
+std::map<int, Tensor>
+Descriptor::overridesAt(const std::vector<cudnnBackendAttributeName_t> &names) const {
+  std::map<int, Tensor> overrides;
+  for (int number = 0; number < std::ssize(names); ++number)
+    if (attributes.contains(names[number]))
+      overrides.emplace(number, tensorAt(names[number]));
+  return overrides;
+}
+
 Operation Descriptor::readOperation() const {
   switch (type) {
   case CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR:
@@ -305,13 +318,20 @@ Operation Descriptor::readOperation() const {
     return {Kind::Reshape, tensorsAt({CUDNN_ATTR_OPERATION_RESHAPE_XDESC}),
             tensorsAt({CUDNN_ATTR_OPERATION_RESHAPE_YDESC})};
 #if CUDNN_VERSION >= 91301
-  case CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR:
-    return {Kind::Attention,
-            tensorsAt({CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC, CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC,
-                       CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC},
-                      {CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC}),
-            tensorsAt({CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC},
-                      {CUDNN_ATTR_OPERATION_SDPA_FWD_STATSDESC})};
+  case CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR: {
+    Operation attention{
+        Kind::Attention,
+        tensorsAt({CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC, CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC,
+                   CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC},
+                  {CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC}),
+        tensorsAt({CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC},
+                  {CUDNN_ATTR_OPERATION_SDPA_FWD_STATSDESC})};
+#if CUDNN_VERSION >= 91500
+    attention.overrides = overridesAt({CUDNN_ATTR_OPERATION_SDPA_FWD_SEQ_LEN_QDESC,
+                                       CUDNN_ATTR_OPERATION_SDPA_FWD_SEQ_LEN_KVDESC});
+#endif
+    return attention;
+  }
 #endif
   default:
     throw Rejection{kLacking, concat("a descriptor of type ", type, " is no emulated operation")};
@@ -324,12 +344,9 @@ Operation Descriptor::readMatmul() const {
       Kind::Matmul,
       tensorsAt({CUDNN_ATTR_OPERATION_MATMUL_ADESC, CUDNN_ATTR_OPERATION_MATMUL_BDESC}),
       tensorsAt({CUDNN_ATTR_OPERATION_MATMUL_CDESC})};
-  const Axes &a = matmul.inputs[0].sizes, &b = matmul.inputs[1].sizes;
-  for (auto [name, whole] : {std::pair{CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC, a[2]},
-                             {CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC, b[3]},
-                             {CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC, a[3]}})
-    if (attributes.contains(name))
-      matmul.overrides.emplace_back(tensorAt(name), whole);
+  matmul.overrides = overridesAt({CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC,
+                                  CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC,
+                                  CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC});
   return matmul;
 }
 

@@ -61,6 +61,7 @@ private:
   std::vector<Tensor>
   tensorsAt(std::vector<cudnnBackendAttributeName_t> required,
             const std::vector<cudnnBackendAttributeName_t> &optional = {}) const;
+  std::map<int, Tensor> overridesAt(const std::vector<cudnnBackendAttributeName_t> &names) const;
   Operation readOperation() const;
   Operation readMatmul() const;
   Operation readPointwise() const;

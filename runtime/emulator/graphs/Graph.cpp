@@ -86,7 +86,7 @@ Graph::Graph(std::vector<Operation> unsorted) {
     require(next != unsorted.end(), CUDNN_STATUS_BAD_PARAM, "the operations form a cycle");
     std::ranges::for_each(next->inputs, noteInput);
     for (const auto &override : next->overrides)
-      noteInput(override.first);
+      noteInput(override.second);
     for (const Tensor &output : next->outputs)
       pending.erase(output.id);
     operations.push_back(std::move(*next));

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cudnn.h>
+#include <map>
 #include <vector>
 
 namespace gpipe::emulator::graphs {
@@ -49,8 +50,9 @@ struct Operation {
   cudnnPointwiseMode_t pointwise = CUDNN_POINTWISE_IDENTITY;
   int64_t axis = 0;
   cudnnReduceTensorOp_t reduction = CUDNN_REDUCE_TENSOR_ADD;
-  /// For a matmul, tensors that give each sample its own m, n or k, beside the whole size.
-  std::vector<std::pair<Tensor, int64_t>> overrides;
+  /// Tensors that give each sample its own m, n or k, by that order. Attention's are its queries
+  /// and its keys.
+  std::map<int, Tensor> overrides;
 };
 
 /// Throws a `Rejection` unless the operation's shapes fit each other.

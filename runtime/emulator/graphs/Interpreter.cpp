@@ -181,8 +181,35 @@ Value generateIndex(int64_t axis, const Axes &sizes) {
   return result;
 }
 
+/// Each sample's own sizes, by the numbers of an operation's overrides.
+using Lengths = std::map<int, const Value *>;
+
+/// Replaces what lies beyond each sample's length on an axis, if it has lengths.
+Value cut(Value value, size_t axis, const Lengths &all, int number, float fill) {
+  if (!all.contains(number))
+    return value;
+  const std::vector<float> &lengths = all.at(number)->elements;
+  for (float length : lengths)
+    if (length < 1 || length > static_cast<float>(value.sizes[axis]))
+      violation("cuDNN is given a length of ", length, " on an axis of ", value.sizes[axis]);
+  float *element = value.elements.data();
+  forEachRow(value.sizes, [&](Axes index) {
+    for (; index[3] < value.sizes[3]; ++index[3], ++element)
+      *element = static_cast<float>(index[axis]) < lengths[index[0]] ? *element : fill;
+  });
+  return value;
+}
+
+/// cuDNN promises nothing of what it leaves in memory beyond a length.
+Value multiplyWithin(const Lengths &lengths, const Value &a, const Value &b, const Tensor &result) {
+  Value left = cut(a, 3, lengths, 2, 0), right = cut(b, 2, lengths, 2, 0);
+  float fill = result.isVirtual ? 0 : NAN;
+  return cut(cut(multiply(left, right, result.sizes), 2, lengths, 0, fill), 3, lengths, 1, fill);
+}
+
 /// The output, and the log-sum-exp of each row of scores.
-std::vector<Value> attend(const Operation &operation, const std::vector<Value *> &in) {
+std::vector<Value> attend(const Operation &operation, const std::vector<Value *> &in,
+                          const Lengths &lengths) {
   const Tensor &k = operation.inputs[1], &output = operation.outputs[0];
   Tensor transposed = k;
   std::swap(transposed.sizes[2], transposed.sizes[3]);
@@ -194,6 +221,7 @@ std::vector<Value> attend(const Operation &operation, const std::vector<Value *>
   Value keys = view(*in[1], k.strides, transposed), scores = multiply(*in[0], keys, all);
   if (in.size() > 3)
     scores = map(CUDNN_POINTWISE_MUL, {&scores, in[3]}, all);
+  scores = cut(cut(std::move(scores), 3, lengths, 1, -INFINITY), 2, lengths, 0, NAN);
   Value maxima = reduce(CUDNN_REDUCE_TENSOR_MAX, scores, rows);
   scores = map(CUDNN_POINTWISE_SUB, {&scores, &maxima}, all);
   scores = map(CUDNN_POINTWISE_EXP, {&scores}, all);
@@ -203,11 +231,11 @@ std::vector<Value> attend(const Operation &operation, const std::vector<Value *>
   return {multiply(scores, *in[2], output.sizes), map(CUDNN_POINTWISE_ADD, {&maxima, &sums}, rows)};
 }
 
-Value compute(const Operation &operation, const std::vector<Value *> &in) {
+Value compute(const Operation &operation, const std::vector<Value *> &in, const Lengths &lengths) {
   const Tensor &output = operation.outputs[0];
   switch (operation.kind) {
   case Kind::Matmul:
-    return multiply(*in[0], *in[1], output.sizes);
+    return multiplyWithin(lengths, *in[0], *in[1], output);
   case Kind::Reduction:
     return reduce(operation.reduction, *in[0], output.sizes);
   case Kind::Reshape:
@@ -239,20 +267,18 @@ void interpret(const Graph &graph, const std::map<int64_t, void *> &pointers) {
       lastReaders[input.id] = &operation;
 
   for (const Operation &operation : graph.operations) {
-    for (const auto &[lengths, whole] : operation.overrides)
-      for (float length : values.at(lengths.id).elements)
-        if (length != static_cast<float>(whole))
-          violation("a matmul of cuDNN's is cut from ", whole, " to ", length,
-                    ", which is not emulated");
+    Lengths lengths;
+    for (const auto &[number, tensor] : operation.overrides)
+      lengths[number] = &values.at(tensor.id);
     std::vector<Value *> inputs;
     inputs.reserve(operation.inputs.size());
     for (const Tensor &input : operation.inputs)
       inputs.push_back(&values.at(input.id));
     std::vector<Value> results;
     if (operation.kind == Kind::Attention)
-      results = attend(operation, inputs);
+      results = attend(operation, inputs, lengths);
     else
-      results.push_back(compute(operation, inputs));
+      results.push_back(compute(operation, inputs, lengths));
 
     for (size_t i = 0; i < operation.outputs.size(); ++i) {
       const Tensor &output = operation.outputs[i];

@@ -5,8 +5,10 @@
 
 #include "gpipe/contract/CpuBlocking.h"
 #include "gpipe/contract/CudaLimits.h"
+#include "gpipe/contract/Extents.h"
 #include "gpipe/contract/Mesh.h"
 #include "gpipe/contract/Names.h"
 #include "gpipe/contract/NcclBuffers.h"
+#include "gpipe/contract/Scores.h"
 #include "gpipe/launch.h"
 #include "gpipe/program.h"

@@ -18,7 +18,8 @@ struct Scratch {
   float *partials;
 };
 
-/// Its parameters are its buffers and then, if it has counters, a `Scratch`.
+/// Its parameters are its buffers and then, if it has counters, a `Scratch`. With
+/// `GPIPE_CUT_ROW`, the last is the number of live rows.
 struct Kernel {
   const void *entry;
   int buffers;

@@ -52,24 +52,61 @@ typedef struct {
   gpipe_int offset, sample_stride, position_stride, head_stride;
 } gpipe_heads;
 
-/// softmax(scale q k' + bias) v, for each sample and head. Query head `h` reads key and value head
-/// `h / (heads / key_heads)`. With `causal`, query `i` sees the keys up to `i`. With `safe`, a row
-/// of minus infinity gives zeros, and no gradient, instead of NaN.
+/// Where an entry of attention's mask that hides its key replaces the score, which then passes no
+/// gradient: inside the structure, or outside it. The third says the same of the bias's gradient.
+/// Where there is no mask, the first is about the entries of the bias. With the last, keys ahead of
+/// the band get minus infinity, whatever the mask has.
+typedef enum {
+  GPIPE_FILLS_INSIDE = 1,
+  GPIPE_FILLS_OUTSIDE = 2,
+  GPIPE_FILLS_BIAS = 4,
+  GPIPE_FILLS_AHEAD = 8
+} gpipe_fills;
+
+/// One sample's positions from `first` on, in the `count` rows from `row` on of a packed tensor.
+typedef struct {
+  int row, first, count;
+} gpipe_span;
+
+/// A weight is kept, times `scale`, if its random word is at least `threshold`. Each pair of keys
+/// serves `matrices` matrices of scores, which count on through the heads and samples.
+typedef struct {
+  gpipe_int matrices, stream, threshold;
+  float scale;
+} gpipe_dropout;
+
+/// softmax(scale q k' + bias + mask) v, for each sample and head. Query head `h` reads key and
+/// value head `h / (heads / key_heads)`. With a `cap`, the first term is cap tanh(scale q k'). With
+/// `safe`, a row of minus infinity gives zeros, and no gradient, instead of NaN.
 ///
-/// `GPIPE_ATTENTION` reads q, k, v and, if `biased`, the bias. It writes the output and
-/// statistics: two float32 for each row of scores, in any form that suits the target.
-/// `GPIPE_ATTENTION_GRAD` reads those same buffers, all of them, and the output's gradient, and
-/// writes the gradients of q, k and v. The output and all gradients are contiguous, as [samples,
-/// positions, heads, depth]. The bias is float32, and the other tensors share one type.
+/// Key `k` is inside query `q`'s structure if it lies from `q - behind` to `q + ahead`, and has its
+/// segment. The mask has two rows over the keys, for those inside and for those outside. Without
+/// one, they are 0 and minus infinity. What is outside is hidden, and so has no weight unless the
+/// query is blind: unless all its keys are hidden. That matters only if the mask `leaks`.
+///
+/// `GPIPE_ATTENTION` reads q, k, v and then those of these that it has: the bias, the mask, the
+/// segments of each sample's queries and keys, the keys of dropout, the spans of the queries, and
+/// those of the keys. It writes the output and statistics: two float32 for each row of scores, in
+/// any form that suits the target. `GPIPE_ATTENTION_GRAD` reads those same buffers, all of them,
+/// and the output's gradient. It writes the gradients of q, k, v and, if it `trains_bias`, the
+/// bias. The output and all gradients are contiguous, as [samples, positions, heads, depth]. The
+/// bias and the mask are float32, and segments int64.
+///
+/// Packed queries or keys have one sample of `query_rows` or `key_rows` positions. There is a span
+/// for each sample, and a last one at the end of the live rows. Rows between spans get zeros.
 typedef struct {
   gpipe_int samples, heads, key_heads, queries, keys, depth, value_depth;
-  gpipe_int causal, safe, biased;
+  gpipe_int behind, ahead, safe, biased, masked, segmented, leaks, fills;
   /// Whether a `GPIPE_ATTENTION_GRAD` with these same parameters reads the statistics.
-  gpipe_int trains;
-  float scale;
+  gpipe_int trains, trains_bias;
+  gpipe_int query_rows, key_rows;
+  float scale, cap;
   gpipe_heads q, k, v;
-  /// Its rows run over the keys, and a stride of 0 repeats them.
-  gpipe_heads bias;
+  /// Their rows run over the keys, and a stride of 0 repeats them. A bias whose position stride is
+  /// -1 is relative: it has an entry for each distance, and so has its gradient.
+  gpipe_heads bias, mask;
+  /// None if it has no `matrices`.
+  gpipe_dropout dropout;
 } gpipe_attention;
 
 /// A convolution or a pool over channels-last images, in the terms of the forward op. Spatial axes
@@ -86,6 +123,65 @@ typedef struct {
   const char *node;
 } gpipe_lookup;
 
+/// A buffer of a call in a loop: one of the loop's own, or if that is -1, part of its scratch.
+typedef struct {
+  int buffer;
+  gpipe_int offset;
+} gpipe_place;
+
+typedef struct {
+  int routine;
+  GPIPE_LIST(gpipe_place) buffers;
+} gpipe_call;
+
+/// A loop's buffer, and the `bytes` in its scratch that hold one step's part of it.
+typedef struct {
+  int buffer;
+  gpipe_int offset, bytes;
+} gpipe_slice;
+
+/// Starts as the buffer `first`, takes the value at `next` after each step, and ends in `slice`.
+typedef struct {
+  gpipe_slice slice;
+  int first;
+  gpipe_int next;
+} gpipe_carry;
+
+/// Makes its calls for each `chunk` of `length` rows, or with `reverse` from the last to the first.
+/// Rows of `stepped` are copied in before a step, and those of `stacked` out after it. `totals`
+/// start at zero. The scratch is the start of the workspace.
+typedef struct {
+  gpipe_int length, chunk, reverse, scratch_bytes;
+  GPIPE_LIST(gpipe_call) calls;
+  GPIPE_LIST(gpipe_slice) stepped, stacked;
+  GPIPE_LIST(gpipe_carry) carries;
+  GPIPE_LIST(gpipe_int) totals;
+} gpipe_loop;
+
+/// The loop of a routine that stops at the end of the live rows. A kernel's is the first over its
+/// items or along its row. A lookup's are its `outer` one and its indices, and a convolution's is
+/// its length. Attention cuts none: at full size, its spans are known to be whole.
+typedef enum {
+  GPIPE_UNCUT,
+  GPIPE_CUT_ITEMS,
+  GPIPE_CUT_ROW,
+  GPIPE_CUT_M,
+  GPIPE_CUT_K,
+  GPIPE_CUT_BATCH,
+  GPIPE_CUT_LENGTH
+} gpipe_cut;
+
+/// That loop spans `capacity` rows, of which `extent` says how many are live. contract/Extents.h
+/// numbers the extents. In the `prefixes`, a set of buffers, the live rows come first. The runtime
+/// sets `rows` in a copy of the routine that it has cut to size.
+typedef struct {
+  gpipe_cut cut;
+  int extent;
+  gpipe_int capacity;
+  GPIPE_LIST(gpipe_int) prefixes;
+  gpipe_int rows;
+} gpipe_bound;
+
 typedef enum {
   GPIPE_KERNEL,
   GPIPE_MATMUL,
@@ -97,7 +193,8 @@ typedef enum {
   GPIPE_GATHER,
   GPIPE_SCATTER_ADD,
   GPIPE_ATTENTION,
-  GPIPE_ATTENTION_GRAD
+  GPIPE_ATTENTION_GRAD,
+  GPIPE_LOOP
 } gpipe_function;
 
 typedef struct {
@@ -109,6 +206,7 @@ typedef struct {
     gpipe_window window;
     gpipe_lookup lookup;
     gpipe_attention attention;
+    gpipe_loop loop;
   };
   const char *name;
   GPIPE_LIST(gpipe_operand) operands;
@@ -117,6 +215,7 @@ typedef struct {
   /// What profiles call it, the same from one compile to the next. A fused launch has its members'
   /// keys.
   GPIPE_LIST(gpipe_text) keys;
+  gpipe_bound bound;
 } gpipe_routine;
 
 // Tensors.
@@ -130,11 +229,13 @@ typedef struct {
 } gpipe_tensor;
 
 /// `GPIPE_WHOLE_BATCH` stacks another input for all micro-batches of a step, over all replicas.
+/// `GPIPE_PACKING` says where a packing has put the samples.
 typedef enum {
   GPIPE_DATA,
   GPIPE_SAMPLE_WEIGHTS,
   GPIPE_HYPERPARAMETER,
-  GPIPE_WHOLE_BATCH
+  GPIPE_WHOLE_BATCH,
+  GPIPE_PACKING
 } gpipe_source;
 
 /// What stands in for an input of [samples, tokens] that the data lacks. Positions count from the
@@ -207,6 +308,67 @@ typedef struct {
   int holds_shard;
 } gpipe_resident;
 
+// Packings.
+
+typedef enum {
+  GPIPE_TERM_TABLE,
+  GPIPE_TERM_POSITION,
+  GPIPE_TERM_READ,
+  GPIPE_TERM_ADD,
+  GPIPE_TERM_SUB,
+  GPIPE_TERM_MUL,
+  GPIPE_TERM_MAX,
+  GPIPE_TERM_MIN,
+  GPIPE_TERM_EQ,
+  GPIPE_TERM_NE,
+  GPIPE_TERM_LT,
+  GPIPE_TERM_LE,
+  GPIPE_TERM_SELECT,
+  GPIPE_TERM_FLOAT,
+  GPIPE_TERM_SUM_ALL,
+  GPIPE_TERM_MAX_ALL,
+  GPIPE_TERM_MIN_ALL
+} gpipe_term_kind;
+
+/// A number for each of `length` positions of one sample, where a length of 1 stands for any.
+/// `POSITION` is `offset + stride * position`, and `READ` that element of the sample's `input`, or
+/// 0 beyond it. `FLOAT` rounds to float32. Operands are the numbers of earlier terms.
+typedef struct {
+  gpipe_term_kind kind;
+  gpipe_int length;
+  int operands[3];
+  int input;
+  gpipe_int offset, stride;
+  GPIPE_LIST(double) table;
+} gpipe_term;
+
+/// Its last term is its value.
+typedef struct {
+  gpipe_int length;
+  GPIPE_LIST(gpipe_term) terms;
+} gpipe_formula;
+
+/// Attention whose keys are packed. `mask` is the row of its mask for keys inside the structure.
+/// `attends_itself` says that the queries have the same packing, and `is_local` that the structure
+/// is more than `causal`. Then, if it `leaks`, a query is known not to be blind only by the entry
+/// at its own position.
+typedef struct {
+  gpipe_formula mask;
+  int attends_itself, causal, is_local, leaks;
+} gpipe_keys;
+
+/// Puts the positions of a micro-batch's samples that matter one after another, in `capacity` rows.
+/// Those are the ones where any of `needs` is not 0. Unless it is `exact`, a sample has a span: it
+/// holds those, the `keys` that they see, and `before` and `after` more, but stays within `margin`
+/// of the sample's `length` positions. A span `from_start` starts at position 0 or before. Without
+/// needs and keys, all spans are whole.
+typedef struct {
+  gpipe_int length, capacity, before, after, margin;
+  int exact, from_start, has_steps;
+  GPIPE_LIST(gpipe_formula) needs;
+  GPIPE_LIST(gpipe_keys) keys;
+} gpipe_packing;
+
 // Ranks.
 
 typedef struct gpipe_context gpipe_context;
@@ -241,6 +403,9 @@ typedef struct {
   gpipe_int offset, bytes;
   /// Whether `offset` is that of replica 0, and each further replica's is `bytes` later.
   int is_shard;
+  /// If not 0, it has so many rows, and only those that `extent` counts need to travel.
+  gpipe_int capacity;
+  int extent;
 } gpipe_buffer;
 
 /// One rank's end of a transfer to or from rank `peer` of its own replica. A rank lists these in an
@@ -327,10 +492,14 @@ typedef struct {
   gpipe_mesh mesh;
   /// Where its samples affect each other, or null if they do not.
   const char *sample_mixer;
+  GPIPE_LIST(gpipe_packing) packings;
+  /// Whether any of a batch's samples may go into any of its micro-batches.
+  int deals_samples;
 } gpipe_pipeline;
 
 /// A weight that stored files may lack. It then starts as a copy of the file's `original`, or
-/// without one as it was compiled.
+/// without one as it was compiled. A mask that the program computes is one too, since files may
+/// have it.
 typedef struct {
   const char *name, *original;
 } gpipe_optional_weight;

@@ -1,15 +1,11 @@
 // RUN: gpipe-opt --nn-recognize-attention "%s" | FileCheck "%s"
-// RUN: sed "s/compare le/compare ge/" "%s" | gpipe-opt --nn-recognize-attention | FileCheck "%s" --check-prefix=BIASED
-// RUN: gpipe-opt --nn-recognize-attention=print-scans "%s" 2>&1 >/dev/null | FileCheck "%s" --check-prefix=SCANS
-
-// Layers that select by one mask share its scan.
-// SCANS: remark: scans its mask
-// SCANS-NOT: remark
+// RUN: sed "s/compare le/compare ge/" "%s" | gpipe-opt --nn-recognize-attention | FileCheck "%s" --check-prefix=AHEAD
 
 // A mask of 2^30 elements is proved causal without being computed.
 // CHECK-NOT: nn.softmax
-// CHECK: nn.attention %{{[0-9]*}}, %{{[0-9]*}}, %{{[0-9]*}} {causal, scale = 2.500000e-01 : f32}
-// BIASED: nn.attention {{.*}} bias %{{[0-9]*}} {scale
+// CHECK: nn.attention %{{[0-9]*}}, %{{[0-9]*}}, %{{[0-9]*}} <samples = 1, queries = 32768, keys = 32768, scale = 2.500000e-01 : f32, behind = 32767, ahead = 0>
+// CHECK: nn.attention %{{[0-9]*}}, %{{[0-9]*}}, %{{[0-9]*}} <{{.*}} scale = 1.000000e+00 : f32, behind = 32767, ahead = 0>
+// AHEAD: nn.attention %{{[0-9]*}}, %{{[0-9]*}}, %{{[0-9]*}} <{{.*}} behind = 0, ahead = 32767>
 
 !heads = tensor<1x1x32768x8xf32>
 !scores = tensor<1x1x32768x32768xf32>

@@ -10,7 +10,7 @@ function(add_routine_tests name)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test")
 endfunction()
 
-add_routine_tests(routines_cpu_tests CpuTest.cpp)
+add_routine_tests(routines_cpu_tests ../AttentionCases.cpp CpuAttentionTest.cpp CpuTest.cpp)
 target_link_libraries(routines_cpu_tests PRIVATE gpipe_runtime_cpu)
 add_test(NAME Routines.Cpu COMMAND routines_cpu_tests)
 set_tests_properties(Routines.Cpu PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)

@@ -38,11 +38,11 @@ static constexpr bool gainsFromPacking(const gpipe_matmul &p) {
 inline constexpr gpipe_int kQueries = 64, kKeys = 96;
 
 /// For one thread: a head's keys and values, a block's queries and outputs in two layouts, and its
-/// scores. The gradient has a second of each.
+/// scores. The gradient has a second of each. One more block has the bias or the scores' slopes.
 static constexpr gpipe_int attentionScratchFloats(gpipe_int keys, gpipe_int depth,
                                                   gpipe_int valueDepth, bool isGradient) {
   gpipe_int row = (countOf(depth, kLine) + countOf(valueDepth, kLine)) * kLine;
-  return (isGradient ? 2 : 1) * ((keys + 2 * kQueries) * row + kKeys * kQueries);
+  return (isGradient ? 2 : 1) * ((keys + 2 * kQueries) * row + kKeys * kQueries) + kKeys * kQueries;
 }
 
 /// Winograd's method turns a tile of 4 by 4 outputs into 36 products.

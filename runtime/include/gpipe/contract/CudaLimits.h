@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "gpipe/contract/Scores.h"
 #include <algorithm>
 #include <cstdint>
 
@@ -20,10 +21,52 @@ inline constexpr int64_t kAttentionVector = 8;
 struct AttentionShape {
   int64_t queries, keys, depth, valueDepth;
   bool causal, biased, trains;
+  /// Whether it has something that only gpipe's own kernels compute.
+  bool isUnusual = false;
 };
+
+/// Whether cuDNN needs copies of the operands, with each sample's keys that are not hidden first.
+constexpr bool needsStaging(const gpipe_attention &a) {
+  return a.masked || a.query_rows > 0 || a.key_rows > 0;
+}
+
+constexpr AttentionShape shapeOf(const gpipe_attention &a) {
+  bool isUnusual = (isBanded(a) && !isCausal(a)) || a.segmented || a.cap != 0 ||
+                   a.dropout.matrices > 0 || a.trains_bias || a.mask.head_stride != 0 ||
+                   (a.biased && needsStaging(a));
+  return {a.queries,   a.keys,        a.depth,       a.value_depth,
+          isCausal(a), a.biased != 0, a.trains != 0, isUnusual};
+}
+
+/// The side of a tile of scores in gpipe's own kernels.
+inline constexpr int kScoreTile = 64;
+
+/// How many diagonals of tiles the scores have.
+GPIPE_ANYWHERE constexpr gpipe_int tileDiagonalsOf(const gpipe_attention &a) {
+  return (a.queries + kScoreTile - 1) / kScoreTile + (a.keys + kScoreTile - 1) / kScoreTile - 1;
+}
+
+/// For their backward pass: a float for each query, and the parts of a relative bias's gradient.
+constexpr gpipe_int tiledWorkspaceFloats(const gpipe_attention &a) {
+  bool sumsDiagonals = a.trains_bias && hasRelativeBias(a);
+  return a.samples * a.heads *
+         (a.queries + (sumsDiagonals ? tileDiagonalsOf(a) * 2 * kScoreTile : 0));
+}
+
+/// The most that staging takes for one sample's head of keys: each tensor and its gradient in 16
+/// bits, and the gradient's sum in float32, at a length that is rounded up to whole blocks.
+constexpr gpipe_int stagedBytesOfKeyHead(const gpipe_attention &a) {
+  constexpr gpipe_int kForAlignment = 16 << 10;
+  gpipe_int rows =
+      a.heads / a.key_heads * (a.queries + a.queries / 8 + 8) + a.keys + a.keys / 8 + 8;
+  return kForAlignment + rows * ((a.trains ? 8 : 2) * (a.depth + a.value_depth) + 8);
+}
 
 /// Null if cuDNN's fused kernels may take it.
 constexpr const char *whyNotFused(const AttentionShape &a) {
+  if (a.isUnusual)
+    return "cuDNN is not given windows, segments, caps, dropout, or a bias that trains or is "
+           "masked";
   if (a.depth % kAttentionVector != 0 || a.valueDepth % kAttentionVector != 0 ||
       std::max(a.depth, a.valueDepth) > 256)
     return "cuDNN needs a depth that is a multiple of 8, up to 256";

@@ -18,6 +18,11 @@ inline constexpr std::string_view kLossSum = "loss_sum", kLossCount = "loss_coun
 inline constexpr std::string_view kLabels = "labels", kTokens = "input_ids",
                                   kMask = "attention_mask";
 
+/// Where each sample starts in the arrays that are not padded, and where the last one ends.
+inline constexpr std::string_view kOffsets = "offsets";
+/// Starts the names of the arrays of an encoder-decoder's second sequence.
+inline constexpr std::string_view kDecoder = "decoder_";
+
 // The optimizers' hyperparameters.
 inline constexpr std::string_view kLearningRate = "learning_rate", kMomentum = "momentum",
                                   kNesterov = "nesterov", kAlpha = "alpha", kEpsilon = "epsilon",
@@ -35,5 +40,15 @@ inline constexpr std::string_view kLossScale = "loss_scale";
 inline constexpr std::string_view kAccumulatorNorm = "accumulator_norm", kClipNorm = "clip_norm";
 /// Two random words for each sample, or for the whole step.
 inline constexpr std::string_view kSampleKeys = "sample_keys", kStepKey = "step_key";
+
+// The inputs of a packing, which a slash and its number follow.
+
+/// For each row, its sample and its position. Rows beyond the live ones repeat a live one.
+inline constexpr std::string_view kRowSamples = "row_samples/", kRowPositions = "row_positions/";
+/// For each position of each sample, its row. One that has none gets some live row.
+inline constexpr std::string_view kRows = "rows/";
+/// A `gpipe_span` for each sample, and one more. They leave out the positions beyond a length,
+/// which follows after another slash.
+inline constexpr std::string_view kSpans = "spans/";
 
 } // namespace gpipe::names

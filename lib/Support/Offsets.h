@@ -20,12 +20,12 @@ struct Lifetime {
   int64_t first, last;
 };
 
-struct Packing {
+struct Offsets {
   std::vector<int64_t> offsets;
   int64_t bytes = 0;
 };
 
 /// Takes the blocks largest first, and puts each in the lowest gap that holds it.
-Packing pack(const std::vector<Lifetime> &blocks);
+Offsets assignOffsets(const std::vector<Lifetime> &blocks);
 
 } // namespace gpipe

@@ -1,4 +1,4 @@
-#include "Support/Packing.h"
+#include "Support/Offsets.h"
 
 #include <algorithm>
 #include <numeric>
@@ -25,12 +25,12 @@ struct Lane {
 
 } // namespace
 
-Packing pack(const std::vector<Lifetime> &blocks) {
+Offsets assignOffsets(const std::vector<Lifetime> &blocks) {
   std::vector<size_t> largestFirst(blocks.size());
   std::iota(largestFirst.begin(), largestFirst.end(), 0);
   std::ranges::stable_sort(largestFirst, std::greater{}, [&](size_t i) { return blocks[i].bytes; });
 
-  Packing packing{std::vector<int64_t>(blocks.size())};
+  Offsets placed{std::vector<int64_t>(blocks.size())};
   std::vector<Lane> lanes;
   auto rangeOf = [](const Lane &lane) { return std::pair(lane.start, lane.end); };
   for (size_t next : largestFirst) {
@@ -49,10 +49,10 @@ Packing pack(const std::vector<Lifetime> &blocks) {
     if (lane == lanes.end() || rangeOf(*lane) != range)
       lane = lanes.insert(lane, {range.first, range.second});
     lane->add(block);
-    packing.offsets[next] = offset;
-    packing.bytes = std::max(packing.bytes, range.second);
+    placed.offsets[next] = offset;
+    placed.bytes = std::max(placed.bytes, range.second);
   }
-  return packing;
+  return placed;
 }
 
 } // namespace gpipe

@@ -1,0 +1,214 @@
+#include "Fusion/RowFlow.h"
+#include "Passes.h"
+#include "Support/Errors.h"
+#include "pipe/LibraryCalls.h"
+
+#include "llvm/ADT/StringSet.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace gpipe {
+#define GEN_PASS_DEF_BOUNDROWSPASS
+#include "gpipe/Passes.h.inc"
+
+namespace {
+
+/// The number in an input's name, such as that of "spans/2/512".
+int packingOf(nn::InputOp input) {
+  int number = 0;
+  input.getName().split('/').second.consumeInteger(10, number);
+  return number;
+}
+
+class RowBounder {
+public:
+  explicit RowBounder(ModuleOp module) : routines(module) {}
+
+  /// Returns a launch that must have all rows computed, if there is one.
+  pipe::LaunchOp run(pipe::ProgramOp program) {
+    packings = nn::kPackings.of(program);
+    for (auto input : program.getOps<nn::InputOp>())
+      if (input.getSource() == nn::InputSource::Packing &&
+          (input.getName().starts_with(names::kRowSamples) ||
+           input.getName().starts_with(names::kRowPositions)))
+        known[input] = {rowsExtent(packingOf(input)), nn::sizeOf(input), 1};
+    return boundAll(*program.getBody());
+  }
+
+private:
+  pipe::LaunchOp boundAll(Block &body) {
+    for (auto launch : body.getOps<pipe::LaunchOp>())
+      if (!bound(launch))
+        return launch;
+    return {};
+  }
+
+  void relaunch(pipe::LaunchOp launch, Operation *routine, pipe::BoundAttr bound) {
+    Operation *&copy = copies[{routine, bound}];
+    if (!copy) {
+      copy = routine->clone();
+      pipe::kBound.set(copy, bound);
+      SymbolTable::setSymbolName(copy, (launch.getRoutine() + "_rows").str());
+      routines.insert(copy, std::next(routine->getIterator()));
+    }
+    launch.setRoutine(SymbolTable::getSymbolName(copy));
+  }
+
+  static pipe::BoundAttr boundOf(pipe::LaunchOp launch, pipe::Cut cut, const BufferRows &along,
+                                 const RowsOfBuffers &rows) {
+    SmallVector<int64_t> prefixes;
+    for (auto [number, own] : llvm::enumerate(rows)) {
+      size_t inputs = launch.getNumOperands();
+      Value buffer =
+          number < inputs ? launch.getOperand(number) : launch.getResult(number - inputs);
+      if (own && own->stride * own->capacity == nn::sizeOf(buffer))
+        prefixes.push_back(static_cast<int64_t>(number));
+    }
+    return pipe::BoundAttr::get(launch.getContext(), cut, along.extent, along.capacity,
+                                DenseI64ArrayAttr::get(launch.getContext(), prefixes));
+  }
+
+  /// It finds the live rows in its spans.
+  void boundAttention(pipe::LaunchOp launch, pipe::LibraryOp routine, pipe::AttentionAttr call) {
+    SmallVector<int> spans;
+    for (Value input : launch.getInputs())
+      if (auto own = input.getDefiningOp<nn::InputOp>();
+          own && own.getSource() == nn::InputSource::Packing)
+        spans.push_back(packingOf(own));
+    if (spans.empty())
+      return;
+    for (auto [number, result] :
+         llvm::enumerate(launch.getResults().take_front(call.getGradient() ? 3 : 1)))
+      if (int64_t rows = number == 0 ? call.getQueryRows() : call.getKeyRows(); rows > 0)
+        known[result] = {rowsExtent(number == 0 ? spans.front() : spans.back()), rows,
+                         nn::sizeOf(result) / rows};
+    auto packing = cast<nn::PackingAttr>(packings[spans.front()]);
+    bool isWholeAtFullSize =
+        llvm::all_equal(spans) && packing.getMargin() == 0 &&
+        (call.getQueryRows() == 0 || call.getScores().getQueries() == packing.getLength()) &&
+        (call.getKeyRows() == 0 || call.getScores().getKeys() == packing.getLength());
+    if (isWholeAtFullSize)
+      relaunch(launch, routine,
+               boundOf(launch, pipe::Cut::Uncut,
+                       {rowsExtent(spans.front()), packing.getCapacity(), 0}, {}));
+  }
+
+  bool boundLoop(pipe::LaunchOp launch, pipe::LoopOp loop) {
+    nn::LoopAttr steps = loop.getSteps();
+    BufferRows along{static_cast<int>(steps.getExtent()), steps.getLength(), 0};
+    for (auto [number, input] : llvm::enumerate(launch.getInputs()))
+      if (auto own = known.find(input); own != known.end()) {
+        along.extent =
+            steps.getChunk() > 1 && along.extent == 0 ? own->second.extent : along.extent;
+        if (std::cmp_greater_equal(number, loop.getStepped()) ||
+            own->second.extent != along.extent ||
+            own->second.stride * along.capacity != nn::sizeOf(input))
+          return false;
+      }
+    if (along.extent == 0)
+      return true;
+    RowsOfBuffers rows(launch.getNumOperands() + launch.getNumResults());
+    for (OpResult stack : launch.getResults().slice(loop.getCarried(), loop.getStacked()))
+      rows[launch.getNumOperands() + stack.getResultNumber()] =
+          known[stack] = {along.extent, along.capacity, nn::sizeOf(stack) / along.capacity};
+    relaunch(launch, loop, boundOf(launch, pipe::Cut::Length, along, rows));
+    Block &body = *routines.lookup<pipe::LoopOp>(launch.getRoutine()).getBody();
+    if (steps.getChunk() == 1 || !boundBodies.insert(&body).second)
+      return true;
+    for (Value chunk : body.getArguments().take_front(loop.getStepped()))
+      known[chunk] = {kChunkExtent, steps.getChunk(), nn::sizeOf(chunk) / steps.getChunk()};
+    return !boundAll(body);
+  }
+
+  bool bound(pipe::LaunchOp launch) {
+    Operation *routine = routines.lookup(launch.getRoutine());
+    if (auto loop = dyn_cast<pipe::LoopOp>(routine))
+      return boundLoop(launch, loop);
+    auto library = dyn_cast<pipe::LibraryOp>(routine);
+    Attribute call = library ? library.getParameters() : nullptr;
+    if (auto attention = dyn_cast_if_present<pipe::AttentionAttr>(call)) {
+      boundAttention(launch, library, attention);
+      return true;
+    }
+
+    RowsOfBuffers rows(launch.getNumOperands() + launch.getNumResults());
+    for (auto [input, own] : llvm::zip(launch.getInputs(), rows))
+      if (auto found = known.find(input); found != known.end())
+        own = found->second;
+    // The indices name only live rows of a table.
+    auto lookup = dyn_cast_if_present<pipe::LookupAttr>(call);
+    if (lookup && !lookup.getScatters() && lookup.getOuter() == 1)
+      rows.front().reset();
+    if (lookup && lookup.getScatters() && lookup.getTableExtent() != 0)
+      known[launch.getResult(0)] = {static_cast<int>(lookup.getTableExtent()), lookup.getEntries(),
+                                    lookup.getInner()};
+    auto *first = llvm::find_if(rows, [](const auto &own) { return own.has_value(); });
+    if (first == rows.end())
+      return true;
+    BufferRows along = first->value();
+    if (llvm::any_of(rows, [&](const auto &own) { return own && own->extent != along.extent; }))
+      return false;
+
+    auto follow = [&](auto own) { return followRows(own, along, rows); };
+    RowFlow flow = !library
+                       ? follow(cast<pipe::KernelOp>(routine))
+                       : TypeSwitch<Attribute, RowFlow>(call)
+                             .Case<pipe::GemmAttr, pipe::ConvolutionAttr, pipe::LookupAttr>(follow)
+                             .Default(RowFlow{.isSound = false});
+    for (auto [result, own] :
+         llvm::zip(launch.getResults(), llvm::drop_begin(rows, launch.getNumOperands())))
+      if (own)
+        known[result] = *own;
+    if (flow.cut != pipe::Cut::Uncut)
+      relaunch(launch, routine, boundOf(launch, flow.cut, along, rows));
+    return flow.isSound;
+  }
+
+  SymbolTable routines;
+  ArrayAttr packings;
+  DenseMap<Value, BufferRows> known;
+  DenseMap<std::pair<Operation *, Attribute>, Operation *> copies;
+  DenseSet<Block *> boundBodies;
+};
+
+void keepAllPositions(pipe::ProgramOp program, pipe::LaunchOp cause) {
+  mlir::Builder b(program);
+  SmallVector<Attribute> whole;
+  for (auto own : nn::kPackings.of(program).getAsRange<nn::PackingAttr>())
+    whole.push_back(nn::PackingAttr::get(b.getContext(), own.getLength(), own.getCapacity(), 0, 0,
+                                         own.getMargin(), false, false, false, b.getArrayAttr({}),
+                                         b.getArrayAttr({})));
+  nn::kPackings.set(program, b.getArrayAttr(whole));
+  SmallVector<StringRef> nodes = nn::nodeNames(cause.getLoc());
+  nn::addNote(program->getParentOfType<ModuleOp>(),
+              concat("Note: ", quote(program.getSymName()), " computes its padding, since ",
+                     nodes.empty() ? "its loss" : "node " + quote(nodes.back()),
+                     " cannot skip it."));
+}
+
+struct BoundRows : impl::BoundRowsPassBase<BoundRows> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    bool packs = false;
+    RowBounder bounder(module);
+    for (auto program : module.getOps<pipe::ProgramOp>())
+      if (nn::kPackings.isOn(program)) {
+        packs = true;
+        if (pipe::LaunchOp cause = bounder.run(program))
+          keepAllPositions(program, cause);
+      }
+    if (!packs)
+      return markAllAnalysesPreserved();
+    // A loop comes after the routines that it launches.
+    llvm::StringSet<> launched;
+    for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*module.getBody())))
+      if (isa<pipe::Routine>(op) && !launched.contains(SymbolTable::getSymbolName(&op)))
+        op.erase();
+      else
+        op.walk([&](pipe::LaunchOp launch) { launched.insert(launch.getRoutine()); });
+  }
+};
+
+} // namespace
+} // namespace gpipe

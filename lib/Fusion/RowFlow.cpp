@@ -1,0 +1,107 @@
+#include "Fusion/RowFlow.h"
+
+using namespace mlir;
+
+namespace gpipe {
+namespace {
+
+using pipe::Cut;
+
+constexpr RowFlow kUnsound{.isSound = false};
+
+/// Whether a loop runs once over a buffer's rows, and over nothing outside them.
+bool spansRows(int64_t size, int64_t stride, const BufferRows &rows) {
+  return size % rows.capacity == 0 && size * stride == rows.stride * rows.capacity;
+}
+
+/// For a buffer that a loop of `size` writes with `stride`.
+BufferRows rowsAlong(const BufferRows &along, int64_t size, int64_t stride) {
+  return {along.extent, along.capacity, size / along.capacity * stride};
+}
+
+} // namespace
+
+RowFlow followRows(pipe::KernelOp kernel, const BufferRows &along, RowsOfBuffers &rows) {
+  ArrayRef<int64_t> space = kernel.getSpace();
+  auto rowsOf = [&](Value buffer) -> auto & {
+    return rows[cast<BlockArgument>(buffer).getArgNumber()];
+  };
+  auto axes = llvm::seq(space.size());
+  auto found = llvm::find_if(axes, [&](size_t axis) {
+    return llvm::all_of(kernel.getOps<pipe::LoadOp>(), [&](pipe::LoadOp load) {
+      const std::optional<BufferRows> &own = rowsOf(load.getBuffer());
+      return !own || spansRows(space[axis], load.getAccess().getStrides()[axis], *own);
+    });
+  });
+  size_t parallelRank = kernel.getParallelSpace().size();
+  if (found == axes.end() || *found > parallelRank)
+    return kUnsound;
+  for (auto store : kernel.getOps<pipe::StoreOp>())
+    if (int64_t stride = store.getAccess().getStrides()[*found]; stride != 0)
+      rowsOf(store.getBuffer()) = rowsAlong(along, space[*found], stride);
+  if (*found == parallelRank)
+    return {Cut::Row};
+  return {nn::product(space.take_front(*found)) == 1 ? Cut::Items : Cut::Uncut};
+}
+
+RowFlow followRows(pipe::GemmAttr gemm, const BufferRows &along, RowsOfBuffers &rows) {
+  int64_t m = gemm.getM(), n = gemm.getN(), k = gemm.getK();
+  int64_t outer = gemm.getOuterBatch(), inner = gemm.getInnerBatch();
+  // For the strides of a loop in the two operands.
+  auto spans = [&](int64_t size, int64_t inA, int64_t inB) {
+    return (!rows[0] || spansRows(size, inA, *rows[0])) &&
+           (!rows[1] || spansRows(size, inB, *rows[1]));
+  };
+  auto down = [](pipe::MatricesAttr x) { return x.getTransposed() ? 1 : x.getLeading(); };
+  auto across = [](pipe::MatricesAttr x) { return x.getTransposed() ? x.getLeading() : 1; };
+  pipe::MatricesAttr a = gemm.getA(), b = gemm.getB();
+  if (outer > 1 ? spans(outer, a.getOuterStride(), b.getOuterStride())
+                : spans(inner, a.getInnerStride(), b.getInnerStride())) {
+    rows.back() = rowsAlong(along, outer * inner, m * n);
+    return {Cut::Batch};
+  }
+  if (spans(m, down(a), 0)) {
+    rows.back() = rowsAlong(along, m, n);
+    return {outer * inner == 1 ? Cut::M : Cut::Uncut};
+  }
+  if (spans(k, across(a), down(b)))
+    return {Cut::K};
+  if (!spans(n, 0, across(b)))
+    return kUnsound;
+  rows.back() = rowsAlong(along, n, 1);
+  return {};
+}
+
+RowFlow followRows(pipe::ConvolutionAttr convolution, const BufferRows &along,
+                   RowsOfBuffers &rows) {
+  ArrayRef<int64_t> input = convolution.getImages().getInput(),
+                    output = convolution.getImages().getOutput();
+  if (input.drop_back() != ArrayRef<int64_t>{1, along.capacity} ||
+      input.drop_back() != output.drop_back())
+    return kUnsound;
+  if (convolution.getPass() != pipe::ConvolutionPass::FilterGradient)
+    rows.back() = rowsAlong(
+        along, along.capacity,
+        (convolution.getPass() == pipe::ConvolutionPass::Forward ? output : input).back());
+  return {Cut::Length};
+}
+
+RowFlow followRows(pipe::LookupAttr lookup, const BufferRows &along, RowsOfBuffers &rows) {
+  int64_t outer = lookup.getOuter(), inner = lookup.getInner(), count = lookup.getIndices();
+  bool scatters = lookup.getScatters();
+  const std::optional<BufferRows> &data = rows[0], &indices = rows[1];
+  if (outer > 1) {
+    if (indices || !data ||
+        !spansRows(outer, (scatters ? count : lookup.getEntries()) * inner, *data))
+      return kUnsound;
+    rows.back() = rowsAlong(along, outer, (scatters ? lookup.getEntries() : count) * inner);
+    return {Cut::Batch};
+  }
+  if ((indices && !spansRows(count, 1, *indices)) || (data && !spansRows(count, inner, *data)))
+    return kUnsound;
+  if (!scatters)
+    rows.back() = rowsAlong(along, count, inner);
+  return {Cut::Length};
+}
+
+} // namespace gpipe

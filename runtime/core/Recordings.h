@@ -1,0 +1,36 @@
+// Runs that the device has recorded, to replay them.
+
+#pragma once
+
+#include "core/Context.h"
+
+namespace gpipe::runtime {
+
+/// A recording serves all runs that do the same work: those of one piece of a fragment, at the same
+/// addresses and extents.
+class Recordings {
+public:
+  Recordings(Device &device, Dispatcher &dispatcher) : device(device), dispatcher(dispatcher) {}
+
+  /// Returns the number by which `issueFor` knows the run.
+  size_t add(const FragmentRun &run, const DryRun &dryRun);
+  /// The cheapest way to issue a run at the extents that it now has. It may record, which can wait
+  /// for the whole device, so it is not for use while a message is under way.
+  std::function<void()> issueFor(size_t number);
+
+private:
+  struct Known {
+    FragmentRun run;
+    size_t work;
+    std::set<int> extents;
+  };
+
+  Device &device;
+  Dispatcher &dispatcher;
+  std::vector<Known> runs;
+  std::map<std::tuple<const gpipe_fragment *, int, int, int, std::vector<const void *>>, size_t>
+      works;
+  std::map<std::pair<size_t, Extents>, std::function<void()>> recordings;
+};
+
+} // namespace gpipe::runtime

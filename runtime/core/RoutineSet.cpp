@@ -1,0 +1,175 @@
+#include "core/RoutineSet.h"
+
+#include "formats/Error.h"
+
+namespace gpipe::runtime {
+namespace {
+
+/// Cuts the loop that the routine's bound names. A generated kernel reads `rows` itself.
+void cutToRows(gpipe_routine &routine, std::span<gpipe_operand> operands, gpipe_int rows) {
+  gpipe_bound &bound = routine.bound;
+  bound.rows = rows;
+  auto cut = [&](gpipe_int &size) { size = size / bound.capacity * rows; };
+  if (rows == bound.capacity || bound.cut == GPIPE_UNCUT || routine.function == GPIPE_KERNEL ||
+      routine.function == GPIPE_LOOP)
+    return;
+  for (gpipe_int buffer : items(bound.prefixes))
+    cut(operands[buffer].bytes);
+  if (routine.function == GPIPE_GATHER || routine.function == GPIPE_SCATTER_ADD) {
+    cut(bound.cut == GPIPE_CUT_BATCH ? routine.lookup.outer : routine.lookup.indices);
+  } else if (routine.function != GPIPE_MATMUL) {
+    routine.window.input[2] = routine.window.output[2] = rows;
+  } else if (gpipe_matmul &gemm = routine.matmul; bound.cut == GPIPE_CUT_BATCH) {
+    cut(gemm.batch[gemm.batch[0] > 1 ? 0 : 1]);
+  } else {
+    cut(bound.cut == GPIPE_CUT_M ? gemm.m : gemm.k);
+  }
+}
+
+/// All the rows that an extent can give a bound, but for its capacity.
+std::vector<gpipe_int> smallerExtents(const gpipe_bound &bound) {
+  std::vector<gpipe_int> all;
+  for (gpipe_int rows = 0; (rows = extentFor(rows + 1, bound.capacity)) < bound.capacity;)
+    all.push_back(rows);
+  return all;
+}
+
+/// The live rows that a loop's last chunk can have.
+std::set<gpipe_int> lastChunksOf(const gpipe_routine &loop) {
+  std::set<gpipe_int> all;
+  for (gpipe_int rows : smallerExtents(loop.bound))
+    all.insert((rows - 1) % loop.loop.chunk + 1);
+  return all;
+}
+
+} // namespace
+
+RoutineSet::RoutineSet(const gpipe_program &program, std::span<const gpipe_int> numbers,
+                       Device &device, Prepare prepare, bool preparesAllSizes,
+                       size_t workspaceLimit)
+    : program(program), device(device), prepare(std::move(prepare)),
+      isPreparedAhead(preparesAllSizes), workspaceLimit(workspaceLimit),
+      sizes(program.routines.count) {
+  for (gpipe_int number : numbers) {
+    atSize(static_cast<int>(number), program.routines.items[number].bound.capacity);
+    if (preparesAllSizes)
+      prepareAllSizes(static_cast<int>(number));
+  }
+  mostWorkspace = 0;
+  for (gpipe_int number : numbers)
+    mostWorkspace = std::max(mostWorkspace, workspaceOf(static_cast<int>(number)));
+}
+
+void RoutineSet::prepareAllSizes(int number) {
+  const gpipe_routine &routine = program.routines.items[number];
+  if (routine.function == GPIPE_LOOP) {
+    for (gpipe_int rows : lastChunksOf(routine))
+      for (const gpipe_call &call : items(routine.loop.calls))
+        atSize(call.routine, std::min(rows, program.routines.items[call.routine].bound.capacity));
+  } else if (routine.bound.extent != kChunkExtent) {
+    for (gpipe_int rows : smallerExtents(routine.bound))
+      atSize(number, rows);
+  }
+}
+
+size_t RoutineSet::workspaceOf(int number) const {
+  const gpipe_routine &routine = program.routines.items[number];
+  size_t most = 0;
+  if (routine.function == GPIPE_LOOP) {
+    for (const gpipe_call &call : items(routine.loop.calls))
+      most = std::max(most, workspaceOf(call.routine));
+    return routine.loop.scratch_bytes + most;
+  }
+  if (!isPreparedAhead && routine.bound.capacity > 0 && routine.workspace_bytes > 0)
+    most = std::max<size_t>(routine.workspace_bytes, workspaceLimit);
+  for (const auto &[rows, sized] : sizes[number])
+    most = std::max(most, sized.prepared.workspaceBytes);
+  return most;
+}
+
+const Routine &RoutineSet::atSize(int number, gpipe_int rows) {
+  const gpipe_routine &whole = program.routines.items[number];
+  if (whole.bound.cut == GPIPE_UNCUT && rows < whole.bound.capacity)
+    rows = 0; // It needs to know only that some are not live.
+  if (auto found = sizes[number].find(rows); found != sizes[number].end())
+    return found->second.prepared;
+  auto operands = items(whole.operands);
+  Sized &sized = sizes[number][rows] = {whole, {operands.begin(), operands.end()}};
+  sized.routine.operands.items = sized.operands.data();
+  cutToRows(sized.routine, sized.operands, rows);
+  if (whole.function != GPIPE_LOOP)
+    sized.prepared = prepare(number, sized.routine);
+  if (sized.prepared.workspaceBytes > mostWorkspace)
+    throw Error("at ", rows, " rows, ", quote(whole.name),
+                " needs more workspace than the plan has");
+  return sized.prepared;
+}
+
+void RoutineSet::run(int number, void *const *buffers, std::span<const gpipe_int> extents,
+                     std::byte *workspace) {
+  const gpipe_routine &routine = program.routines.items[number];
+  gpipe_int rows = liveRows(extents, routine.bound.extent, routine.bound.capacity);
+  if (routine.function == GPIPE_LOOP)
+    runLoop(routine, buffers, rows > 0 ? rows : routine.loop.length, workspace);
+  else
+    atSize(number, rows).run(buffers, workspace);
+}
+
+void RoutineSet::rehearse(int number, void *const *buffers, std::byte *workspace) {
+  const gpipe_routine &routine = program.routines.items[number];
+  if (routine.function == GPIPE_KERNEL || !rehearsed.insert(number).second)
+    return;
+  if (routine.function == GPIPE_LOOP)
+    for (gpipe_int rows : lastChunksOf(routine))
+      runLoop(routine, buffers, rows, workspace);
+  else
+    for (const auto &[rows, sized] : sizes[number])
+      if (rows < routine.bound.capacity)
+        sized.prepared.run(buffers, workspace);
+}
+
+void RoutineSet::runLoop(const gpipe_routine &routine, void *const *buffers, gpipe_int rows,
+                         std::byte *workspace) {
+  const gpipe_loop &loop = routine.loop;
+  auto buffer = [&](gpipe_int number) { return static_cast<std::byte *>(buffers[number]); };
+  std::vector<Copy> copies;
+  auto flush = [&] {
+    if (!copies.empty())
+      device.copy(copies);
+    copies.clear();
+  };
+  std::vector<void *> places;
+  for (const gpipe_call &call : items(loop.calls))
+    for (auto [own, offset] : items(call.buffers))
+      places.push_back(own < 0 ? workspace + offset : buffer(own));
+
+  for (gpipe_int total : items(loop.totals))
+    device.zero(buffer(total), routine.operands.items[total].bytes);
+  for (const auto &[slice, first, next] : items(loop.carries))
+    copies.push_back({workspace + slice.offset, buffer(first), static_cast<size_t>(slice.bytes)});
+  gpipe_int steps = (rows + loop.chunk - 1) / loop.chunk;
+  for (gpipe_int count = 0; count < steps; ++count) {
+    gpipe_int step = loop.reverse ? steps - 1 - count : count;
+    gpipe_int live = std::min(loop.chunk, rows - step * loop.chunk);
+    auto liveBytes = [&](gpipe_int bytes) {
+      return static_cast<size_t>(bytes / loop.chunk * live);
+    };
+    for (auto [own, offset, bytes] : items(loop.stepped))
+      copies.push_back({workspace + offset, buffer(own) + step * bytes, liveBytes(bytes)});
+    flush();
+    void *const *next = places.data();
+    for (const gpipe_call &call : items(loop.calls)) {
+      run(call.routine, next, {&live, 1}, workspace + loop.scratch_bytes);
+      next += call.buffers.count;
+    }
+    for (auto [own, offset, bytes] : items(loop.stacked))
+      copies.push_back({buffer(own) + step * bytes, workspace + offset, liveBytes(bytes)});
+    flush(); // A stack may take what the next copies replace.
+    for (const auto &[slice, first, from] : items(loop.carries))
+      copies.push_back({count + 1 < steps ? workspace + slice.offset : buffer(slice.buffer),
+                        workspace + from, static_cast<size_t>(slice.bytes)});
+  }
+  flush();
+}
+
+} // namespace gpipe::runtime
