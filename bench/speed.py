@@ -2,7 +2,7 @@
 
 A training step is forward, backward and AdamW in float32, on a batch of 8. gpipe has two stages and
 otherwise default flags, and the peers have all cores. Ratios are medians over rounds, with their
-range. Exported models are kept in build/bench/models.
+range. Exported models are kept in build/bench/models. uneven_text.py has the parts on uneven text.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import uneven_text
 from gpipe_reference import models
 from gpipe_reference.bench_models import MODELS
 from gpipe_reference.limits import gemm_rate, peak_memory
@@ -208,26 +209,34 @@ def measure(name: str, limit: float, arguments: argparse.Namespace) -> None:
         benchmark.say(f"compiles in at most {benchmark.compile_seconds:.1f} s")
 
 
+def in_a_process(function: Callable[..., None], name: str, *more: object) -> None:
+    """So that one model's memory does not count for the next."""
+    process = multiprocessing.get_context("spawn").Process(target=function, args=(name, *more))
+    process.start()
+    process.join()
+    if process.exitcode != 0:
+        raise SystemExit(f"{name} failed")
+
+
 def main() -> None:
+    all_parts = [*PARTS, *uneven_text.PARTS]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=all_parts, default=all_parts)
     parser.add_argument("--stages", type=int, default=2)
     parser.add_argument("--micro-batches", type=int, help="instead of the compiler's choice")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each in a round")
     arguments = parser.parse_args()
-    limit = gemm_rate()
-    print(f"The limit, oneDNN's GEMM on all cores: {limit / 1e9:.0f} GFLOP/s", flush=True)
-    for name in arguments.models:
-        # A process each, so that one model's memory does not count for the next.
-        process = multiprocessing.get_context("spawn").Process(
-            target=measure, args=(name, limit, arguments)
-        )
-        process.start()
-        process.join()
-        if process.exitcode != 0:
-            raise SystemExit(f"{name} failed")
+    text_parts = [part for part in arguments.parts if part in uneven_text.PARTS]
+    arguments.parts = [part for part in arguments.parts if part in PARTS]
+    if arguments.parts:
+        limit = gemm_rate()
+        print(f"The limit, oneDNN's GEMM on all cores: {limit / 1e9:.0f} GFLOP/s", flush=True)
+        for name in arguments.models:
+            in_a_process(measure, name, limit, arguments)
+    for part in text_parts:
+        in_a_process(uneven_text.measure, part, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ dependencies:
   - pytorch-cpu=2.10
   - torchvision=*=cpu*
   - transformers=5.17
+  - peft
   - onnx=1.21
   - onnxscript=0.5
   - onnxruntime=1.24=*cpu*

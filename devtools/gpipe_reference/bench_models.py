@@ -74,12 +74,14 @@ def llama() -> Workload:
         num_key_value_heads=2,
         use_cache=False,
     )
-    return text_workload(transformers.LlamaForCausalLM(config), length=256, masked=False)
+    return text_workload(
+        transformers.LlamaForCausalLM(config), length=256, masked=False, whole=True
+    )
 
 
 def bert() -> Workload:
     config = transformers.BertConfig(vocab_size=VOCABULARY, pad_token_id=None, **ENCODER)
-    return text_workload(transformers.BertForMaskedLM(config), length=128, masked=True)
+    return text_workload(transformers.BertForMaskedLM(config), length=128, masked=True, whole=True)
 
 
 def vit() -> Workload:

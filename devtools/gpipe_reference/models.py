@@ -82,10 +82,13 @@ class SkipNet(nn.Module):
         return self.last(torch.cat([skip, self.middle(skip)], dim=1))
 
 
-def text_workload(inner: nn.Module, length: int, masked: bool) -> Workload:
-    """Sequences end at different places, so micro-batches have different numbers of labels."""
+def text_workload(inner: nn.Module, length: int, masked: bool, whole: bool = False) -> Workload:
+    """Sequences end at different places, so micro-batches have different numbers of labels. Those
+    that are timed are `whole`, so that gpipe skips nothing that its peers compute."""
     tokens = torch.randint(inner.config.vocab_size, (BATCH, length))
-    padding = torch.arange(length) >= torch.randint(length // 2, length + 1, (BATCH, 1))
+    padding = torch.arange(length) >= torch.randint(
+        length if whole else length // 2, length + 1, (BATCH, 1)
+    )
     inputs = {"input_ids": tokens} | ({"attention_mask": (~padding).long()} if masked else {})
     return Workload(LanguageModel(inner), inputs, tokens.roll(-1, 1).masked_fill(padding, -100))
 
@@ -110,7 +113,7 @@ def gpt2() -> Workload:
 
 def gpt2_bench() -> Workload:
     """Without a mask, which lets PyTorch use its fastest attention."""
-    return text_workload(gpt2_of_size(384, 8, 6, 8192), length=256, masked=False)
+    return text_workload(gpt2_of_size(384, 8, 6, 8192), length=256, masked=False, whole=True)
 
 
 def bert() -> Workload:
