@@ -92,6 +92,7 @@ void Model::apply(Attempt &attempt, const CompileOptions &given) {
     chosen.target = infoOf(choices.target).name;
     chosen.stages = attempt.planner->ranks().size();
     chosen.replicas = choices.replicas;
+    chosen.shardOptimizer = attempt.planner->ranks().replicas.shardOptimizer;
     chosen.batch = choices.batch;
     dump->add(*attempt.module, "pipe-plan", formatPassOptions(chosen));
   }

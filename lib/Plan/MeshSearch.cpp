@@ -33,8 +33,12 @@ public:
       tryMeshes(1);
     if (!best)
       return searchSizes(model, request);
+    int replicas = best->choices.replicas;
+    bool shards = best->planner->ranks().replicas.shardOptimizer;
     if (!triesEverySize)
-      best = searchOtherSizes(model, withMesh(devices / best->choices.replicas), std::move(*best));
+      best = searchOtherSizes(model, withMesh(devices / replicas, 0, shards), std::move(*best));
+    if (shards && !request.options.shardOptimizer)
+      best->search.unsharded = unsharded.at(devices / replicas);
     for (const auto &[stages, mesh] : meshes)
       best->search.meshes.push_back(mesh);
     return std::move(*best);
@@ -42,8 +46,9 @@ public:
 
 private:
   /// Without a `size`, the micro-batch is left open.
-  PlanRequest withMesh(int stages, int64_t size = 0) const {
+  PlanRequest withMesh(int stages, int64_t size = 0, bool shards = false) const {
     PlanRequest result = request;
+    result.options.shardOptimizer |= shards;
     result.options.batch = batch;
     result.options.replicas = devices / stages;
     if (size > 0)
@@ -52,19 +57,35 @@ private:
     return result;
   }
 
+  Attempt search(int stages, int64_t size, bool shards) {
+    Attempt attempt = searchSizes(model, withMesh(stages, size, shards),
+                                  best && !triesEverySize ? best->search.best.stepUs : kAnyStep);
+    triesEverySize = attempt.planner->units() * devices <= kMostUnitsForAll;
+    if (triesEverySize)
+      attempt = searchOtherSizes(model, withMesh(stages, 0, shards), std::move(attempt));
+    return attempt;
+  }
+
+  /// Sharding the optimizer frees memory and shortens the update, but nothing hides its gather.
+  Attempt tryMesh(int stages, int64_t size) {
+    Attempt whole = search(stages, size, /*shards=*/false);
+    if (stages == devices || request.options.loss.empty() || request.options.shardOptimizer)
+      return whole;
+    unsharded[stages] = outcomeOf(whole);
+    Attempt sharded = search(stages, size, /*shards=*/true);
+    bool gains = sharded.fits() && (!whole.fits() || sharded.search.best.beats(whole.search.best));
+    return std::move(gains ? sharded : whole);
+  }
+
   /// More stages add to the bubble, but need less recomputation and reduce fewer gradients each. So
   /// the step has about one minimum.
   void tryMeshes(int64_t size) {
     for (int stages = 1; stages <= devices; ++stages) {
       if (devices % stages != 0 || devices / stages > batch)
         continue;
-      Attempt attempt = searchSizes(model, withMesh(stages, size),
-                                    best && !triesEverySize ? best->search.best.stepUs : kAnyStep);
+      Attempt attempt = tryMesh(stages, size);
       int units = attempt.planner->units();
-      triesEverySize = units * devices <= kMostUnitsForAll;
-      if (triesEverySize)
-        attempt = searchOtherSizes(model, withMesh(stages), std::move(attempt));
-      note(attempt);
+      meshes[stages] = outcomeOf(attempt);
       if (attempt.fits() && (!best || attempt.search.best.beats(best->search.best)))
         best = std::move(attempt);
       else if (best && !triesEverySize)
@@ -74,7 +95,7 @@ private:
     }
   }
 
-  void note(const Attempt &attempt) {
+  static PlanSearch::Mesh outcomeOf(const Attempt &attempt) {
     PlanSearch::Mesh mesh{attempt.planner->ranks().size(), attempt.choices.replicas};
     if (attempt.fits())
       mesh.stepUs = attempt.search.best.stepUs;
@@ -82,7 +103,7 @@ private:
       for (const PlanSearch::Candidate &candidate : attempt.search.candidates)
         if (candidate.stepUs && (!mesh.stepUs || candidate.stepUs < mesh.stepUs))
           std::tie(mesh.stepUs, mesh.isBound) = std::pair(candidate.stepUs, true);
-    meshes[mesh.stages] = mesh;
+    return mesh;
   }
 
   PlannableModel &model;
@@ -92,7 +113,7 @@ private:
   bool triesEverySize = false;
   std::optional<Attempt> best;
   /// By stages.
-  std::map<int, PlanSearch::Mesh> meshes;
+  std::map<int, PlanSearch::Mesh> meshes, unsharded;
 };
 
 } // namespace

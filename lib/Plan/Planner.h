@@ -103,6 +103,8 @@ struct PlanSearch {
   std::vector<Candidate> candidates;
   /// For the caller to fill in.
   std::vector<Mesh> meshes;
+  /// If the search chose to shard the optimizer, the best mesh without that.
+  std::optional<Mesh> unsharded;
 };
 
 /// Each rank's bytes once a plan is really applied. The planner's own sums leave out gaps in the

@@ -80,6 +80,12 @@ std::vector<std::string> explainChoice(const PlanSearch &search, int64_t microBa
   if (meshes.size() > 1)
     reasons.push_back(
         concat("Stages by replicas, ", chosen, ": ", compare(meshes, chosen, plan.stepUs)));
+  if (const auto &whole = search.unsharded) {
+    Steps<std::string> states{{"sharded", {plan.stepUs}},
+                              {"whole state", {whole->stepUs.value_or(kNoFit), whole->isBound}}};
+    reasons.push_back("Optimizer state is sharded: " +
+                      compare(states, std::string("sharded"), plan.stepUs));
+  }
   if (schedules.size() > 1)
     reasons.push_back(
         concat("Schedule ", plan.name, ": ", compare(schedules, plan.name, plan.stepUs)));

@@ -21,14 +21,24 @@ def layout(plan):
 
 @pytest.mark.parametrize(
     ("devices", "memory", "expected"),
-    [("4xA100", None, (1, 4)), ("4xA100", "600MB", (2, 2)), ("4xA100", "260MB", (4, 1))],
+    [("4xA100", None, (1, 4)), ("4xA100", "400MB", (2, 2)), ("4xA100", "260MB", (4, 1))],
 )
 def test_the_layout_is_the_fastest_that_fits(planner, devices, memory, expected):
-    named = [planner.maybe(devices=devices, memory=memory, replicas=n) for n in (1, 2, 4)]
+    options = [{"replicas": n, "shard_optimizer": x} for n in (1, 2, 4) for x in (None, True)]
+    named = [planner.maybe(devices=devices, memory=memory, **own) for own in options]
     plan = planner(devices=devices, memory=memory)
     assert layout(plan) == expected
     assert plan["step_us"] == pytest.approx(min(x["step_us"] for x in named if x), rel=1e-8)
     assert plan["reasons"][0].startswith("Stages by replicas, {} by {}:".format(*expected))
+
+
+def test_the_optimizer_is_sharded_unasked_where_that_gains(planner):
+    plan = planner(memory="600MB")
+    assert layout(plan) == (1, 4) and plan["shard_optimizer"]
+    assert plan["reasons"][1].startswith("Optimizer state is sharded: ")
+    whole = planner.maybe(memory="600MB", replicas=4)
+    assert whole is None or whole["step_us"] > plan["step_us"]
+    assert planner(**planner.follow(plan))["shard_optimizer"]
 
 
 @pytest.mark.parametrize(
