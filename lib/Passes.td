@@ -127,6 +127,33 @@ def PackPass : Pass<"nn-pack", "nn::ModelOp"> {
     data. `nn.packings` gets those conditions as formulas, from which the runtime fills the inputs
     that say where each token lies. A GEMM that makes logits gets a packing of the labelled rows.
   }];
+  let options = [
+    Option<"tensor", "tensor", "int64_t", "1", "The ranks of the tensor axis, which may divide the rows">,
+    Option<"context", "context", "int64_t", "1", "Those of the context axis">
+  ];
+}
+
+def SplitVocabularyPass : Pass<"nn-split-vocabulary", "mlir::ModuleOp"> {
+  let summary = "Cuts the embedding and the head into a part for each stage";
+  let description = [{
+    Each part is a weight of its own. A lookup becomes the sum of the parts' lookups, and a
+    cross-entropy combines a few numbers a row from each part, so no stage sees all logits.
+  }];
+  let options = [Option<"stages", "stages", "int64_t", "2", "The number of parts">];
+}
+
+def SplitOpsPass : Pass<"nn-split-ops", "mlir::ModuleOp"> {
+  let summary = "Turns each model into what one rank of the tensor or the context axis computes";
+  let description = [{
+    Each value becomes whole on every rank, split among them, or a partial sum. An op's dimension
+    rule says how it can be split, a search picks the ways with the least work and traffic, and
+    `nn.collective` ops join them. On the tensor axis weights are split too, in one way for all
+    models. The context axis comes first.
+  }];
+  let options = [
+    Option<"axis", "axis", "std::string", [{"tensor"}], "tensor or context">,
+    Option<"ranks", "ranks", "int64_t", "2", "The ranks of that axis">
+  ];
 }
 
 def ChunkLossPass : Pass<"nn-chunk-loss", "nn::ModelOp"> {
@@ -163,6 +190,15 @@ def RecomputeElementwisePass : Pass<"nn-recompute-elementwise", "nn::ModelOp"> {
   }];
 }
 
+def ShardWeightsPass : Pass<"nn-shard-weights", "mlir::ModuleOp"> {
+  let summary = "Leaves each rank of the data group one shard of each matrix or filter";
+  let description = [{
+    Its readers get an all-gather, and each micro-batch's gradient is reduce-scattered before it is
+    accumulated. So the accumulator and the update are of one shard too.
+  }];
+  let options = [Option<"ranks", "ranks", "int64_t", "2", "The ranks of the data group">];
+}
+
 def ApplyOptimizerPass : Pass<"nn-apply-optimizer", "nn::ModelOp"> {
   let summary = "Expands each `nn.descend` into an optimizer's formula";
   let options = [
@@ -189,7 +225,8 @@ def PrecisionPass : Pass<"nn-precision", "nn::ModelOp"> {
     have them. Weights, accumulators, exponentials, outputs and anything that they join stay float32. A
     contraction reads a rounded copy of a weight, which the update writes too.
   }];
-  let options = [Option<"precision", "precision", "std::string", [{"f32"}], "f32, tf32, bf16 or f16">];
+  let options = [Option<"precision", "precision", "std::string", [{"f32"}], "f32, tf32, bf16 or f16">,
+    Option<"reducesInBf16", "reduce-in-bf16", "bool", "false", "Round the gradients of sharded weights before they travel">];
 }
 
 def FusePass : Pass<"nn-fuse", "mlir::ModuleOp"> {
@@ -263,6 +300,14 @@ def ShardOptimizerPass : Pass<"pipe-shard-optimizer", "mlir::ModuleOp"> {
     one shard, and so do its optimizer state and the transfers of its gradients. A norm over the
     weight, as in LAMB, gets an all-reduce of its partial sums. A weight stays whole if it is small,
     or if its update is not of that form.
+  }];
+}
+
+def OverlapCollectivesPass : Pass<"pipe-overlap-collectives", "mlir::ModuleOp"> {
+  let summary = "Puts other launches between each collective and its first reader";
+  let description = [{
+    Gathers of weights start a few ahead of their use. A launch that only adds to an accumulator,
+    such as a weight's gradient, waits until a collective is under way.
   }];
 }
 

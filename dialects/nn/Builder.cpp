@@ -1,6 +1,7 @@
 #include "nn/Builder.h"
 
 #include "nn/Numbers.h"
+#include "nn/Collectives.h"
 
 using namespace mlir;
 
@@ -226,6 +227,13 @@ Value Builder::meanOfRows(Value input) {
 
 Value Builder::sumAll(Value input) {
   return reshape(reduceRows(Reduction::Sum, reshape(input, sizeOf(input))), {});
+}
+
+Value Builder::collective(CollectiveAttr call, Value input) {
+  Shape shape(shapeOf(input));
+  if (takesAllParts(call.getKind()) || givesAllParts(call.getKind()))
+    shape[1] = givesAllParts(call.getKind()) ? call.getRanks() : 1;
+  return make<CollectiveOp>(typeOf(input).clone(shape), input, call);
 }
 
 Value Builder::matmul(Value lhs, Value rhs) {

@@ -107,6 +107,12 @@ public:
   Value sumAll(Value input);
   Value matmul(Value lhs, Value rhs);
 
+  /// `input` has the shape that the kind of `call` takes.
+  Value collective(CollectiveAttr call, Value input);
+  Value collective(CollectiveKind kind, Group group, int64_t ranks, Value input) {
+    return collective(CollectiveAttr::get(input.getContext(), kind, group, ranks, Reduction::Sum, Joins::None), input);
+  }
+
   /// `vector`, shaped to broadcast along axis 1 of `image`.
   Value alongChannels(Value vector, Value image);
   /// Divides by the deviation, given a vector of the variances of axis 1.

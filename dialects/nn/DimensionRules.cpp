@@ -3,6 +3,7 @@
 #include "nn/Builder.h"
 
 #include <numeric>
+#include "nn/Collectives.h"
 
 using namespace mlir;
 
@@ -334,6 +335,12 @@ DimensionRule ConvInputGradOp::getDimensionRule() {
 DimensionRule ConvFilterGradOp::getDimensionRule() {
   return convolutionRule(*this, getGroupsAttr().getInt(), /*input=*/0, /*filter=*/2, /*output=*/1);
 }
+DimensionRule CollectiveOp::getDimensionRule() {
+  if (!takesAllParts(getCall().getKind()) && !givesAllParts(getCall().getKind()))
+    return elementwiseRule(*this);
+  return alongEqualAxes(*this, [](int64_t axis) { return axis != 1; });
+}
+
 DimensionRule PoolOp::getDimensionRule() { return poolRule(*this); }
 DimensionRule PoolGradOp::getDimensionRule() { return poolRule(*this); }
 

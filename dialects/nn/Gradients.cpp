@@ -210,6 +210,20 @@ Value PoolOp::buildGradient(Builder &b, unsigned, Value dy) {
   return b.make<PoolGradOp>(getKind(), getInput(), dy, getWindow());
 }
 
+Value CollectiveOp::buildGradient(Builder &b, unsigned, Value dy) {
+  using enum CollectiveKind;
+  constexpr std::array kAdjoints{AllReduce,  AllGather, ReduceScatter, AllToAll,
+                                 ToPrevious, ToNext,    PadPart,       TakePart};
+  constexpr std::array kOtherEnds{Joins::None, Joins::Result, Joins::Input};
+  CollectiveAttr call = getCall();
+  if (call.getReduction() != Reduction::Sum)
+    return {};
+  return b.collective(CollectiveAttr::get(getContext(), kAdjoints[static_cast<size_t>(call.getKind())],
+                                          call.getGroup(), call.getRanks(), Reduction::Sum,
+                                          kOtherEnds[static_cast<size_t>(call.getJoins())]),
+                      dy);
+}
+
 Value SoftmaxOp::buildGradient(Builder &b, unsigned, Value dy) {
   Value y = getResult();
   return b.mul(y, b.sub(dy, b.reduceRows(Reduction::Sum, b.mul(dy, y))));

@@ -75,6 +75,19 @@ def NN_Phase : NN_Enum<"Phase", "part of a training step", [
   ["Forward", "forward"], ["InputGradient", "input_gradient"],
   ["WeightGradient", "weight_gradient"], ["Update", "update"]]>;
 
+// These three are as in the runtime's `program.h`.
+def NN_Group : NN_Enum<"Group", "set of a stage's ranks", [
+  ["Self", "self"], ["Data", "data"], ["Tensor", "tensor"], ["Context", "context"],
+  ["Stage", "stage"]]>;
+
+def NN_CollectiveKind : NN_Enum<"CollectiveKind", "way for ranks to combine tensors", [
+  ["AllReduce", "all_reduce"], ["ReduceScatter", "reduce_scatter"], ["AllGather", "all_gather"],
+  ["AllToAll", "all_to_all"], ["ToNext", "to_next"], ["ToPrevious", "to_previous"],
+  ["TakePart", "take_part"], ["PadPart", "pad_part"]]>;
+
+def NN_Joins : NN_Enum<"Joins", "tensor whose parts are consecutive live rows", [
+  ["None", "none"], ["Input", "input"], ["Result", "result"]]>;
+
 def NN_WindowAttr : AttrDef<NN_Dialect, "Window"> {
   let mnemonic = "window";
   let summary = "A window that slides over the spatial axes";
@@ -167,7 +180,26 @@ def NN_PackingAttr : NN_Struct<"Packing", "packing"> {
   let description = "`needs` are `#nn.positions`, and `keys` are `#nn.keys`.";
   let parameters = (ins "int64_t":$length, "int64_t":$capacity, NN_Int<"0">:$before,
                         NN_Int<"0">:$after, NN_Int<"0">:$margin, NN_Flag:$exact, NN_Flag:$from_start,
-                        NN_Flag:$has_steps, "::mlir::ArrayAttr":$needs, "::mlir::ArrayAttr":$keys);
+                        NN_Flag:$has_steps, NN_Int<"1">:$ranks, "::mlir::ArrayAttr":$needs, "::mlir::ArrayAttr":$keys);
+}
+
+def NN_ShareAttr : NN_Struct<"Share", "share"> {
+  let summary = "A rank's part of a stored tensor, as `gpipe_share` describes it";
+  let parameters = (ins "int64_t":$unit, "int64_t":$size, "int64_t":$count, NN_Int<"0">:$first,
+                        EnumParameter<NN_Group>:$group, NN_Int<"1">:$ranks);
+}
+
+def NN_HoldingAttr : NN_Struct<"Holding", "holding"> {
+  let summary = "The shape of a stored tensor, and the `#nn.share`s that lead to a rank's part";
+  let parameters = (ins "::mlir::DenseI64ArrayAttr":$whole, "::mlir::ArrayAttr":$shares);
+}
+
+def NN_CollectiveAttr : NN_Struct<"Collective", "collective"> {
+  let summary = "What the `ranks` of a group do together, as `gpipe_collective_call` describes it";
+  let parameters = (ins EnumParameter<NN_CollectiveKind>:$kind, EnumParameter<NN_Group>:$group,
+                        "int64_t":$ranks,
+                        DefaultValuedParameter<"Reduction", "Reduction::Sum">:$reduction,
+                        DefaultValuedParameter<"Joins", "Joins::None">:$joins);
 }
 
 // Traits.h says what each means.

@@ -482,6 +482,20 @@ def NN_PoolGradOp : NN_Op<"pool_grad", [NN_LibraryCall,
   let hasVerifier = 1;
 }
 
+def NN_CollectiveOp : NN_MathOp<"collective", [NN_LibraryCall, SameOperandsAndResultElementType]> {
+  let summary = "Combines a tensor with those of the other ranks of a group";
+  let description = [{
+    A kind that gathers, scatters or takes a part has tensors of [outer, ranks, part] and
+    [outer, 1, part]. The others keep any shape.
+
+    The loss is the sum of the ranks' losses, so each kind's gradient is its adjoint, and the
+    gradient of a value that all ranks have is the sum of theirs. A maximum or minimum has none.
+  }];
+  let arguments = (ins NN_Tensor:$input, NN_CollectiveAttr:$call);
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "$input $call attr-dict `:` type($input) `->` type($result)";
+}
+
 //===------------------------------------------------------------------------------------------===//
 // Composites over the last axis. Their own gradient rules are more stable, and keep less, than
 // those of their parts; `--nn-decompose` expands them after autodiff.

@@ -2,6 +2,7 @@
 
 #include "nn/Builder.h"
 #include "nn/Loops.h"
+#include "nn/Collectives.h"
 
 using namespace mlir;
 
@@ -45,10 +46,10 @@ LogicalResult verifyCollapses(Operation *op, Value large, Value small) {
   return success();
 }
 
-LogicalResult verifyPermutation(Operation *op, Ints permutation, Value tensor) {
+LogicalResult verifyPermutation(Operation *op, Ints permutation, int64_t rank) {
   Shape sorted(permutation);
   llvm::sort(sorted);
-  if (!llvm::equal(sorted, llvm::seq<int64_t>(rankOf(tensor))))
+  if (!llvm::equal(sorted, llvm::seq<int64_t>(rank)))
     return op->emitOpError("must name each axis once");
   return success();
 }
@@ -194,7 +195,8 @@ LogicalResult verifyRows(Operation *op, Value rows, ValueRange perRow) {
 
 LogicalResult WeightOp::verify() {
   DenseI64ArrayAttr permutation = getPermutationAttr();
-  return permutation ? verifyPermutation(*this, permutation, getResult()) : success();
+  HoldingAttr holding = kHolding.of(*this);
+  return permutation ? verifyPermutation(*this, permutation, holding ? holding.getWhole().size() : rankOf(*this)) : success();
 }
 
 LogicalResult InputOp::verify() {
@@ -272,7 +274,7 @@ LogicalResult ReshapeOp::verify() {
 }
 
 LogicalResult TransposeOp::verify() {
-  if (failed(verifyPermutation(*this, getPermutation(), getInput())))
+  if (failed(verifyPermutation(*this, getPermutation(), rankOf(getInput()))))
     return failure();
   return verifyShape(*this, "a result", getResult(),
                      permute(shapeOf(getInput()), getPermutation()));
@@ -362,6 +364,23 @@ LogicalResult ConvInputGradOp::verify() {
 
 LogicalResult ConvFilterGradOp::verify() {
   return verifyConvolution(*this, getInput(), getResult(), getOutput());
+}
+
+LogicalResult CollectiveOp::verify() {
+  CollectiveAttr call = getCall();
+  bool takesAll = takesAllParts(call.getKind()), givesAll = givesAllParts(call.getKind());
+  if (call.getGroup() == Group::Self ? call.getRanks() != 1 || involvesOthers(call.getKind()) : call.getRanks() < 2)
+    return emitOpError("needs a group of several ranks, unless it only copies");
+  if ((call.getJoins() == Joins::Input && !takesAll) || (call.getJoins() == Joins::Result && !givesAll))
+    return emitOpError("can join rows only in a tensor that has all parts");
+  Ints input = shapeOf(getInput());
+  if (!takesAll && !givesAll)
+    return verifyShape(*this, "a result", getResult(), input);
+  if (input.size() != 3)
+    return emitOpError("needs tensors of [outer, parts, part]");
+  auto withParts = [&](bool all) { return Shape{input[0], all ? call.getRanks() : 1, input[2]}; };
+  return success(succeeded(verifyShape(*this, "an input", getInput(), withParts(takesAll))) &&
+                 succeeded(verifyShape(*this, "a result", getResult(), withParts(givesAll))));
 }
 
 LogicalResult PoolOp::verify() { return verifyPool(*this, getResult()); }

@@ -42,7 +42,7 @@ FragmentKind LaunchOp::getFragmentKind() {
 PlanAttr ProgramOp::getPlanOrDefault() {
   return getPlanAttr()
              ? getPlanAttr()
-             : PlanAttr::get(getContext(), Target::Cpu, {}, Recompute::Auto, false, false, false);
+             : PlanAttr::get(getContext(), Target::Cpu, {}, Recompute::Auto, false, false, false, false, false);
 }
 
 std::vector<int> ProgramOp::getRanksOfChunks() {
@@ -98,7 +98,7 @@ int64_t heldBytes(Value value) {
     return nn::bytesOf(definition);
   int shards = shard.getAlone()
                    ? 1
-                   : shard->getParentOfType<ProgramOp>().getMeshAttr().sizeOf(shard.getAxis());
+                   : shard->getParentOfType<ProgramOp>().getRanksIn(shard.getGroup());
   return shards * nn::bytesOf(shard.getResult());
 }
 
@@ -197,7 +197,7 @@ ProgramIndex::ProgramIndex(ProgramOp program)
     : transfers(program.getOps<TransferOp>()), ranks(program.getOps<RankOp>()) {
   for (auto fragment : program.getOps<FragmentOp>()) {
     fragments[{fragment.getRank(), fragment.getKind(), fragment.getChunkNumber()}] = fragment;
-    if (program.getReplicaCount() > 1)
+    if (program.getRanksIn(nn::Group::Stage) > 1)
       llvm::append_range(collectives, fragment.getOps<CollectiveOp>());
   }
 }

@@ -1,4 +1,5 @@
 #include "pipe/LibraryCalls.h"
+#include "nn/Collectives.h"
 
 using namespace mlir;
 
@@ -28,6 +29,8 @@ gpipe_function functionFor(PoolAttr call) {
 gpipe_function functionFor(LookupAttr call) {
   return call.getScatters() ? GPIPE_SCATTER_ADD : GPIPE_GATHER;
 }
+
+gpipe_function functionFor(CollectiveCallAttr) { return GPIPE_COLLECTIVE; }
 
 gpipe_heads headsOf(HeadsAttr heads) {
   if (!heads)
@@ -100,6 +103,8 @@ StringRef nameOf(gpipe_function function) {
     return "attention";
   case GPIPE_ATTENTION_GRAD:
     return "attention_grad";
+  case GPIPE_COLLECTIVE:
+    return "collective";
   case GPIPE_LOOP:
     return "loop";
   }
@@ -181,6 +186,13 @@ gpipe_window forRuntime(PoolAttr call) {
 gpipe_lookup forRuntime(LookupAttr call) {
   return {call.getOuter(),        call.getEntries(),    call.getInner(),      call.getIndices(),
           call.getElementBytes(), call.getAccumulate(), call.getNode().data()};
+}
+
+gpipe_collective_call forRuntime(CollectiveCallAttr call) {
+  nn::CollectiveAttr own = call.getCall();
+  return {nn::forRuntime(own.getKind()), nn::forRuntime(own.getGroup()),
+          static_cast<gpipe_combiner>(own.getReduction()), static_cast<gpipe_joins>(own.getJoins()),
+          call.getOuter(), call.getElements()};
 }
 
 LogicalResult GemmAttr::verify(EmitError emitError, int64_t m, int64_t n, int64_t k, MatricesAttr a,

@@ -9,7 +9,7 @@
 
 namespace gpipe::pipe {
 
-using LibraryCall = std::variant<GemmAttr, AttentionAttr, ConvolutionAttr, PoolAttr, LookupAttr>;
+using LibraryCall = std::variant<GemmAttr, AttentionAttr, ConvolutionAttr, PoolAttr, LookupAttr, CollectiveCallAttr>;
 
 LibraryCall callOf(LibraryOp op);
 
@@ -23,5 +23,6 @@ gpipe_attention forRuntime(AttentionAttr call);
 gpipe_window forRuntime(ConvolutionAttr call);
 gpipe_window forRuntime(PoolAttr call);
 gpipe_lookup forRuntime(LookupAttr call);
+gpipe_collective_call forRuntime(CollectiveCallAttr call);
 
 } // namespace gpipe::pipe

@@ -79,6 +79,34 @@ bool isAccumulated(mlir::Value value);
 /// `first`, and the launches that join it.
 llvm::SmallVector<LaunchOp> fusedWith(LaunchOp first);
 
+/// That of the stored tensor, of which the global may be a part.
+llvm::ArrayRef<int64_t> wholeShapeOf(GlobalOp global);
+
+/// Null unless the launch is of a collective.
+nn::CollectiveAttr collectiveOf(LaunchOp launch, const mlir::SymbolTable &routines);
+
+/// Whether it is a collective that needs other ranks, and so goes on until `firstReaderOf`.
+bool isAsynchronous(LaunchOp launch, const mlir::SymbolTable &routines);
+
+/// Whether it is that, or a loop with one.
+bool waitsForOthers(LaunchOp launch, const mlir::SymbolTable &routines);
+bool waitsForOthers(FragmentOp fragment, const mlir::SymbolTable &routines);
+
+/// Whether it is an all-gather of a global. Like a global, that is named wherever it is needed.
+bool gathersGlobal(LaunchOp launch, const mlir::SymbolTable &routines);
+
+/// The first op of a launch's block that reads its result, or else the last.
+mlir::Operation *firstReaderOf(LaunchOp launch);
+
+/// For each global that a fragment's launches read, how many come before the first that does. A
+/// fused launch is one.
+llvm::DenseMap<mlir::Attribute, int> firstReadsOf(FragmentOp fragment);
+
+/// The ranks of a stage that add to the same part of what a launch accumulates.
+nn::Group contributorsTo(LaunchOp accumulation);
+/// The same before there is a mesh, and also for the gradient of a global.
+nn::Group contributorsTo(mlir::Operation *op, bool hasTensorAxis);
+
 /// Whether a kernel stores to its buffer `number`.
 bool writesBuffer(KernelOp kernel, unsigned number);
 

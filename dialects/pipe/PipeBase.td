@@ -29,10 +29,8 @@ def Pipe_FragmentKind : Pipe_Enum<"FragmentKind", "part of a rank's work", [
   ["Forward", "forward"], ["Backward", "backward"], ["Update", "update"],
   ["WeightGradient", "weight_gradient"], ["Recompute", "recompute"]]>;
 
-def Pipe_CollectiveKind : Pipe_Enum<"CollectiveKind", "way for ranks to combine buffers", [
-  ["AllReduce", "all_reduce"], ["ReduceScatter", "reduce_scatter"], ["AllGather", "all_gather"]]>;
-
-def Pipe_Axis : Pipe_Enum<"Axis", "axis of the mesh of ranks", [["Stage", "stage"], ["Data", "data"]]>;
+def Pipe_Axis : Pipe_Enum<"Axis", "axis of the mesh of ranks", [
+  ["Stage", "stage"], ["Data", "data"], ["Tensor", "tensor"], ["Context", "context"]]>;
 
 def Pipe_Target : Pipe_Enum<"Target", "runtime that a program is for", [
   ["Cpu", "cpu"], ["Cuda", "cuda"], ["CudaEmulated", "cuda_emulated"]]>;
@@ -113,6 +111,11 @@ def Pipe_LookupAttr : Pipe_Struct<"Lookup", "lookup"> {
   let genVerifyDecl = 1;
 }
 
+def Pipe_CollectiveCallAttr : Pipe_Struct<"CollectiveCall", "collective_call"> {
+  let summary = "A collective on `outer` pieces, whose parts have so many `elements`";
+  let parameters = (ins "::gpipe::nn::CollectiveAttr":$call, "int64_t":$outer, "int64_t":$elements);
+}
+
 def Pipe_Cut : Pipe_Enum<"Cut", "loop of a routine", [
   ["Uncut", "uncut"], ["Items", "items"], ["Row", "row"], ["M", "m"], ["K", "k"], ["Batch", "batch"],
   ["Length", "length"]]>;
@@ -145,6 +148,7 @@ def Pipe_MeshAttr : AttrDef<Pipe_Dialect, "Mesh"> {
   let extraClassDeclaration = [{
     static MeshAttr get(::mlir::MLIRContext *context, const gpipe_mesh &mesh);
     int sizeOf(Axis axis) const;
+    int sizeOf(::gpipe::nn::Group group) const;
     gpipe_mesh forRuntime() const;
   }];
   let hasCustomAssemblyFormat = 1;
@@ -159,7 +163,8 @@ def Pipe_PlanAttr : Pipe_Struct<"Plan", "plan"> {
   let parameters = (ins EnumParameter<Pipe_Target>:$target,
                         OptionalParameter<"::mlir::DenseI32ArrayAttr">:$placement,
                         EnumParameter<Pipe_Recompute>:$recompute, Pipe_Flag:$shards_optimizer,
-                        Pipe_Flag:$reduces_in_bf16, Pipe_Flag:$offloads_optimizer);
+                        Pipe_Flag:$reduces_in_bf16, Pipe_Flag:$offloads_optimizer,
+                        Pipe_Flag:$shards_weights, Pipe_Flag:$splits_vocabulary);
 }
 
 def Pipe_ScheduleAttr : AttrDef<Pipe_Dialect, "Schedule"> {

@@ -190,6 +190,7 @@ def Pipe_ProgramOp : Pipe_Op<"program", [IsolatedFromAbove, NoRegionArguments, N
     /// 0 until it is planned.
     int getStageCount() { return getMesh() ? getMesh()->sizeOf(Axis::Stage) : 0; }
     int getReplicaCount() { return getMesh() ? getMesh()->sizeOf(Axis::Data) : 1; }
+    int getRanksIn(::gpipe::nn::Group group) { return getMesh() ? getMesh()->sizeOf(group) : 1; }
     /// `plan`, or one for the CPU that asks for nothing.
     PlanAttr getPlanOrDefault();
     const TargetInfo &getTarget() { return infoOf(getPlanOrDefault().getTarget()); }
@@ -209,8 +210,9 @@ def Pipe_LaunchOp : Pipe_Op<"launch", [DeclareOpInterfaceMethods<SymbolUserOpInt
     With `accumulates`, the last result is an accumulator: it starts at zero, and each
     micro-batch's launch adds to it. If that is a gradient, `gradient_of` says whose. `writes` lists
     the inputs that it changes in place, which are globals.
-    `origins` are the forward ops that it stems from. A launch that `joins` the one before it is
-    independent of it, and both are one launch on the device: a fused launch.
+    `origins` are the forward ops that it stems from. A launch that `joins` the one before it is independent of it, and both are one launch on the
+    device: a fused launch. A collective is under way from its launch until the first op that reads
+    its result, or the end of its fragment.
 
     `--pipe-plan` sets the rest. A launch without a `rank` is repeated wherever it is needed. Its
     `chunk` is by default the rank's number, and its `fragment` that of its phase. `recomputes` lists
@@ -312,38 +314,38 @@ def Pipe_TransferOp : Pipe_Op<"transfer", [HasParent<"ProgramOp">,
 }
 
 //===------------------------------------------------------------------------------------------===//
-// Work across an axis of the mesh
+// Work across the ranks of a stage, once a step
 //===------------------------------------------------------------------------------------------===//
 
 def Pipe_ShardOp : Pipe_Op<"shard", [HasParent<"FragmentOp">]> {
   let summary = "This rank's share of a global or of an accumulator, in place";
   let description = [{
-    The whole is flattened, padded with zeros, and cut into one shard for each rank on `axis`. With `alone`,
+    The whole is flattened, padded with zeros, and cut into one shard for each rank of `group`. With `alone`,
     the rank holds none of the other shards.
   }];
-  let arguments = (ins NN_StoredTensor:$whole, Pipe_Axis:$axis, UnitAttr:$alone);
+  let arguments = (ins NN_StoredTensor:$whole, NN_Group:$group, UnitAttr:$alone);
   let results = (outs NN_StoredTensor:$result);
   let assemblyFormat = [{
-    $whole `over` $axis (`alone` $alone^)? attr-dict `:` type($whole) `->` type($result)
+    $whole `over` $group (`alone` $alone^)? attr-dict `:` type($whole) `->` type($result)
   }];
   let hasVerifier = 1;
 }
 
 def Pipe_CollectiveOp : Pipe_Op<"collective", [HasParent<"FragmentOp">]> {
-  let summary = "Combines buffers with those of the other ranks on `axis`, in place, once a step";
+  let summary = "Combines buffers with those of the other ranks of `group`, in place, once a step";
   let description = [{
-    It stands at the earliest place where it can start, in the fragment's last run. The rank's actions
-    say when it does. An `all_reduce` sums its buffers. The other kinds take shards: `reduce_scatter`
+    It stands at the earliest place where it can start, in the fragment's last run. The rank's
+    actions say when it does. An `all_gather` waits for the start of the next step. An `all_reduce` sums its buffers. The other kinds take shards: `reduce_scatter`
     sums each rank's own shard, and `all_gather` fills in the others.
 
     Accumulators form a bucket, which is one range of memory. With a result, the bucket is
     rounded into that to travel, and widened again afterwards.
   }];
-  let arguments = (ins Pipe_Count:$id, Pipe_CollectiveKind:$kind, Pipe_Axis:$axis,
+  let arguments = (ins Pipe_Count:$id, NN_CollectiveKind:$kind, NN_Group:$group,
                        Variadic<NN_StoredTensor>:$buffers);
   let results = (outs Optional<StaticShapeTensorOf<[BF16]>>:$packed);
   let assemblyFormat = [{
-    $id $kind `over` $axis `(` $buffers `)` attr-dict `:` type($buffers) (`in` type($packed)^)?
+    $id $kind `over` $group `(` $buffers `)` attr-dict `:` type($buffers) (`in` type($packed)^)?
   }];
   let extraClassDeclaration = [{
     bool isBucket();
@@ -414,16 +416,26 @@ def Pipe_RunOp : Pipe_ActionOp<"run", Pipe_FragmentKind, "kind"> {
 
 def Pipe_PostOp : Pipe_ActionOp<"post", Pipe_Count, "transfer"> {
   let summary = "Starts this rank's end of a transfer: the send, or the receive";
+  let description = "With `after`, it happens inside the next run, after so many launches.";
+  let arguments = (ins Pipe_Count:$transfer, Pipe_Count:$micro_batch, OptionalAttr<Pipe_Count>:$after);
+  let builders = [OpBuilder<(ins "int":$transfer, "int":$microBatch), [{
+    build($_builder, $_state, transfer, microBatch, ::mlir::IntegerAttr());
+  }]>];
+  let assemblyFormat = "$transfer `micro_batch` $micro_batch (`after` $after^)? attr-dict";
 }
 
 def Pipe_WaitOp : Pipe_ActionOp<"wait", Pipe_Count, "transfer"> {
   let summary = "Holds back later work until a posted transfer is complete";
 }
 
-// With `within`, it happens inside the run before it, where that fragment has the collective.
+// With `within`, it happens inside the run before it, where that fragment has the collective. With
+// `after`, it happens inside the next run, after so many launches.
 class Pipe_CollectiveActionOp<string mnemonic> : Pipe_Op<mnemonic, [HasParent<"RankOp">]> {
-  let arguments = (ins Pipe_Count:$collective, UnitAttr:$within);
-  let assemblyFormat = "$collective (`within` $within^)? attr-dict";
+  let arguments = (ins Pipe_Count:$collective, UnitAttr:$within, OptionalAttr<Pipe_Count>:$after);
+  let builders = [OpBuilder<(ins "int":$collective, "bool":$within), [{
+    build($_builder, $_state, collective, within, ::mlir::IntegerAttr());
+  }]>];
+  let assemblyFormat = "$collective (`within` $within^)? (`after` $after^)? attr-dict";
 }
 
 def Pipe_StartOp : Pipe_CollectiveActionOp<"start"> {

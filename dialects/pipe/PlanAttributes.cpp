@@ -3,6 +3,7 @@
 #include "pipe/Pipe.h"
 
 #include "mlir/IR/DialectImplementation.h"
+#include "nn/Collectives.h"
 
 using namespace mlir;
 
@@ -30,6 +31,8 @@ int MeshAttr::sizeOf(Axis axis) const {
   const Axis *found = llvm::find(getAxes(), axis);
   return found == getAxes().end() ? 1 : getSizes()[found - getAxes().begin()];
 }
+
+int MeshAttr::sizeOf(nn::Group group) const { return sizeOfGroup(forRuntime(), nn::forRuntime(group)); }
 
 gpipe_mesh MeshAttr::forRuntime() const {
   gpipe_mesh mesh = singleRank();

@@ -9,7 +9,7 @@ namespace gpipe::pipe {
 LogicalResult GlobalOp::verify() {
   nn::Shape sorted(getPermutation().value_or(ArrayRef<int64_t>()));
   llvm::sort(sorted);
-  if (getPermutation() && sorted != nn::axisRange(0, cast<ShapedType>(getType()).getRank()))
+  if (getPermutation() && sorted != nn::axisRange(0, std::ssize(wholeShapeOf(*this))))
     return emitOpError("must name each axis once");
   return success();
 }
@@ -21,10 +21,8 @@ LogicalResult UseOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return success();
 }
 
-/// 1 in a program without a mesh.
-static int ranksOn(Operation *op, Axis axis) {
-  MeshAttr mesh = op->getParentOfType<ProgramOp>().getMeshAttr();
-  return mesh ? mesh.sizeOf(axis) : 1;
+static int ranksIn(Operation *op, nn::Group group) {
+  return op->getParentOfType<ProgramOp>().getRanksIn(group);
 }
 
 LogicalResult RankOp::verify() {
@@ -80,7 +78,7 @@ LogicalResult ShardOp::verify() {
     return emitOpError("must take a global, or an accumulator that its own fragment adds to");
   if (getAlone() && !(isGlobal && whole.hasOneUse()))
     return emitOpError("can be alone only as the one reader of a global");
-  int shards = ranksOn(*this, getAxis());
+  int shards = ranksIn(*this, getGroup());
   if (nn::elementOf(shard) != nn::elementOf(whole) ||
       nn::sizeOf(shard) * shards < nn::sizeOf(whole))
     return emitOpError() << "does not cover its tensor with " << shards << " shards";
@@ -88,17 +86,18 @@ LogicalResult ShardOp::verify() {
 }
 
 LogicalResult CollectiveOp::verify() {
-  if (getBuffers().empty() || ranksOn(*this, getAxis()) < 2)
-    return emitOpError("needs buffers, and an axis with several ranks");
-  if (getAxis() == Axis::Stage)
-    return emitOpError("cannot join stages, which do different work");
+  using nn::CollectiveKind;
+  if (getBuffers().empty() || ranksIn(*this, getGroup()) < 2)
+    return emitOpError("needs buffers, and a group of several ranks");
+  if (getKind() > CollectiveKind::AllGather)
+    return emitOpError("can only reduce or gather");
   for (Value buffer : getBuffers()) {
     if (!isa_and_present<LaunchOp, ShardOp>(buffer.getDefiningOp()))
       return emitOpError("must take results or shards of its own fragment");
     auto shard = buffer.getDefiningOp<ShardOp>();
     if (getKind() == CollectiveKind::AllReduce
             ? shard != nullptr
-            : !shard || shard.getAlone() || shard.getAxis() != getAxis())
+            : !shard || shard.getAlone() || shard.getGroup() != getGroup())
       return emitOpError(getKind() == CollectiveKind::AllReduce
                              ? "must take whole buffers"
                              : "must take shards of buffers that the rank holds whole");

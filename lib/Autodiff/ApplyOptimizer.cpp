@@ -3,6 +3,7 @@
 
 #include "Passes.h"
 #include "nn/Builder.h"
+#include "nn/Collectives.h"
 
 #include "llvm/ADT/StringSwitch.h"
 
@@ -101,8 +102,10 @@ private:
 
   /// Checkpoints store the state under this name.
   Value state(StringRef name) {
-    return b.make<WeightOp>(weight.getType(), WeightRole::OptimizerState,
-                            (name + "/" + weight.getName()).str(), weight.getPermutationAttr());
+    auto own = b.create<WeightOp>(weight.getType(), WeightRole::OptimizerState, (name + "/" + weight.getName()).str(), weight.getPermutationAttr());
+    if (HoldingAttr holding = kHolding.of(weight))
+      kHolding.set(own, holding);
+    return own;
   }
 
   /// Makes `value` the next step's `stored`, and returns it.
@@ -156,7 +159,11 @@ private:
     // Rows first, since one sum over everything would run on a single thread.
     if (rankOf(squares) > 1)
       squares = b.reduceRows(Reduction::Sum, squares);
-    return b.unary(UnaryKind::Sqrt, b.sumAll(squares));
+    Value sum = b.sumAll(squares);
+    for (Group group : {Group::Tensor, Group::Data})
+      if (ShareAttr share = shareOf(weight, group))
+        sum = b.collective(CollectiveKind::AllReduce, group, share.getRanks(), sum);
+    return b.unary(UnaryKind::Sqrt, sum);
   }
 
   void descend(Value direction, double presetRate) {

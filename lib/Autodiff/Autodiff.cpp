@@ -127,6 +127,8 @@ private:
     auto use = GradientOfAttr::get(value.getContext(), weight.getNameAttr(),
                                    std::ssize(accumulators[value]));
     Value sum = b.make<AccumulateOp>(gradient.getType(), gradient, use);
+    if (HoldingAttr holding = kHolding.of(weight))
+      kHolding.set(sum.getDefiningOp(), holding);
     accumulators[value].push_back(sum);
   }
 

@@ -120,7 +120,7 @@ private:
     if (!request.cluster)
       return {};
     Alternative alternative{request.cluster->name};
-    int ranks = attempt.planner->ranks().size() * attempt.choices.replicas;
+    int ranks = attempt.planner->ranks().size() * attempt.choices.ranksOfStage();
     for (int number : llvm::seq(std::min(request.cluster->size(), ranks)))
       alternative.pricePerHour += request.cluster->device(number).pricePerHour;
     return alternative;

@@ -2,6 +2,7 @@
 #include "Passes.h"
 #include "Support/Errors.h"
 #include "pipe/LibraryCalls.h"
+#include "nn/Collectives.h"
 
 #include "llvm/ADT/StringSet.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -29,14 +30,23 @@ public:
   pipe::LaunchOp run(pipe::ProgramOp program) {
     packings = nn::kPackings.of(program);
     for (auto input : program.getOps<nn::InputOp>())
-      if (input.getSource() == nn::InputSource::Packing &&
-          (input.getName().starts_with(names::kRowSamples) ||
-           input.getName().starts_with(names::kRowPositions)))
-        known[input] = {rowsExtent(packingOf(input)), nn::sizeOf(input), 1};
+      if (std::optional<int> packing = nn::packingWithRows(input))
+        known[input] = rowsIn(input, rowsExtent(*packing));
     return boundAll(*program.getBody());
   }
 
 private:
+  /// As its extent counts them.
+  int64_t capacityOf(int extent) const {
+    auto packing = cast<nn::PackingAttr>(packings[packingOfExtent(extent)]);
+    return packing.getCapacity() / packing.getRanks();
+  }
+
+  /// For a buffer whose rows come first.
+  BufferRows rowsIn(Value buffer, int extent) const {
+    return {extent, capacityOf(extent), nn::sizeOf(buffer) / capacityOf(extent)};
+  }
+
   pipe::LaunchOp boundAll(Block &body) {
     for (auto launch : body.getOps<pipe::LaunchOp>())
       if (!bound(launch))
@@ -80,9 +90,8 @@ private:
       return;
     for (auto [number, result] :
          llvm::enumerate(launch.getResults().take_front(call.getGradient() ? 3 : 1)))
-      if (int64_t rows = number == 0 ? call.getQueryRows() : call.getKeyRows(); rows > 0)
-        known[result] = {rowsExtent(number == 0 ? spans.front() : spans.back()), rows,
-                         nn::sizeOf(result) / rows};
+      if ((number == 0 ? call.getQueryRows() : call.getKeyRows()) > 0)
+        known[result] = rowsIn(result, rowsExtent(number == 0 ? spans.front() : spans.back()));
     auto packing = cast<nn::PackingAttr>(packings[spans.front()]);
     bool isWholeAtFullSize =
         llvm::all_equal(spans) && packing.getMargin() == 0 &&
@@ -91,7 +100,7 @@ private:
     if (isWholeAtFullSize)
       relaunch(launch, routine,
                boundOf(launch, pipe::Cut::Uncut,
-                       {rowsExtent(spans.front()), packing.getCapacity(), 0}, {}));
+                       {rowsExtent(spans.front()), capacityOf(rowsExtent(spans.front())), 0}, {}));
   }
 
   bool boundLoop(pipe::LaunchOp launch, pipe::LoopOp loop) {
@@ -99,8 +108,8 @@ private:
     BufferRows along{static_cast<int>(steps.getExtent()), steps.getLength(), 0};
     for (auto [number, input] : llvm::enumerate(launch.getInputs()))
       if (auto own = known.find(input); own != known.end()) {
-        along.extent =
-            steps.getChunk() > 1 && along.extent == 0 ? own->second.extent : along.extent;
+        if (steps.getChunk() > 1 && along.extent == 0 && along.capacity % own->second.capacity == 0)
+          along = own->second;
         if (std::cmp_greater_equal(number, loop.getStepped()) ||
             own->second.extent != along.extent ||
             own->second.stride * along.capacity != nn::sizeOf(input))
@@ -141,8 +150,7 @@ private:
     if (lookup && !lookup.getScatters() && lookup.getOuter() == 1)
       rows.front().reset();
     if (lookup && lookup.getScatters() && lookup.getTableExtent() != 0)
-      known[launch.getResult(0)] = {static_cast<int>(lookup.getTableExtent()), lookup.getEntries(),
-                                    lookup.getInner()};
+      known[launch.getResult(0)] = rowsIn(launch.getResult(0), static_cast<int>(lookup.getTableExtent()));
     auto *first = llvm::find_if(rows, [](const auto &own) { return own.has_value(); });
     if (first == rows.end())
       return true;
@@ -154,7 +162,7 @@ private:
     RowFlow flow = !library
                        ? follow(cast<pipe::KernelOp>(routine))
                        : TypeSwitch<Attribute, RowFlow>(call)
-                             .Case<pipe::GemmAttr, pipe::ConvolutionAttr, pipe::LookupAttr>(follow)
+                             .Case<pipe::GemmAttr, pipe::ConvolutionAttr, pipe::LookupAttr, pipe::CollectiveCallAttr>(follow)
                              .Default(RowFlow{.isSound = false});
     for (auto [result, own] :
          llvm::zip(launch.getResults(), llvm::drop_begin(rows, launch.getNumOperands())))
@@ -177,7 +185,7 @@ void keepAllPositions(pipe::ProgramOp program, pipe::LaunchOp cause) {
   SmallVector<Attribute> whole;
   for (auto own : nn::kPackings.of(program).getAsRange<nn::PackingAttr>())
     whole.push_back(nn::PackingAttr::get(b.getContext(), own.getLength(), own.getCapacity(), 0, 0,
-                                         own.getMargin(), false, false, false, b.getArrayAttr({}),
+                                         own.getMargin(), false, false, false, own.getRanks(), b.getArrayAttr({}),
                                          b.getArrayAttr({})));
   nn::kPackings.set(program, b.getArrayAttr(whole));
   SmallVector<StringRef> nodes = nn::nodeNames(cause.getLoc());

@@ -28,20 +28,23 @@ public:
   pipe::GlobalOp intern(nn::WeightOp weight) {
     bool isState = weight.getRole() == nn::WeightRole::OptimizerState;
     RankedTensorType type = nn::storedTypeOf(weight);
+    nn::HoldingAttr holding = nn::kHolding.of(weight);
     pipe::GlobalOp &global =
-        globals[{weight.getNameAttr(), weight.getPermutationAttr(), type, isState}];
+        globals[{weight.getNameAttr(), weight.getPermutationAttr(), holding, type, isState}];
     if (!global)
       global = builder.create<pipe::GlobalOp>(
           weight.getLoc(), ("global_" + Twine(globals.size() - 1)).str(), weight.getRole(),
           weight.getName(), weight.getPermutationAttr(), type);
     if (weight->getParentOfType<nn::ModelOp>().getSymName() == StringRef(names::kTrain))
       global.setRole(weight.getRole());
+    if (holding)
+      nn::kHolding.set(global, holding);
     return global;
   }
 
 private:
   OpBuilder builder;
-  DenseMap<std::tuple<Attribute, Attribute, Type, int>, pipe::GlobalOp> globals;
+  DenseMap<std::tuple<Attribute, Attribute, Attribute, Type, int>, pipe::GlobalOp> globals;
 };
 
 /// Covers the views that the cluster reads through, so that the plan can place their nodes too. A

@@ -2,6 +2,7 @@
 
 #include "Views/Layout.h"
 #include "nn/Numbers.h"
+#include "nn/Collectives.h"
 
 using namespace mlir;
 
@@ -104,9 +105,15 @@ public:
   }
   DescribedCall describe(ScatterAddOp op) const { return lookup(op, op, /*scatters=*/true); }
 
+DescribedCall describe(CollectiveOp op) const {
+    CollectiveKind kind = op.getCall().getKind();
+    bool hasParts = takesAllParts(kind) || givesAllParts(kind);
+    return {pipe::CollectiveCallAttr::get(context, op.getCall(), hasParts ? shapeOf(op).front() : 1,
+                                          hasParts ? shapeOf(op).back() : sizeOf(op))};
+  }
+
 private:
-  template <typename Op>
-  DescribedCall gemm(Op op, bool bias, bool gelu) const {
+  template <typename Op> DescribedCall gemm(Op op, bool bias, bool gelu) const {
     Shape levels = batchLevels(op->getOperands().take_front(2)).value();
     auto matricesOf = [&](Value operand) {
       Matrices matrices = asMatrices(operand).value();

@@ -75,6 +75,8 @@ pipe::LaunchOp RoutineTable::launch(OpBuilder &b, Location location, nn::Phase p
       b.create<pipe::LaunchOp>(location, results, phase, routine, inputs, accumulates, nullptr);
   if (auto accumulate = dyn_cast_if_present<nn::AccumulateOp>(last))
     launch.setGradientOfAttr(accumulate.getGradientOfAttr());
+  if (nn::HoldingAttr holding = last ? nn::kHolding.of(last) : nullptr)
+    nn::kHolding.set(launch, holding);
   if (!writes.empty())
     launch.setWrites(writes);
   return launch;

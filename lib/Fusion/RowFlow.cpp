@@ -1,4 +1,5 @@
 #include "Fusion/RowFlow.h"
+#include "nn/Collectives.h"
 
 using namespace mlir;
 
@@ -76,14 +77,26 @@ RowFlow followRows(pipe::ConvolutionAttr convolution, const BufferRows &along,
                    RowsOfBuffers &rows) {
   ArrayRef<int64_t> input = convolution.getImages().getInput(),
                     output = convolution.getImages().getOutput();
-  if (input.drop_back() != ArrayRef<int64_t>{1, along.capacity} ||
+  if (input.size() != 3 || input[0] != 1 || input[1] % along.capacity != 0 ||
       input.drop_back() != output.drop_back())
     return kUnsound;
   if (convolution.getPass() != pipe::ConvolutionPass::FilterGradient)
-    rows.back() = rowsAlong(
-        along, along.capacity,
+    rows.back() = rowsAlong(along, input[1],
         (convolution.getPass() == pipe::ConvolutionPass::Forward ? output : input).back());
   return {Cut::Length};
+}
+
+RowFlow followRows(pipe::CollectiveCallAttr collective, const BufferRows &along, RowsOfBuffers &rows) {
+  nn::CollectiveAttr call = collective.getCall();
+  int64_t part = collective.getElements(), spanned = along.stride * along.capacity;
+  if (call.getJoins() == nn::Joins::None) {
+    rows.back() = along;
+    bool hasParts = nn::takesAllParts(call.getKind()) || nn::givesAllParts(call.getKind());
+    return part % spanned != 0 ? kUnsound : RowFlow{part == spanned && !hasParts ? Cut::Length : Cut::Uncut};
+  }
+  bool scatters = call.getJoins() == nn::Joins::Input;
+  rows.back() = rowsAlong(along, scatters ? part : part * call.getRanks(), 1);
+  return spanned == (scatters ? part * call.getRanks() : part) ? RowFlow{Cut::Length} : kUnsound;
 }
 
 RowFlow followRows(pipe::LookupAttr lookup, const BufferRows &along, RowsOfBuffers &rows) {

@@ -81,12 +81,14 @@ private:
       Operation *op = body[next];
       if (sums.contains(op))
         continue;
+      // A rank may have fewer classes than the model has features, and those are no logits.
+      bool isGemm = isa<MatmulOp>(op), makesLogits = isGemm && phaseOf(op) == Phase::Forward;
       for (OpOperand &operand : op->getOpOperands())
         if (Value tensor = viewedTensor(operand.get());
-            isWide(tensor) && !isSource(tensor.getDefiningOp()) &&
+            !makesLogits && isWide(tensor) && !isSource(tensor.getDefiningOp()) &&
             strideInOperand(operand, rowOf(op->getResult(0)), rows))
           add(tensor.getDefiningOp());
-      if (isWide(op->getResult(0)))
+      if (isWide(op->getResult(0)) && (makesLogits || !isGemm))
         for (OpOperand *reader : readersOf(op->getResult(0)))
           add(reader->getOwner());
     }

@@ -21,14 +21,14 @@ namespace {
 using namespace nn;
 
 /// Enough rows that the weights' gradient is not bound by memory, nor a chunk by its launches.
-int64_t chunkRowsFor(const Region &region, int64_t rows) {
+int64_t chunkRowsFor(const Region &region, int64_t rows, int64_t tensorRanks) {
   constexpr int64_t kFewestRows = 256, kFewestLogits = 8 << 20;
   int64_t most = kFewestRows;
   for (MatmulOp head : region.heads)
     most =
         std::max({most, shapeOf(head.getLhs()).back() / 2, kFewestLogits / shapeOf(head).back()});
   int64_t chunks = region.heads.empty() || region.mixes ? 1 : llvm::divideCeilSigned(rows, most);
-  return static_cast<int64_t>(llvm::alignTo(llvm::divideCeilSigned(rows, chunks), kRowQuantum));
+  return static_cast<int64_t>(llvm::alignTo(llvm::divideCeilSigned(rows, chunks), kRowQuantum * tensorRanks));
 }
 
 /// Says in the IR that a cross-entropy ignores the rows without a label.
@@ -46,8 +46,8 @@ void showIgnoredRows(ModelOp model) {
 
 class Packer {
 public:
-  explicit Packer(ModelOp model)
-      : model(model), samples(model.getMicroBatchSizeAttr().getInt()), demands(model) {}
+  Packer(ModelOp model, int64_t tensorRanks, int64_t contextRanks)
+      : model(model), tensorRanks(tensorRanks), contextRanks(contextRanks), samples(model.getMicroBatchSizeAttr().getInt()), demands(model) {}
 
   void run() {
     for (Operation *op : llvm::to_vector(llvm::make_pointer_range(*model.getBody())))
@@ -72,12 +72,14 @@ private:
                                 demands.rootOf(queries) == number, own.getCausal(),
                                 own.getIsLocal(), own.getLeaks()));
     int64_t most = samples * (region.length + 2 * region.margin);
-    int64_t chunk = chunkRows[number] = chunkRowsFor(region, most);
+    // Each rank of the context axis has whole chunks.
+    chunkRows[number] = chunkRowsFor(region, llvm::divideCeilSigned(most, contextRanks), tensorRanks);
+    int64_t chunk = chunkRows[number] * contextRanks;
     mlir::Builder b(model);
     auto packing = PackingAttr::get(model.getContext(), region.length,
                                     llvm::divideCeilSigned(most, chunk) * chunk, region.before,
                                     region.after, region.margin, !region.mixes, region.fromStart,
-                                    region.hasSteps, b.getArrayAttr(region.needs.getArrayRef()),
+                                    region.hasSteps, tensorRanks * contextRanks, b.getArrayAttr(region.needs.getArrayRef()),
                                     b.getArrayAttr(keys.getArrayRef()));
     packings.push_back(packing);
     return rows.try_emplace(number, model, static_cast<int>(packings.size()) - 1, packing)
@@ -289,7 +291,7 @@ private:
   }
 
   ModelOp model;
-  int64_t samples;
+  int64_t tensorRanks, contextRanks, samples;
   Demands demands;
   /// By region.
   std::map<int, PackedRows> rows;
@@ -302,9 +304,11 @@ private:
 };
 
 struct Pack : impl::PackPassBase<Pack> {
+  using Base::Base;
+
   void runOnOperation() override {
     showIgnoredRows(getOperation());
-    Packer(getOperation()).run();
+    Packer(getOperation(), tensor, context).run();
   }
 };
 

@@ -49,8 +49,8 @@ bool isRestored(Value result) {
 class RankAllocator {
 public:
   RankAllocator(pipe::RankOp rank, pipe::ProgramOp program, const pipe::ProgramIndex &index,
-                const Store &store)
-      : rank(rank), index(index), store(store), microBatches(program.getMicroBatches()),
+                const Store &store, const SymbolTable &routines)
+      : rank(rank), index(index), store(store), routines(routines), microBatches(program.getMicroBatches()),
         isOwner(program == store.owner), frames(GPIPE_FIXED_FRAMES) {
     for (Operation &op : *program.getBody()) {
       if (auto fragment = dyn_cast<FragmentOp>(op);
@@ -138,6 +138,12 @@ private:
     return life;
   }
 
+  /// The op until which `reader` may read its operands.
+  Operation *endOf(Operation *reader) const {
+    auto launch = dyn_cast<pipe::LaunchOp>(reader);
+    return launch && pipe::isAsynchronous(launch, routines) ? pipe::firstReaderOf(launch) : reader;
+  }
+
   void placeBuffersOf(FragmentOp fragment) {
     DenseMap<Operation *, int64_t> positions;
     for (Operation &op : *fragment.getBody())
@@ -178,7 +184,7 @@ private:
         } else {
           Lifetime life{nn::bytesOf(buffer), positions[&op], positions[&op]};
           for (Operation *user : buffer.getUsers())
-            life.last = std::max(life.last, positions[user]);
+            life.last = std::max(life.last, positions[endOf(user)]);
           scratch.push_back(buffer);
           lifetimes.push_back(life);
         }
@@ -232,6 +238,7 @@ private:
   pipe::RankOp rank;
   const pipe::ProgramIndex &index;
   const Store &store;
+  const SymbolTable &routines;
   int microBatches;
   bool isOwner;
   std::vector<Frame> frames;
@@ -271,7 +278,7 @@ struct Allocate : impl::AllocatePassBase<Allocate> {
     for (auto program : module.getOps<pipe::ProgramOp>()) {
       pipe::ProgramIndex index(program);
       for (auto [rank, store] : llvm::zip(index.ranks, stores)) {
-        RankAllocator(rank, program, index, store).packFrames();
+        RankAllocator(rank, program, index, store, symbols).packFrames();
         rank.setWorkspaceBytes(rankWorkspace(program, rank.getRank(), symbols));
         if (program.getTarget().copiesInputs())
           rank.setInputBytes(stagedInputBytes(program, rank.getRank()));

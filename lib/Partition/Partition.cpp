@@ -129,11 +129,13 @@ private:
 
   std::set<int> holdersOfWeights(LaunchOp update) {
     std::set<int> holders;
-    for (Value input : update.getInputs())
-      if (input.getDefiningOp<pipe::UseOp>())
-        for (Operation *user : input.getUsers())
-          if (Draft *draft = homeOf(user))
-            holders.insert(draft->rank);
+    SmallVector<Value> weights = llvm::filter_to_vector(update.getInputs(), [](Value x) { return x.getDefiningOp<pipe::UseOp>() != nullptr; });
+    while (!weights.empty())
+      for (Operation *user : weights.pop_back_val().getUsers())
+        if (Draft *draft = homeOf(user))
+          holders.insert(draft->rank);
+        else if (cast<LaunchOp>(user).getPhase() != nn::Phase::Update) // It gathers the weight.
+          llvm::append_range(weights, user->getResults());
     // A buffer may be written and never read.
     return holders.empty() ? std::set{0} : holders;
   }

@@ -2,6 +2,7 @@
 
 #include "Frontend/LossGraph.h"
 #include "Pipeline/Pipeline.h"
+#include "Splitting/Splittable.h"
 
 #include "mlir/Pass/PassManager.h"
 
@@ -37,7 +38,7 @@ Model::Model(const CompileOptions &options, bool mainOnly)
 
 ModuleOp Model::lower(const CompileOptions &options, const Choices &choices) {
   OwningOpRef<ModuleOp> &known =
-      lowered[{choices.pieces(), choices.microBatchSize, options.precision, choices.target}];
+      lowered[{choices.pieces(), choices.microBatchSize, options.precision, choices.target, choices.divisions()}];
   try {
     if (!known)
       known = lowerAnew(options, choices, nullptr);
@@ -60,7 +61,7 @@ OwningOpRef<ModuleOp> Model::lowerAnew(const CompileOptions &options, const Choi
                      {options.freeze, options.unfreeze, trains, lora.isOn()}, choices.pieces(),
                      {objective.ownOutput()});
   std::string loss = objective.prepare(*module, choices.pieces());
-  CompileOptions settled = options;
+  CompileOptions settled = withChoices(options, choices);
   precision = settled.precision =
       options.precision.empty() ? precisionOf(*module) : options.precision;
   if (std::optional<int64_t> length = sequenceLengthOf(signature)) {
@@ -77,7 +78,9 @@ OwningOpRef<ModuleOp> Model::lowerAnew(const CompileOptions &options, const Choi
   if (mainOnly && trains)
     for (StringRef name : {names::kInfer, names::kEval})
       module->lookupSymbol(name)->erase();
-  run(*module, passesUpToKernels(settled, infoOf(choices.target)), dump);
+  canSplitOps = !findNonlinearGradient(*module);
+ words = countWords(*module);
+ run(*module, passesUpToKernels(settled, infoOf(choices.target)), dump);
   return module;
 }
 
@@ -88,10 +91,10 @@ void Model::apply(Attempt &attempt, const CompileOptions &given) {
     lowerAnew(given, choices, &dump.emplace(given.dumpIr));
   attempt.planner->record(attempt.search);
   if (dump) {
-    CompileOptions chosen = given;
+    CompileOptions chosen = withChoices(given, choices);
     chosen.target = infoOf(choices.target).name;
     chosen.stages = attempt.planner->ranks().size();
-    chosen.replicas = choices.replicas;
+    
     chosen.shardOptimizer = attempt.planner->ranks().replicas.shardOptimizer;
     chosen.batch = choices.batch;
     dump->add(*attempt.module, "pipe-plan", formatPassOptions(chosen));

@@ -60,8 +60,8 @@ private:
   mlir::MLIRContext context;
   std::string firstError;
   mlir::ScopedDiagnosticHandler keepFirstError;
-  /// By the micro-batches of a step, their size, precision, and the target.
-  std::map<std::tuple<int64_t, int64_t, std::string, Target>, mlir::OwningOpRef<mlir::ModuleOp>>
+  /// By the micro-batches of a step, their size, precision, the target, and how ops are divided.
+  std::map<std::tuple<int64_t, int64_t, std::string, Target, Divisions>, mlir::OwningOpRef<mlir::ModuleOp>>
       lowered;
 };
 

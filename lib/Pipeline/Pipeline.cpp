@@ -58,25 +58,34 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   passes.push_back(createBoundIndicesPass());
   if (options.skipPadding)
     passes.push_back(createSkipPaddingPass());
-  passes.push_back(createPackPass());
+  int tensor = std::max(options.tensorParallel, 1), context = std::max(options.contextParallel, 1);
+  passes.push_back(createPackPass({tensor, context}));
   // Weights times a small scale would leave the range of float16.
   if (trains && !isF16)
     passes.push_back(createFoldScalesPass());
   if (target.prefersGemms())
     passes.push_back(createMultiplyPatchesPass());
+  if (options.splitVocabulary && options.stages > 1)
+    passes.push_back(createSplitVocabularyPass({options.stages}));
+  if (context > 1)
+    passes.push_back(createSplitOpsPass({"context", context}));
+  if (tensor > 1)
+    passes.push_back(createSplitOpsPass({"tensor", tensor}));
   if (trains)
     passes.push_back(createAutodiffPass({.scaleLoss = isF16}));
   passes.push_back(createChunkLossPass());
   if (target.hasEpilogues())
     passes.push_back(createFormEpiloguesPass());
-  if (trains) {
+  if (trains)
     passes.push_back(createRecomputeElementwisePass());
+  if (int copies = std::max(options.replicas, 1) * context; options.shardWeights && copies > 1)
+    passes.push_back(createShardWeightsPass({copies}));
+  if (trains)
     passes.push_back(createApplyOptimizerPass({options.optimizer}));
-  }
   passes.push_back(createDecomposePass());
   passes.push_back(createCSEPass());
   passes.push_back(createLegalizeViewsPass());
-  passes.push_back(createPrecisionPass({options.precision.empty() ? "f32" : options.precision}));
+  passes.push_back(createPrecisionPass({options.precision.empty() ? "f32" : options.precision, options.shardWeights && options.reducePrecision == "bf16"}));
   passes.push_back(createFusePass());
   passes.push_back(createBoundRowsPass());
   return passes;

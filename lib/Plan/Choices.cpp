@@ -45,6 +45,34 @@ int64_t chooseMicroBatchSize(const CompileOptions &options, const BatchFacts &fa
 
 } // namespace
 
+void Choices::divideAs(const CompileOptions &options) {
+  tensor = std::max(options.tensorParallel, 1);
+  context = std::max(options.contextParallel, 1);
+  shardsWeights = options.shardWeights;
+  splitsVocabulary = options.splitVocabulary;
+  if (splitsVocabulary && options.optimizer == "lamb" && !options.loss.empty())
+    throw UsageError("--optimizer lamb needs each weight's norm on one stage, so it cannot take --split-vocabulary");
+}
+
+CompileOptions withChoices(CompileOptions options, const Choices &choices) {
+  options.stages = choices.stages;
+  options.replicas = choices.replicas;
+  options.tensorParallel = choices.tensor > 1 ? choices.tensor : 0;
+  options.contextParallel = choices.context > 1 ? choices.context : 0;
+  options.shardWeights = choices.shardsWeights;
+  options.splitVocabulary = choices.splitsVocabulary;
+  return options;
+}
+
+int ranksOfStage(const CompileOptions &options) {
+  int64_t ranks = 1;
+  for (int size : {options.replicas, options.tensorParallel, options.contextParallel})
+    ranks *= std::max(size, 1);
+  if (ranks > kMostRanks)
+    throw UsageError("--replicas, --tensor-parallel and --context-parallel make more than ", kMostRanks, " ranks");
+  return static_cast<int>(ranks);
+}
+
 Target chooseTarget(const std::string &name, const std::optional<Cluster> &cluster) {
   for (const pipe::TargetInfo &info : pipe::kTargets)
     if (info.name == name)
@@ -69,11 +97,13 @@ Choices choose(const CompileOptions &options, const std::optional<Cluster> &clus
                const BatchFacts &facts, Split split) {
   Choices choices{chooseTarget(options.target, cluster), options.stages,
                   std::max(options.replicas, 1), chooseBatch(options, facts)};
+  choices.divideAs(options);
+  int width = ranksOfStage(options);
   if (choices.stages == 0)
     choices.stages =
-        std::max((cluster ? cluster->size() : countDevices(choices.target)) / choices.replicas, 1);
-  if (int64_t{choices.stages} * choices.replicas > kMostRanks)
-    throw UsageError(choices.stages, " stages by ", choices.replicas, " replicas are more than ",
+        std::max((cluster ? cluster->size() : countDevices(choices.target)) / width, 1);
+  if (int64_t{choices.stages} * width > kMostRanks)
+    throw UsageError(choices.stages, " stages by ", width, width == choices.replicas ? " replicas" : " ranks", " are more than ",
                      kMostRanks, " ranks");
 
   choices.microBatchSize = chooseMicroBatchSize(options, facts, choices, split == Split::ForStages);

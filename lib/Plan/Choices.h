@@ -21,10 +21,27 @@ struct BatchFacts {
 /// Keeps the bubble under a fifth of the step.
 inline constexpr int64_t kMicroBatchesForStage = 4;
 
+/// Among how many ranks a model's ops and weights are divided, as far as that changes its kernels.
+struct Divisions {
+  auto operator<=>(const Divisions &) const = default;
+
+  int tensor, context, weightShards, vocabularyParts;
+};
+
 struct Choices {
   Target target;
   int stages, replicas;
   int64_t batch, microBatchSize;
+  int tensor = 1, context = 1;
+  bool shardsWeights = false, splitsVocabulary = false;
+
+  /// Takes the four above from the flags.
+  void divideAs(const CompileOptions &options);
+  Divisions divisions() const {
+    return {tensor, context, shardsWeights ? replicas * context : 1, splitsVocabulary ? stages : 1};
+  }
+  int ranksOfStage() const { return replicas * tensor * context; }
+
 
   /// The samples and the micro-batches of one replica.
   int64_t share() const { return (batch + replicas - 1) / replicas; }
@@ -32,6 +49,12 @@ struct Choices {
   /// The micro-batches of all replicas.
   int64_t pieces() const { return microBatches() * replicas; }
 };
+
+/// The flags that say what `choices` has of the mesh.
+CompileOptions withChoices(CompileOptions options, const Choices &choices);
+
+/// The ranks of a stage, as far as the flags give them. Throws UsageError if they are too many.
+int ranksOfStage(const CompileOptions &options);
 
 /// How a batch is cut into micro-batches, unless the flags say otherwise.
 enum class Split : uint8_t { ForStages, Whole, AsExported };

@@ -41,7 +41,7 @@ auto renumberKinds(std::vector<Chunk> &chunks, KeyOf keyOf) {
 
 Cutter::Cutter(const KernelGraph &graph, const Ranks &ranks, int microBatches,
                const PlanConstraints &constraints)
-    : graph(graph), ranks(ranks), constraints(constraints), microBatches(microBatches) {
+    : graph(graph), ranks(ranks), constraints(constraints), microBatches(microBatches), roles(rolesOfUnits(graph)) {
   std::vector<double> noTime(graph.kernels.empty() ? std::ranges::max(ranks.kinds) + 1
                                                    : graph.kernels.front().time.size());
   units.nodes.assign(graph.units, {.time = noTime});
@@ -62,6 +62,55 @@ Cutter::Cutter(const KernelGraph &graph, const Ranks &ranks, int microBatches,
     if (graph.unitOf(number) >= 0)
       addValue(number);
   addRepeatedWork();
+  leaveOutVocabulary();
+}
+
+/// Each rank has an equal part of it, wherever the cuts are.
+void Cutter::leaveOutVocabulary() {
+  std::vector<int> nodeOf(graph.units, -1);
+  for (int unit = 0; unit < graph.units; ++unit)
+    if (roles[unit].kind == UnitRole::Body) {
+      nodeOf[unit] = static_cast<int>(body.size());
+      body.push_back(unit);
+    }
+  if (std::ssize(body) == graph.units)
+    return;
+  auto renumber = [&](std::vector<int> &some) {
+    std::ranges::transform(some, some.begin(), [&](int unit) { return nodeOf[unit]; });
+    std::erase(some, -1);
+    return !some.empty();
+  };
+  CostGraph all = std::exchange(units, {});
+  std::vector<std::vector<double>> allTimes = std::exchange(forwardTimes, {});
+  for (int unit : body) {
+    units.nodes.push_back(all.nodes[unit]);
+    forwardTimes.push_back(allTimes[unit]);
+  }
+  for (CostGraph::Tensor &tensor : all.tensors)
+    if ((tensor.producer = nodeOf[tensor.producer]) >= 0 && renumber(tensor.consumers))
+      units.tensors.push_back(tensor);
+  for (CostGraph::Shared &item : all.shared)
+    if (renumber(item.users))
+      units.shared.push_back(item);
+}
+
+std::optional<Partition> Cutter::solve(const PartitionProblem &problem) const {
+  std::optional<Partition> partition = solvePartition(problem);
+  if (!partition || !graph.splitsVocabulary)
+    return partition;
+  std::vector<int> ofNodes = std::exchange(partition->chunkOf, {});
+  auto next = ofNodes.begin();
+  for (UnitRole role : roles)
+    partition->chunkOf.push_back(role.chunkIn({ranks.size(), static_cast<int>(problem.chunks.size())}, role.kind == UnitRole::Body ? *next++ : 0));
+  return partition;
+}
+
+PartitionCheck Cutter::check(const PartitionProblem &problem, const std::vector<int> &chunkOf) const {
+  std::vector<int> ofNodes;
+  ofNodes.reserve(body.size());
+  for (int unit : body)
+    ofNodes.push_back(chunkOf[unit] - (graph.splitsVocabulary ? ranks.size() : 0));
+  return checkPartition(problem, ofNodes);
 }
 
 void Cutter::addValue(int number) {
@@ -155,7 +204,8 @@ void Cutter::addRepeatedWork() {
   }
 }
 
-PartitionProblem Cutter::unconstrained(const std::vector<int> &placement) const {
+PartitionProblem Cutter::unconstrained(const std::vector<int> &all) const {
+ std::vector<int> placement = bodyOf({all, false, graph.splitsVocabulary}).placement;
   PartitionProblem problem{.graph = units,
                            .memory = std::vector(ranks.size(), kUnlimited),
                            .fillsEveryChunk = true,
@@ -174,17 +224,18 @@ PartitionProblem Cutter::unconstrained(const std::vector<int> &placement) const 
 
 PartitionProblem Cutter::forTime(const std::vector<int> &placement) const {
   PartitionProblem problem = unconstrained(placement);
-  for (size_t unit = 0; unit < constraints.pinnedRanks.size(); ++unit)
-    problem.graph.nodes[unit].pinnedRank = constraints.pinnedRanks[unit];
-  problem.graph.cutsBefore = constraints.cuts;
+  for (size_t node = 0; node < body.size() && !constraints.pinnedRanks.empty(); ++node)
+    problem.graph.nodes[node].pinnedRank = constraints.pinnedRanks[body[node]];
+  for (int unit : constraints.cuts)
+    if (auto node = std::ranges::lower_bound(body, unit); node != body.begin() && node != body.end())
+      problem.graph.cutsBefore.push_back(static_cast<int>(node - body.begin()));
   return problem;
 }
 
 PartitionProblem Cutter::forTimeWithin(const std::vector<int> &placement,
                                        const Demands &demands) const {
   PartitionProblem problem = forTime(placement);
-  for (size_t chunk = 0; chunk < placement.size(); ++chunk)
-    problem.chunks[chunk].inFlight = demands.inFlight[chunk];
+  for (size_t chunk = 0; chunk < problem.chunks.size(); ++chunk) problem.chunks[chunk].inFlight = demands.inFlight[chunk + (graph.splitsVocabulary ? ranks.size() : 0)];
 
   // A rank that recomputes is a slower kind of device. Rounding keeps the kinds few.
   constexpr double kSteps = 32;

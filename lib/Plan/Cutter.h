@@ -4,6 +4,8 @@
 
 #include "Plan/Planner.h"
 #include "Solver/Solver.h"
+#include "Plan/VocabularyUnits.h"
+#include "Solver/Checker.h"
 
 namespace gpipe {
 
@@ -23,7 +25,7 @@ public:
   };
 
   /// With no regard for memory, or for the user's pins.
-  PartitionProblem unconstrained(const std::vector<int> &placement) const;
+  PartitionProblem unconstrained(const std::vector<int> &all) const;
   /// With no regard for memory.
   PartitionProblem forTime(const std::vector<int> &placement) const;
   PartitionProblem forTimeWithin(const std::vector<int> &placement, const Demands &demands) const;
@@ -31,7 +33,12 @@ public:
   PartitionProblem forMemory(const std::vector<int> &placement, const Demands &demands,
                              const std::vector<double> &room) const;
 
+/// A problem has only the body, and these have a chunk for every unit.
+  std::optional<Partition> solve(const PartitionProblem &problem) const;
+  PartitionCheck check(const PartitionProblem &problem, const std::vector<int> &chunkOf) const;
+
 private:
+  void leaveOutVocabulary();
   void addValue(int number);
   void addRepeatedWork();
 
@@ -39,7 +46,10 @@ private:
   const Ranks &ranks;
   const PlanConstraints &constraints;
   int microBatches;
-  /// With times by kind of device, and all activations held.
+  std::vector<UnitRole> roles;
+/// The unit of each node.
+std::vector<int> body;
+/// With times by kind of device, and all activations held.
   CostGraph units;
   std::vector<std::vector<double>> forwardTimes;
 };

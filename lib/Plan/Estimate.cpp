@@ -146,6 +146,16 @@ private:
     }
   }
 
+  /// Also those that read it once it is gathered.
+  llvm::SmallVector<int> readersOfGlobal(const KernelGraph::Buffer &global) const {
+    llvm::SmallVector<int> readers(global.readers.begin(), global.readers.end());
+    for (int reader : global.readers)
+      if (const KernelGraph::Kernel &kernel = graph.kernels[reader]; kernel.unit < 0 && kernel.kind != RunKind::Update)
+        for (int result : kernel.results)
+          llvm::append_range(readers, graph.buffers[result].readers);
+    return readers;
+  }
+
   /// Every rank that reads a weight updates it, or else the first.
   void runUpdate(int number) {
     llvm::SmallSet<int, 2> updaters;
@@ -154,7 +164,7 @@ private:
       const KernelGraph::Buffer &buffer = graph.buffers[input];
       bool isUsed = false;
       if (buffer.role == Role::Resident)
-        for (int reader : buffer.readers)
+        for (int reader : readersOfGlobal(buffer))
           if (int unit = graph.kernels[reader].unit; unit >= 0) {
             updaters.insert(assignment.form.placement[assignment.chunkOf[unit]]);
             isUsed = true;
@@ -164,7 +174,7 @@ private:
     if (updaters.empty())
       updaters.insert(0);
     for (int rank : updaters) {
-      costs.ranks[rank].updatedBytes += usedBytes;
+      costs.ranks[rank].traffic.weightBytes += usedBytes;
       run(number, static_cast<int>(fragments.size()) - ranks.size() + rank, [](int, int) {});
     }
   }
@@ -188,7 +198,8 @@ private:
     }
     ++length;
 
-    double time = kernel.time[ranks.kinds[rank]];
+    double time = kernel.time[ranks.kinds[rank]] + (kind == RunKind::Forward ? 0 : kernel.moreInBackwardUs) +
+                  (assignment.form.splitsBackward ? kernel.moreIfSplitUs : 0);
     workspaces[rank] = std::max(workspaces[rank], kernel.workspaceBytes);
     if (kind == RunKind::Update) {
       costs.pipeline.updates[rank] += time;
@@ -258,6 +269,9 @@ private:
         links.insert({source.rank, target});
         latency = ranks.link(source.rank, target).transferUs(transfer.bytes);
       }
+      if (graph.hasCollectives && !std::get<2>(key)) // At both ends, it holds those up.
+        for (const Fragment *end : {&source, &std::as_const(fragments[*transfer.readers.begin()])})
+          costs.pipeline.durations[end->chunk][static_cast<size_t>(end->kind)] += latency;
       for (int reader : transfer.readers)
         costs.pipeline.dependencies.push_back(
             {source.chunk, source.kind, fragments[reader].chunk, fragments[reader].kind, latency});
@@ -309,7 +323,7 @@ private:
     int closed = 0;
     for (int accumulator : fragment.accumulators) {
       open += graph.buffers[accumulator].bytes;
-      if (open >= fullBucketBytes(total)) {
+      if (open >= fullBucketBytes(total, ranks.replicas.copies())) {
         ++closed;
         open = 0;
       }
@@ -318,10 +332,10 @@ private:
   }
 
   void addCollectives() {
-    if (ranks.replicas.count == 1)
+    if (ranks.replicas.ranks() == 1)
       return;
     for (const Fragment &fragment : fragments)
-      costs.ranks[fragment.rank].buckets += countBuckets(fragment);
+      costs.ranks[fragment.rank].traffic.buckets += countBuckets(fragment);
     // They start once a rank has nothing more to send, so that they never hold the pipeline up.
     std::vector<double> backwardUs(ranks.size());
     for (const Fragment &fragment : fragments)
@@ -330,10 +344,9 @@ private:
         backwardUs[fragment.rank] += costs.pipeline.duration(fragment.chunk, fragment.kind);
     for (int rank = 0; rank < ranks.size(); ++rank) {
       Estimate::Rank &own = costs.ranks[rank];
-      own.collectiveUs = exposedCollectiveUs(ranks, rank, own.accumulatorBytes, own.buckets,
-                                             own.updatedBytes, backwardUs[rank]);
+      own.collectiveUs = exposedCollectiveUs(ranks, rank, own.traffic, own.forwardUs, backwardUs[rank]);
       if (ranks.replicas.reduceInBf16 && graph.trains) // The buckets' rounded copies.
-        costs.pipeline.residentBytes[rank] += own.accumulatorBytes / 2;
+        costs.pipeline.residentBytes[rank] += own.traffic.accumulatorBytes[GPIPE_DATA_GROUP] / 2;
       costs.pipeline.updates[rank] += own.collectiveUs;
     }
   }
@@ -349,7 +362,11 @@ private:
     int64_t bytes = graph.buffers[copy.buffer].bytes;
     int home = fragments[copy.fragment].rank;
     costs.ranks[home].accumulatorBytes += bytes;
-    fragments[copy.fragment].accumulators.push_back(copy.buffer);
+    gpipe_group contributors = graph.buffers[copy.buffer].contributors;
+    if (contributors != GPIPE_SELF_GROUP)
+      costs.ranks[home].traffic.accumulatorBytes[contributors] += bytes;
+    if (contributors == GPIPE_DATA_GROUP)
+      fragments[copy.fragment].accumulators.push_back(copy.buffer);
     costs.pipeline.residentBytes[home] += bytes;
     for (int reader : copy.readers)
       if (fragments[reader].rank != home)

@@ -16,10 +16,8 @@ struct Estimate {
   /// Times are for one micro-batch.
   struct Rank {
     double forwardUs = 0, recomputeUs = 0, sharedUs = 0;
-    /// Accumulators, and the weights that change and that passes read.
-    int64_t accumulatorBytes = 0, updatedBytes = 0;
-    /// The collectives in which replicas add up their accumulators.
-    int buckets = 0;
+    int64_t accumulatorBytes = 0;
+    StepTraffic traffic;
     /// Once a step, and included in the pipeline's updates.
     double collectiveUs = 0;
   };

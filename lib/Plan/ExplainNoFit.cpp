@@ -6,6 +6,9 @@
 namespace gpipe {
 namespace {
 
+/// Beyond a host, splitting ops is seldom fast.
+constexpr int kMostFactor = 8;
+
 struct FlagChange {
   std::string words;
   std::function<void(CompileOptions &)> apply;
@@ -28,10 +31,12 @@ std::vector<FlagChange> listChanges(const CompileOptions &options, const Attempt
       closest.choices.target != Target::Cpu)
     changes.push_back({"optimizer state on the host (--offload-optimizer)",
                        [](auto &x) { x.offloadOptimizer = true; }});
-  if (trains && !options.shardOptimizer && options.optimizer != "sgd" &&
-      closest.choices.replicas > 1)
+  bool hasCopies = closest.choices.replicas * closest.choices.context > 1 && !closest.choices.shardsWeights;
+ if (trains && !closest.planner->ranks().replicas.shardOptimizer && options.optimizer != "sgd" && hasCopies)
     changes.push_back({"optimizer state divided among the replicas (--shard-optimizer)",
                        [](auto &x) { x.shardOptimizer = true; }});
+  if (hasCopies)
+    changes.push_back({"weights divided among the replicas (--shard-weights)", [](auto &x) { x.shardWeights = true; }});
   return changes;
 }
 
@@ -78,6 +83,8 @@ std::string explainNoFit(PlannableModel &model, const PlanRequest &request,
     return text + "Without the file of its plan or schedule, the planner would search for one.";
 
   PlanRequest base = request;
+ base.options = withChoices(base.options, closest.choices);
+ base.options.shardOptimizer = closest.planner->ranks().replicas.shardOptimizer;
   base.options.batch = closest.choices.batch;
   base.options.microBatches = closest.choices.microBatches();
   base.options.stages = closest.planner->ranks().size();
@@ -99,8 +106,16 @@ std::string explainNoFit(PlannableModel &model, const PlanRequest &request,
     if (anyPlanFits(model, changed))
       enough.push_back(change.words);
   }
-  if (!enough.empty())
-    return concat(text, "It would fit with ", enough.size() > 1 ? "any of: " : "",
+  // More stages cannot help a kernel that is too large, and these can.
+  for (auto [axis, degree] : {std::pair{"tensor", &CompileOptions::tensorParallel}, {"context", &CompileOptions::contextParallel}})
+    for (int factor = 2; factor <= kMostFactor && model.canSplitOps && enough.empty(); factor *= 2) {
+      PlanRequest wider = base;
+      wider.options.memoryBytes = *llvm::min_element(closest.planner->ranks().memory);
+      wider.options.*degree = std::max(base.options.*degree, 1) * factor;
+      if (anyPlanFits(model, wider))
+        enough.push_back(concat("ops split over more ranks (--", axis, "-parallel ", wider.options.*degree, ", each with as much memory)"));
+    }
+  if (!enough.empty()) return concat(text, "It would fit with ", enough.size() > 1 ? "any of: " : "",
                   join(enough, std::identity{}), ".");
   if (!combined.empty() && (anyPlanFits(model, all) || addStages(all, combined)))
     return concat(text, "It would fit with all of: ", join(combined, std::identity{}), ".");

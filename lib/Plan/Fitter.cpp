@@ -60,9 +60,12 @@ Fitter::Trial Fitter::evaluate(std::vector<int> cuts) const {
   for (int64_t cap : constraints.memory.empty() ? ranks.memory : constraints.memory)
     costs.pipeline.roomBytes.push_back(
         usesRoom ? static_cast<int64_t>(kRoom * static_cast<double>(cap)) : 0);
-  plan.schedule = constraints.actions ? *constraints.actions
-                                      : buildSchedule(graph.trains ? name : "forward", form,
-                                                      microBatches, costs.pipeline);
+  if (!constraints.actions || (form.splitsVocabulary && !graph.trains))
+    plan.schedule = buildSchedule(graph.trains ? name : "forward", form, microBatches, costs.pipeline);
+  else if (form.splitsVocabulary)
+    plan.schedule = withVocabulary(*constraints.actions, bodyOf(costs.pipeline, VocabularyChunks::of(form.placement)));
+  else
+    plan.schedule = *constraints.actions;
   if (hasRuns)
     addRecomputation(plan.schedule, mode == Recompute::ExceptLast);
   return simulated(std::move(plan), std::move(costs));
@@ -81,17 +84,18 @@ Fitter::Trial Fitter::simulated(Plan plan, Estimate costs) const {
   plan.links = std::move(costs.links);
   Simulation simulation = simulate(plan.schedule, costs.pipeline);
   const Ranks &ranks = setting->ranks;
-  std::vector<RankLoad> loads(unseen.size() * ranks.replicas.count);
+  std::vector<RankLoad> loads(unseen.size() * ranks.replicas.ranks());
+  gpipe_mesh mesh = ranks.mesh();
   plan.collectiveUs.clear();
   plan.estimates.clear();
   for (int rank = 0; rank < ranks.size(); ++rank) {
     const Estimate::Rank &own = costs.ranks[rank];
-    for (int replica = 0; replica < ranks.replicas.count; ++replica)
-      loads[rankAt(ranks.mesh(), {rank, replica})] = {simulation.busyUs[rank],
+    for (int member = 0; member < ranks.replicas.ranks(); ++member)
+      loads[memberOf(mesh, rankAt(mesh, {rank}), GPIPE_STAGE_GROUP, member)] = {simulation.busyUs[rank],
                                                       own.sharedUs * setting->microBatches,
                                                       static_cast<double>(own.accumulatorBytes)};
     plan.estimates.push_back(
-        {simulation.peakBytes[rank], simulation.busyUs[rank] - own.collectiveUs, own.buckets});
+        {simulation.peakBytes[rank], simulation.busyUs[rank] - own.collectiveUs, own.traffic.buckets});
     simulation.peakBytes[rank] += unseen[rank];
     plan.collectiveUs.push_back(own.collectiveUs);
   }
@@ -159,7 +163,7 @@ void Fitter::recut() {
   Trial trial = best;
   std::vector<std::vector<int>> tried{best.plan.assignment.chunkOf};
   auto tryProblem = [&](const PartitionProblem &problem) {
-    std::optional<Partition> partition = solvePartition(problem);
+    std::optional<Partition> partition = setting->cutter.solve(problem);
     if (!partition || std::ranges::find(tried, partition->chunkOf) != tried.end())
       return false;
     trial = recomputeFor(evaluate(tried.emplace_back(std::move(partition->chunkOf))));
@@ -172,7 +176,7 @@ void Fitter::recut() {
   for (int round = 0; round < kRounds && !setting->stateOverflows(); ++round) {
     PartitionProblem problem = setting->cutter.forTimeWithin(form.placement, demandsOf(trial));
     std::vector<int64_t> estimates;
-    for (const auto &rank : checkPartition(problem, trial.plan.assignment.chunkOf).ranks)
+    for (const auto &rank : setting->cutter.check(problem, trial.plan.assignment.chunkOf).ranks)
       estimates.push_back(static_cast<int64_t>(rank.bytes));
     // A rank that fits by recomputing values says nothing of how much more it could recompute.
     for (size_t rank = 0; rank < estimates.size() && mode == Recompute::Auto; ++rank)
@@ -215,7 +219,7 @@ void Fitter::minimizeMemory() {
     Cutter::Demands demands = demandsOf(trial);
     std::vector<double> room(unseen.size(), 1);
     PartitionCheck counted =
-        checkPartition(setting->cutter.forMemory(form.placement, demands, room), tried.back());
+        setting->cutter.check(setting->cutter.forMemory(form.placement, demands, room), tried.back());
     double bytes = 0, shares = 0;
     for (int rank = 0; rank < std::ssize(room); ++rank) {
       bytes += static_cast<double>(trial.plan.peakBytes[rank]);
@@ -228,7 +232,7 @@ void Fitter::minimizeMemory() {
                    kLeastRoom * due + 1);
     }
     std::optional<Partition> partition =
-        solvePartition(setting->cutter.forMemory(form.placement, demands, room));
+        setting->cutter.solve(setting->cutter.forMemory(form.placement, demands, room));
     if (!partition || std::ranges::find(tried, partition->chunkOf) != tried.end())
       return;
     trial = withLeastMemory(tried.emplace_back(std::move(partition->chunkOf)));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "Schedule/Schedule.h"
+#include "gpipe/contract.h"
 
 namespace gpipe {
 
@@ -23,6 +24,10 @@ struct KernelGraph {
     int64_t stagedBytes = 0;
     int producer = -1;
     std::vector<int> readers;
+    /// For an accumulator: the ranks that add to it.
+    gpipe_group contributors = GPIPE_DATA_GROUP;
+/// For a weight of a split vocabulary, its part.
+int part = -1;
   };
 
   struct Kernel {
@@ -41,6 +46,10 @@ struct KernelGraph {
     bool isShared = false;
     /// Whether it is a loss in chunks, which would cost its gradient again if it were recomputed.
     bool isChunkedLoss = false;
+bool isCollective = false;
+    /// A collective's `time` is what other work does not hide. These add to it: for a gather of a
+    /// weight, in the backward pass; for another, where weight gradients run apart.
+    double moreInBackwardUs = 0, moreIfSplitUs = 0;
   };
 
   /// In an order in which they can run.
@@ -49,6 +58,9 @@ struct KernelGraph {
   /// A unit is a forward kernel with the backward kernels that stem from it.
   int units = 1;
   bool trains = false;
+  /// Whether passes launch collectives, which then share a stream with the transfers.
+  bool hasCollectives = false;
+bool splitsVocabulary = false;
 
   /// The unit whose kernel writes a buffer, or -1.
   int unitOf(int buffer) const {

@@ -1,128 +1,251 @@
-// Divides a set of devices into stages and replicas.
+// Divides a set of devices into a mesh. All meshes get a forecast, and the best of those a plan.
 
+#include "Plan/MeshForecast.h"
 #include "Plan/Search.h"
-
 #include "formats/Error.h"
+
+#include <map>
 
 namespace gpipe {
 namespace {
 
-/// With no more forward kernels than this on all devices together, every mesh tries every size.
+using Sharding = Mesh::Sharding;
+
+/// With no more forward kernels than this on all devices together, every mesh of stages and replicas
+/// alone is planned, at every size.
 constexpr int kMostUnitsForAll = 2000;
+/// Bounds the time of the search: the forward kernels of all the meshes that are planned.
+constexpr int kMostPlannedUnits = 20'000, kLeastPlans = 3, kMostPlans = 12;
+/// How far a forecast may be above the step of a plan, and its memory above a cap that is enough.
+constexpr double kForecastSlack = 1.08, kFullnessSlack = 1.05;
 
 /// Whatever describes a pipeline asks for one, on all the devices.
 bool leavesMeshOpen(const PlanRequest &request) {
   const CompileOptions &options = request.options;
   return request.cluster && request.cluster->size() > 1 && !request.saved && options.stages == 0 &&
-         options.replicas == 0 && options.microBatches == 0 && options.schedule == "auto" &&
-         options.chunks == 0 && options.pins.empty() && options.cuts.empty();
+         options.microBatches == 0 && options.schedule == "auto" && options.chunks == 0 &&
+         options.pins.empty() && options.cuts.empty();
+}
+
+bool splitsOps(const Mesh &mesh) { return mesh.tensor > 1 || mesh.context > 1; }
+
+/// Each of these changes the order of sums or adds collectives to the passes, so it must gain 1%.
+double handicapOf(const Mesh &mesh) {
+  return 1 + 0.01 * ((mesh.tensor > 1) + (mesh.context > 1) + (mesh.sharding == Sharding::Weights) + mesh.splitsVocabulary);
+}
+
+/// The divisors of `count`, or the `given` one.
+std::vector<int> sizesWithin(int count, int given) {
+  std::vector<int> sizes;
+  for (int size = 1; size <= count; ++size)
+    if (count % size == 0 && (given == 0 || size == given))
+      sizes.push_back(size);
+  return sizes;
 }
 
 class MeshSearch {
 public:
   MeshSearch(PlannableModel &model, const PlanRequest &request)
-      : model(model), request(request), devices(request.cluster->size()),
-        batch(chooseBatch(request.options, model.batch)) {}
+      : model(model), request(request), options(request.options), devices(request.cluster->size()), batch(chooseBatch(options, model.batch)),
+        size(llvm::divideCeilSigned(batch, kMicroBatchesForStage * devices)) {}
 
   Attempt run() && {
-    int64_t likelySize = llvm::divideCeilSigned(batch, kMicroBatchesForStage * devices);
-    if (!splitsFreely(model, withMesh(devices, likelySize)))
+    keepsBatchWhole = model.batch.fixed && options.batch == 0;
+    keepsBatchWhole = keepsBatchWhole || !splitsFreely(model, withMesh({}, size));
+    search();
+    if (!best && size > 1 && !keepsBatchWhole) {
+      size = 1;
+      search();
+    }
+    if (!best && (triesAll || !leanest))
       return searchSizes(model, request);
-    tryMeshes(likelySize);
-    if (!best && likelySize > 1)
-      tryMeshes(1);
     if (!best)
-      return searchSizes(model, request);
-    int replicas = best->choices.replicas;
-    bool shards = best->planner->ranks().replicas.shardOptimizer;
-    if (!triesEverySize)
-      best = searchOtherSizes(model, withMesh(devices / replicas, 0, shards), std::move(*best));
-    if (shards && !request.options.shardOptimizer)
-      best->search.unsharded = unsharded.at(devices / replicas);
-    for (const auto &[stages, mesh] : meshes)
-      best->search.meshes.push_back(mesh);
+      return searchSizes(model, withMesh(*leanest, size));
+    if (!triesAll && !keepsBatchWhole)
+      best = searchOtherSizes(model, withMesh(chosen, 0), std::move(*best));
+    outcomes[chosen] = outcomeOf(chosen, *best);
+    for (const auto &[mesh, forecast] : forecasts)
+      outcomes.try_emplace(mesh, mesh, mayFit(mesh) ? std::optional(expectedUs(mesh)) : std::nullopt, MeshOutcome::Forecast);
+    llvm::append_range(best->search.meshes, llvm::make_second_range(outcomes));
+    best->search.mesh = chosen;
     return std::move(*best);
   }
 
 private:
-  /// Without a `size`, the micro-batch is left open.
-  PlanRequest withMesh(int stages, int64_t size = 0, bool shards = false) const {
+  /// With a `size` of 0, the micro-batch is left open.
+  PlanRequest withMesh(const Mesh &mesh, int64_t size) const {
     PlanRequest result = request;
-    result.options.shardOptimizer |= shards;
-    result.options.batch = batch;
-    result.options.replicas = devices / stages;
+    CompileOptions &own = result.options;
+    // The planner takes fewer stages where there are too few kernels, unless their number is given.
+    own.stages = mesh.stages * mesh.copies() * mesh.tensor == devices && !mesh.splitsVocabulary ? 0 : mesh.stages;
+    own.replicas = mesh.replicas;
+    own.tensorParallel = mesh.tensor;
+    own.contextParallel = mesh.context;
+    own.shardOptimizer = mesh.sharding == Sharding::Optimizer;
+    own.shardWeights = mesh.sharding == Sharding::Weights;
+    own.splitVocabulary = mesh.splitsVocabulary;
+    if (keepsBatchWhole)
+      return result;
+    own.batch = batch;
     if (size > 0)
-      result.options.microBatches = std::min(
-          llvm::divideCeilSigned(batch, size * result.options.replicas), kMostMicroBatches);
+      own.microBatches = std::min(llvm::divideCeilSigned(batch, size * mesh.replicas), kMostMicroBatches);
     return result;
   }
 
-  Attempt search(int stages, int64_t size, bool shards) {
-    Attempt attempt = searchSizes(model, withMesh(stages, size, shards),
-                                  best && !triesEverySize ? best->search.best.stepUs : kAnyStep);
-    triesEverySize = attempt.planner->units() * devices <= kMostUnitsForAll;
-    if (triesEverySize)
-      attempt = searchOtherSizes(model, withMesh(stages, 0, shards), std::move(attempt));
-    return attempt;
-  }
+  /// One stage, which is lowered and priced, but not planned.
+  Attempt probe(const Mesh &mesh) { return searchSizes(model, withMesh(mesh, size), /*stepToBeat=*/0); }
 
-  /// Sharding the optimizer frees memory and shortens the update, but nothing hides its gather.
-  Attempt tryMesh(int stages, int64_t size) {
-    Attempt whole = search(stages, size, /*shards=*/false);
-    if (stages == devices || request.options.loss.empty() || request.options.shardOptimizer)
-      return whole;
-    unsharded[stages] = outcomeOf(whole);
-    Attempt sharded = search(stages, size, /*shards=*/true);
-    bool gains = sharded.fits() && (!whole.fits() || sharded.search.best.beats(whole.search.best));
-    return std::move(gains ? sharded : whole);
-  }
-
-  /// More stages add to the bubble, but need less recomputation and reduce fewer gradients each. So
-  /// the step has about one minimum.
-  void tryMeshes(int64_t size) {
-    for (int stages = 1; stages <= devices; ++stages) {
-      if (devices % stages != 0 || devices / stages > batch)
+  /// Adds those that differ in what they shard, and in the vocabulary.
+  void addVariants(Mesh mesh, std::vector<Mesh> &meshes) const {
+    bool trains = !options.loss.empty(), hasCopies = mesh.copies() > 1;
+    Sharding least = options.shardWeights ? Sharding::Weights : (options.shardOptimizer ? Sharding::Optimizer : Sharding::None);
+    for (Sharding sharding : {Sharding::None, Sharding::Optimizer, Sharding::Weights}) {
+      if (hasCopies && trains ? sharding < least : sharding != least)
         continue;
-      Attempt attempt = tryMesh(stages, size);
-      int units = attempt.planner->units();
-      meshes[stages] = outcomeOf(attempt);
-      if (attempt.fits() && (!best || attempt.search.best.beats(best->search.best)))
-        best = std::move(attempt);
-      else if (best && !triesEverySize)
-        break;
-      if (stages >= units)
-        break;
+      mesh.sharding = sharding;
+      mesh.splitsVocabulary = options.splitVocabulary;
+      meshes.push_back(mesh);
+      mesh.splitsVocabulary = true;
+      if (!options.splitVocabulary && trains && options.optimizer != "lamb" && mesh.stages > 1 && mesh.stages <= std::min<int64_t>(model.words, units / 4))
+        meshes.push_back(mesh);
     }
   }
 
-  static PlanSearch::Mesh outcomeOf(const Attempt &attempt) {
-    PlanSearch::Mesh mesh{attempt.planner->ranks().size(), attempt.choices.replicas};
+  std::vector<Mesh> listMeshes(bool withSplitOps) const {
+    auto degrees = [&](int count, int given) { return sizesWithin(count, given == 0 && !withSplitOps ? 1 : given); };
+    std::vector<Mesh> meshes;
+    for (int tensor : degrees(devices, options.tensorParallel))
+      for (int context : degrees(devices / tensor, options.contextParallel))
+        for (int replicas : sizesWithin(devices / tensor / context, options.replicas))
+          if (replicas <= (keepsBatchWhole ? 1 : batch))
+            addVariants({devices / tensor / context / replicas, replicas, tensor, context}, meshes);
+    std::erase_if(meshes, [&](const Mesh &mesh) { return mesh.stages > units; });
+    return meshes;
+  }
+
+  void forecastAll() {
+    Attempt whole = probe({});
+    units = whole.planner->units();
+    triesAll = units * devices <= kMostUnitsForAll;
+    MeshForecaster forecaster(*request.cluster, options.memoryBytes, options.reducePrecision == "bf16",
+                              llvm::divideCeilSigned(batch, whole.choices.microBatchSize), whole.planner->footprint());
+    auto forecast = [&](const std::vector<Mesh> &meshes) {
+      // An axis is probed at the largest of its sizes that stays within a host.
+      auto probeAxis = [&](MeshForecaster::Probe &axis, int Mesh::*degree) {
+        for (const Mesh &mesh : meshes)
+          if (mesh.*degree > axis.ranks && (axis.ranks == 1 || request.cluster->hostOf(mesh.*degree - 1) == 0)) {
+            axis.ranks = mesh.*degree;
+            axis.footprint = {};
+          }
+        if (Mesh alone; (alone.*degree = axis.ranks) > 1 && axis.footprint.forwardUs == 0)
+          axis.footprint = probe(alone).planner->footprint();
+      };
+      probeAxis(forecaster.tensor, &Mesh::tensor);
+      probeAxis(forecaster.context, &Mesh::context);
+      for (const Mesh &mesh : meshes)
+        forecasts.insert_or_assign(mesh, forecaster.forecast(mesh));
+    };
+    forecasts.clear();
+    forecast(listMeshes(/*withSplitOps=*/false));
+    bool leavesLittle = llvm::any_of(llvm::make_second_range(forecasts), [&](Forecast x) {
+      return x.fullness < 1 / kFullnessSlack && x.stepUs < kForecastSlack * forecaster.idealUs();
+    });
+    if (model.canSplitOps && !leavesLittle)
+      forecast(listMeshes(/*withSplitOps=*/true));
+  }
+
+  /// The forecast, corrected by the plans with the same ops, or else by those with the best one's.
+  double expectedUs(const Mesh &mesh) const {
+    auto known = corrections.find({mesh.tensor, mesh.context});
+    if (known == corrections.end())
+      known = corrections.find({chosen.tensor, chosen.context});
+    return forecasts.at(mesh).stepUs * (known == corrections.end() ? 1 : known->second);
+  }
+
+  bool mayFit(const Mesh &mesh) const {
+    auto known = tooFull.find({mesh.tensor, mesh.context});
+    return forecasts.at(mesh).fullness < (known == tooFull.end() ? kFullnessSlack : known->second);
+  }
+
+  double stepToBeat(const Mesh &mesh) const {
+    return best ? best->search.best.stepUs * handicapOf(chosen) / handicapOf(mesh) : kAnyStep;
+  }
+
+  static MeshOutcome outcomeOf(const Mesh &mesh, const Attempt &attempt) {
+    MeshOutcome outcome{mesh};
     if (attempt.fits())
-      mesh.stepUs = attempt.search.best.stepUs;
+      outcome.stepUs = attempt.search.best.stepUs;
     else
       for (const PlanSearch::Candidate &candidate : attempt.search.candidates)
-        if (candidate.stepUs && (!mesh.stepUs || candidate.stepUs < mesh.stepUs))
-          std::tie(mesh.stepUs, mesh.isBound) = std::pair(candidate.stepUs, true);
-    return mesh;
+        if (candidate.stepUs && (!outcome.stepUs || candidate.stepUs < outcome.stepUs))
+          outcome = {mesh, candidate.stepUs, MeshOutcome::LowerBound};
+    return outcome;
+  }
+
+  void plan(const Mesh &mesh) {
+    Attempt attempt = searchSizes(model, withMesh(mesh, size), triesAll ? kAnyStep : stepToBeat(mesh));
+    std::optional<double> stepUs = outcomeOf(mesh, attempt).stepUs;
+    std::pair ops(mesh.tensor, mesh.context);
+    if (!stepUs)
+      tooFull[ops] = std::min(forecasts.at(mesh).fullness, tooFull.try_emplace(ops, kFullnessSlack).first->second);
+    else
+      corrections[ops] = std::min(*stepUs / forecasts.at(mesh).stepUs, corrections.try_emplace(ops, kAnyStep).first->second);
+    if (triesAll && !keepsBatchWhole)
+      attempt = searchOtherSizes(model, withMesh(mesh, 0), std::move(attempt));
+    outcomes[mesh] = outcomeOf(mesh, attempt);
+    if (attempt.fits() && attempt.search.best.stepUs < stepToBeat(mesh) * (1 - 1e-9)) {
+      best = std::move(attempt);
+      chosen = mesh;
+    }
+  }
+
+  std::optional<Mesh> mostPromising() const {
+    std::optional<Mesh> next;
+    double least = kAnyStep;
+    for (const auto &[mesh, forecast] : forecasts)
+      if (double us = expectedUs(mesh) * handicapOf(mesh);
+          us < least && !outcomes.contains(mesh) && mayFit(mesh) && expectedUs(mesh) < kForecastSlack * stepToBeat(mesh))
+        std::tie(next, least) = std::pair(mesh, us);
+    return next;
+  }
+
+  void search() {
+    outcomes.clear();
+    tooFull.clear();
+    forecastAll();
+    if (forecasts.empty())
+      return;
+    for (const auto &[mesh, forecast] : forecasts)
+      if (triesAll && !splitsOps(mesh) && mesh.sharding != Sharding::Weights && !mesh.splitsVocabulary)
+        plan(mesh);
+    for (int plans = std::clamp(kMostPlannedUnits / units, kLeastPlans, kMostPlans); plans > 0; --plans)
+      if (std::optional<Mesh> next = mostPromising())
+        plan(*next);
+    leanest = std::ranges::min_element(forecasts, {}, [](const auto &x) { return x.second.fullness; })->first;
+    if (!best && !outcomes.contains(*leanest))
+      plan(*leanest);
   }
 
   PlannableModel &model;
   const PlanRequest &request;
-  int devices;
-  int64_t batch;
-  bool triesEverySize = false;
+  const CompileOptions &options;
+  int devices, units = 1;
+  /// The size is that of the micro-batches with which meshes are compared.
+  int64_t batch, size;
+  bool keepsBatchWhole = false, triesAll = false;
+  std::map<Mesh, Forecast> forecasts;
+  std::map<Mesh, MeshOutcome> outcomes;
+  /// By tensor and context degree: a planned step over its forecast, and a fullness that did not fit.
+  std::map<std::pair<int, int>, double> corrections, tooFull;
+  std::optional<Mesh> leanest;
+  Mesh chosen;
   std::optional<Attempt> best;
-  /// By stages.
-  std::map<int, PlanSearch::Mesh> meshes, unsharded;
 };
 
 } // namespace
 
 Attempt searchMeshes(PlannableModel &model, const PlanRequest &request) {
-  // Without --batch, a model with a fixed batch keeps its own shapes.
-  if (!leavesMeshOpen(request) || (model.batch.fixed && request.options.batch == 0))
-    return searchSizes(model, request);
-  return MeshSearch(model, request).run();
+  return leavesMeshOpen(request) ? MeshSearch(model, request).run() : searchSizes(model, request);
 }
 
 } // namespace gpipe

@@ -9,6 +9,7 @@
 #include "Plan/Record.h"
 #include "Support/Format.h"
 #include "formats/Error.h"
+#include "Schedule/Vocabulary.h"
 
 #include "mlir/Pass/PassManager.h"
 
@@ -63,7 +64,7 @@ public:
   Implementation(ModuleOp module, PlanRequest given, const Choices &choices)
       : module(module), main(findMain(module)), request(std::move(given)), options(request.options),
         choices(choices), target(infoOf(choices.target)),
-        replicas{choices.replicas, options.shardOptimizer, options.reducePrecision == "bf16"},
+        replicas{choices.replicas, options.shardOptimizer && !choices.shardsWeights, options.reducePrecision == "bf16", /*adjacent=*/false, choices.tensor, choices.context},
         times(module, options.profile),
         mappings(listMappings(countRanks(main, choices.stages, /*atMost=*/options.stages == 0))),
         mainGraph(read(main)), ranks(chooseMapping()), constraints(constrain()) {}
@@ -101,7 +102,7 @@ public:
   void record(ModuleOp into, const Plan &plan) {
     auto recordIn = [&](const ProgramGraph &read, const Plan &own) {
       recordPlan(into.lookupSymbol<pipe::ProgramOp>(read.name), read.graph, ranks, own,
-                 {choices.target, choices.batch, options.offloadOptimizer});
+                 {choices.target, choices.batch, options.offloadOptimizer, choices.divisions()});
     };
     recordIn(mainGraph, plan);
     if (!llvm::hasSingleElement(into.getOps<pipe::ProgramOp>()))
@@ -112,7 +113,7 @@ public:
   ProgramGraph read(pipe::ProgramOp program) {
     return {program,
             times,
-            {kinds, microBatches(), target, options.offloadOptimizer, replicas.optimizerShards()}};
+            {kinds, microBatches(), target, options.offloadOptimizer, replicas.optimizerShards(), mappings.front()}};
   }
 
   void recordNotes() {
@@ -170,7 +171,7 @@ private:
   }
 
   std::vector<Ranks> listMappings(int stages) {
-    int world = stages * replicas.count;
+    int world = stages * replicas.ranks();
     // Ranks that outnumber this host's GPUs share them.
     int gpus = target.isCuda && !request.cluster ? static_cast<int>(listGpus().size()) : 0;
     int devices = gpus > 0 ? std::min(gpus, world) : world;
@@ -182,6 +183,9 @@ private:
       return placeRanks(cluster, stages, placed, options.memoryBytes, kinds);
     };
     std::optional<bool> fixed = request.saved ? request.saved->replicasAdjacent : std::nullopt;
+    // Sharded weights travel in every pass, which is more than any transfer.
+    if (!fixed && choices.divisions().weightShards > 1)
+      fixed = true;
     std::vector<Ranks> all{place(fixed.value_or(false))};
     if (!fixed && orderOfAxesMatters(all.front()))
       all.push_back(place(true));
@@ -217,6 +221,7 @@ private:
           : isPlain      ? formOf("1f1b", ranks.size()).placement
                          : formOf(options.schedule, ranks.size(), options.chunks).placement;
       result.chunks = options.schedule == "auto" ? 1 : options.chunks;
+ if (mainGraph.graph.splitsVocabulary) placement = withVocabulary(ScheduleForm{placement}).placement;
       llvm::append_range(notes, followSavedPlan(mainGraph, *request.saved, placement, result));
     }
     return result;
@@ -252,6 +257,8 @@ ModulePlanner::~ModulePlanner() = default;
 const Ranks &ModulePlanner::ranks() const { return implementation->ranks; }
 int ModulePlanner::units() const { return implementation->mainGraph.graph.units; }
 
+Footprint ModulePlanner::footprint() const { return footprintOf(implementation->mainGraph.graph); }
+
 PlanSearch ModulePlanner::search(double stepToBeat) {
   return implementation->search(stepToBeat, /*withOthers=*/false);
 }
@@ -269,7 +276,7 @@ void ModulePlanner::record(PlanSearch search) {
                   describeShortfall(findLeanest()));
   }
   self.record(self.module, search.best);
-  recordSearch(self.main, self.mainGraph.graph, search, self.mappingReason);
+  recordSearch(self.main, self.mainGraph.graph, search, {explainLinks(self.ranks), self.mappingReason});
   self.recordNotes();
 }
 
@@ -277,6 +284,7 @@ Passes passesApplyingPlan(const pipe::TargetInfo &target) {
   Passes passes;
   passes.push_back(createRecomputePass());
   passes.push_back(createPartitionPass());
+  passes.push_back(createOverlapCollectivesPass());
   passes.push_back(createShardOptimizerPass());
   if (target.fusesHorizontally())
     passes.push_back(createFuseHorizontallyPass());

@@ -5,6 +5,7 @@
 #include "Passes.h"
 #include "Plan/Planner.h"
 #include "Plan/Requests.h"
+#include "Plan/Footprint.h"
 
 #include "mlir/IR/BuiltinOps.h"
 
@@ -43,6 +44,7 @@ public:
 
   const Ranks &ranks() const;
   int units() const;
+ Footprint footprint() const;
 
 private:
   class Implementation;

@@ -2,6 +2,7 @@
 
 #include "Support/Globs.h"
 #include "formats/Error.h"
+#include "Plan/VocabularyUnits.h"
 
 #include "llvm/ADT/StringSet.h"
 
@@ -240,7 +241,15 @@ std::vector<std::string> followSavedPlan(const ProgramGraph &program, const Save
   std::vector<std::string> notes;
   bool isUnedited = follower.isUnedited();
   constraints.chunkOf = isUnedited ? saved.kernelChunks : follower.follow(notes);
-  for (int chunk = 0; chunk < std::ssize(placement); ++chunk)
+  auto body = llvm::seq(static_cast<int>(placement.size()));
+  if (program.graph.splitsVocabulary) {
+    // Its nodes are on all stages, whichever lists them.
+    VocabularyChunks chunks = VocabularyChunks::of(placement);
+    body = llvm::seq(chunks.ofBody(0), chunks.head(0));
+    for (auto [role, chunk] : llvm::zip(rolesOfUnits(program.graph), constraints.chunkOf))
+      chunk = role.chunkIn(chunks, std::clamp(chunk - chunks.ofBody(0), 0, chunks.body - 1));
+  }
+  for (int chunk : body)
     if (!llvm::is_contained(constraints.chunkOf, chunk))
       throw Error("the saved plan leaves ",
                   placement.size() > saved.stages.size() ? "a chunk of " : "", "stage ",

@@ -39,6 +39,7 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
     settled.stages = std::max(settled.stages, 1);
     Choices choices{chooseTarget(settled.target, request.cluster), settled.stages, replicas,
                     settled.batch > 0 ? settled.batch : size * replicas, size};
+    choices.divideAs(settled);
     ModulePlanner planner(module, request, choices);
     PlanSearch search = planner.search();
     if (!search.best.fits())

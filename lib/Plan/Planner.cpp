@@ -43,7 +43,7 @@ double total(const std::vector<int64_t> &bytes) {
 }
 
 Partition solveFreely(const Cutter &cutter, const std::vector<int> &placement) {
-  if (std::optional<Partition> partition = solvePartition(cutter.unconstrained(placement)))
+  if (std::optional<Partition> partition = cutter.solve(cutter.unconstrained(placement)))
     return std::move(*partition);
   throw Error("the model cannot be cut into ", placement.size(),
               " pieces that each have a kernel; use fewer --stages or --chunks");
@@ -205,6 +205,16 @@ private:
   }
 
   std::vector<std::pair<std::string, ScheduleForm>> listForms(bool plainOnly) const {
+    auto forms = listFormsOfBody(plainOnly);
+    for (auto &[name, form] : forms) {
+      form = graph.splitsVocabulary ? withVocabulary(form) : form;
+      if (!constraints.chunkOf.empty() && std::ranges::max(constraints.chunkOf) >= std::ssize(form.placement))
+        throw Error("the saved plan has more chunks than its schedule");
+    }
+    return forms;
+  }
+
+  std::vector<std::pair<std::string, ScheduleForm>> listFormsOfBody(bool plainOnly) const {
     std::string name = constraints.schedule;
     if (const std::optional<Schedule> &actions = constraints.actions)
       return {{name, checked({actions->placement, actions->splitsBackward})}};
@@ -239,9 +249,6 @@ private:
       throw Error("the model cannot fill ", form.placement.size(), " chunks: it compiles to ",
                   graph.units, graph.units == 1 ? " kernel" : " kernels",
                   ", and each chunk needs one; use fewer --stages or --chunks, or --schedule 1f1b");
-    if (!constraints.chunkOf.empty() &&
-        std::ranges::max(constraints.chunkOf) >= std::ssize(form.placement))
-      throw Error("the saved plan has more chunks than its schedule");
     return form;
   }
 
@@ -267,7 +274,7 @@ private:
       return constraints.chunkOf;
     if (constraints.pinnedRanks.empty() && constraints.cuts.empty())
       return solveUnconstrained(placement).chunkOf;
-    if (std::optional<Partition> partition = solvePartition(setting.cutter.forTime(placement)))
+    if (std::optional<Partition> partition = setting.cutter.solve(setting.cutter.forTime(placement)))
       return partition->chunkOf;
     throw Error("no partition into ", placement.size(),
                 " pieces obeys --pin and --cut: a node "
@@ -291,7 +298,7 @@ private:
     const std::vector<int> &placement = plan.assignment.form.placement;
     Estimate costs = estimatePlan(graph, ranks, plan.assignment);
     PartitionCheck check =
-        checkPartition(setting.cutter.unconstrained(placement), plan.assignment.chunkOf);
+        setting.cutter.check(setting.cutter.unconstrained(placement), plan.assignment.chunkOf);
     for (int rank = 0; rank < ranks.size(); ++rank)
       plan.bottleneckUs =
           std::max(plan.bottleneckUs, check.ranks[rank].load + costs.ranks[rank].recomputeUs);
@@ -337,7 +344,8 @@ double estimateStepUs(const KernelGraph &graph, const Ranks &ranks, int microBat
   PlanConstraints none;
   PlanSetting setting{graph, ranks, microBatches, none};
   ScheduleForm form = formOf("1f1b", ranks.size());
-  Partition cuts = solveFreely(setting.cutter, form.placement);
+ form = graph.splitsVocabulary ? withVocabulary(form) : form;
+ Partition cuts = solveFreely(setting.cutter, form.placement);
   return Fitter(setting, "1f1b", form, Recompute::Never, cuts.chunkOf).plan().stepUs;
 }
 

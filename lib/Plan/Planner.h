@@ -5,6 +5,7 @@
 #include "Plan/KernelGraph.h"
 #include "Plan/Ranks.h"
 #include "pipe/Pipe.h"
+#include "Plan/Mesh.h"
 
 #include <functional>
 #include <limits>
@@ -91,20 +92,15 @@ struct PlanSearch {
     int64_t microBatchSize = 0;
   };
 
-  /// A way to divide the devices, with its step as for a candidate.
-  struct Mesh {
-    int stages, replicas;
-    std::optional<double> stepUs;
-    bool isBound = false;
-  };
+  
 
   /// If nothing fits, one that does not. `findLeanestPlan` says what would.
   Plan best;
   std::vector<Candidate> candidates;
   /// For the caller to fill in.
-  std::vector<Mesh> meshes;
-  /// If the search chose to shard the optimizer, the best mesh without that.
-  std::optional<Mesh> unsharded;
+  std::vector<MeshOutcome> meshes;
+ /// The one of those that has `best`.
+ Mesh mesh;
 };
 
 /// Each rank's bytes once a plan is really applied. The planner's own sums leave out gaps in the

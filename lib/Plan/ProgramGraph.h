@@ -4,6 +4,7 @@
 
 #include "Plan/KernelGraph.h"
 #include "Routines/LaunchTimes.h"
+#include "Plan/Ranks.h"
 
 namespace gpipe {
 
@@ -16,6 +17,8 @@ struct ProgramGraph {
     bool offloadsOptimizer;
     /// The replicas among which optimizer state and updates are divided.
     int optimizerShards = 1;
+    /// Where collectives run.
+    const Ranks &ranks;
   };
 
   ProgramGraph(pipe::ProgramOp program, LaunchTimes &times, const Setting &setting);

@@ -1,11 +1,13 @@
 #include "Plan/Ranks.h"
 
 #include "gpipe/contract.h"
+#include "Sharding/Buckets.h"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <set>
 
 namespace gpipe {
 namespace {
@@ -24,27 +26,49 @@ int64_t bytesForPeer(const Cluster &cluster, int number, int peer) {
 }
 
 /// Any stage may turn out to be a peer. If many do, the runtime gives each fewer channels.
-int64_t ncclBytes(const Ranks &ranks, int rank, int replica) {
-  int number = ranks.deviceNumbers[rank][replica], replicas = ranks.replicas.count;
+int64_t ncclBytes(const Ranks &ranks, int rank, int member) {
+  int number = ranks.deviceNumbers[rank][member];
   int64_t messages = 0, collectives = 0;
-  for (size_t peer = 0; peer < ranks.deviceNumbers.size() && messages < runtime::kCommunicatorBytes;
-       ++peer)
-    if (int other = ranks.deviceNumbers[peer][replica]; other != number)
+  for (size_t peer = 0; peer < ranks.deviceNumbers.size() && messages < runtime::kCommunicatorBytes; ++peer)
+    if (int other = ranks.deviceNumbers[peer][member]; other != number)
       messages += bytesForPeer(ranks.cluster, number, other);
-  for (int neighbour : {(replica + 1) % replicas, (replica + replicas - 1) % replicas})
-    if (int other = ranks.deviceNumbers[rank][neighbour]; other != number)
-      collectives = std::max(collectives, bytesForPeer(ranks.cluster, number, other));
+  gpipe_mesh mesh = ranks.replicas.meshWith(static_cast<int>(ranks.deviceNumbers.size()));
+  for (gpipe_group group : {GPIPE_DATA_GROUP, GPIPE_TENSOR_GROUP, GPIPE_CONTEXT_GROUP, GPIPE_STAGE_GROUP}) {
+    int size = sizeOfGroup(mesh, group), position = positionIn(mesh, number, group);
+    int64_t widest = 0;
+    for (int neighbour : {(position + 1) % size, (position + size - 1) % size})
+      if (firstLike(mesh, group) == group && size > 1)
+        widest = std::max(widest, bytesForPeer(ranks.cluster, number, memberOf(mesh, number, group, neighbour)));
+    collectives += group == GPIPE_STAGE_GROUP ? std::min(widest, runtime::kStageChannels * runtime::kChannelBytes) : widest;
+  }
   return std::min(messages, runtime::kCommunicatorBytes) + runtime::kPeersAtFullWidth * collectives;
 }
 
-int64_t shareOfDevice(const Ranks &ranks, int rank, int replica) {
-  int devices = ranks.cluster.size(), number = ranks.deviceNumbers[rank][replica];
-  auto world = static_cast<int>(ranks.deviceNumbers.size()) * ranks.replicas.count;
+std::vector<int> widestGroup(const Cluster &cluster, const gpipe_mesh &mesh, int stage, gpipe_group group) {
+  std::vector<int> widest;
+  size_t most = 0;
+  for (int member = 0; member < sizeOfGroup(mesh, GPIPE_STAGE_GROUP); ++member) {
+    int first = memberOf(mesh, rankAt(mesh, {stage}), GPIPE_STAGE_GROUP, member);
+    if (positionIn(mesh, first, group) != 0)
+      continue;
+    std::vector<int> devices;
+    std::set<int> hosts;
+    for (int position = 0; position < sizeOfGroup(mesh, group); ++position)
+      hosts.insert(cluster.hostOf(devices.emplace_back(memberOf(mesh, first, group, position) % cluster.size())));
+    if (hosts.size() > most)
+      std::tie(most, widest) = std::pair(hosts.size(), devices);
+  }
+  return widest;
+}
+
+int64_t shareOfDevice(const Ranks &ranks, int rank, int member) {
+  int devices = ranks.cluster.size(), number = ranks.deviceNumbers[rank][member];
+  auto world = static_cast<int>(ranks.deviceNumbers.size()) * ranks.replicas.ranks();
   const Device &device = ranks.cluster.device(number);
   // Ranks that share GPUs go without NCCL, or through its sockets.
   if (device.isCpu || world > devices)
     return device.memoryBytes / (world / devices + (number < world % devices ? 1 : 0));
-  return std::max(device.memoryBytes - ncclBytes(ranks, rank, replica), int64_t{1});
+  return std::max(device.memoryBytes - ncclBytes(ranks, rank, member), int64_t{1});
 }
 
 } // namespace
@@ -56,8 +80,8 @@ const Device &Ranks::device(int rank) const {
 
 Link Ranks::link(int from, int to) const {
   Link slowest = cluster.link(deviceNumbers[from].front(), deviceNumbers[to].front());
-  for (int replica = 1; replica < replicas.count; ++replica)
-    if (Link other = cluster.link(deviceNumbers[from][replica], deviceNumbers[to][replica]);
+  for (int member = 1; member < replicas.ranks(); ++member)
+    if (Link other = cluster.link(deviceNumbers[from][member], deviceNumbers[to][member]);
         other.bytesPerUs < slowest.bytesPerUs)
       slowest = other;
   return slowest;
@@ -67,14 +91,18 @@ Ranks placeRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryB
                  std::vector<Device> &kinds) {
   Ranks ranks{std::move(cluster), replicas};
   ranks.deviceNumbers.resize(stages);
-  for (int rank = 0; rank < stages; ++rank)
-    for (int replica = 0; replica < replicas.count; ++replica)
-      ranks.deviceNumbers[rank].push_back(rankAt(replicas.meshWith(stages), {rank, replica}) %
-                                          ranks.cluster.size());
+  ranks.groups.resize(stages);
+  gpipe_mesh mesh = replicas.meshWith(stages);
+  for (int rank = 0; rank < stages; ++rank) {
+    for (int member = 0; member < replicas.ranks(); ++member)
+      ranks.deviceNumbers[rank].push_back(memberOf(mesh, rankAt(mesh, {rank}), GPIPE_STAGE_GROUP, member) % ranks.cluster.size());
+    for (int group = GPIPE_DATA_GROUP; group < GPIPE_GROUPS; ++group)
+      ranks.groups[rank][group] = widestGroup(ranks.cluster, mesh, rank, static_cast<gpipe_group>(group));
+  }
   for (int rank = 0; rank < stages; ++rank) {
     int64_t share = std::numeric_limits<int64_t>::max();
-    for (int replica = 0; replica < replicas.count; ++replica)
-      share = std::min(share, shareOfDevice(ranks, rank, replica));
+    for (int member = 0; member < replicas.ranks(); ++member)
+      share = std::min(share, shareOfDevice(ranks, rank, member));
     ranks.memory.push_back(memoryBytes > 0 ? memoryBytes : share);
     const Device &device = ranks.device(rank);
     ranks.kinds.push_back(static_cast<int>(std::ranges::find(kinds, device) - kinds.begin()));
@@ -87,25 +115,43 @@ Ranks placeRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryB
 bool orderOfAxesMatters(const Ranks &ranks) {
   const std::vector<Host> &hosts = ranks.cluster.hosts();
   return ranks.size() > 1 && ranks.replicas.count > 1 &&
-         hosts.front().groups.front().count <
-             std::min(ranks.cluster.size(), ranks.size() * ranks.replicas.count);
+         hosts.front().groups.front().count < std::min(ranks.cluster.size(), ranks.size() * ranks.replicas.ranks()) ;
 }
 
-double exposedCollectiveUs(const Ranks &ranks, int rank, int64_t gradientBytes, int buckets,
-                           int64_t weightBytes, double backwardUs) {
-  const auto &[count, shards, inBf16, adjacent] = ranks.replicas;
-  if (count == 1 || gradientBytes == 0)
-    return 0;
-  auto timeOf = [&](Collective collective, int64_t bytes) {
-    return ranks.cluster.collectiveUs(collective, static_cast<double>(bytes),
-                                      ranks.deviceNumbers[rank]);
+double costOfOverlap(const Ranks &ranks, int rank, gpipe_group group) {
+  // On a CPU, the cores that would move the data are busy computing.
+  const Device &device = ranks.device(rank);
+  if (device.isCpu)
+    return 1;
+  const std::vector<int> &members = ranks.groups[rank][group];
+  double channels = static_cast<double>(bytesForPeer(ranks.cluster, members[0], members[1]) / runtime::kChannelBytes);
+  return std::min(channels / device.gpu.sms, 1.0);
+}
+
+double exposedCollectiveUs(const Ranks &ranks, int rank, const StepTraffic &traffic, double forwardUs, double backwardUs) {
+  const Replicas &replicas = ranks.replicas;
+  auto timeOf = [&](gpipe_group group, Collective collective, int64_t bytes) {
+    return bytes == 0 ? 0 : ranks.collectiveUs(rank, group, collective, bytes);
   };
-  double reduceUs = timeOf(shards ? Collective::ReduceScatter : Collective::AllReduce,
-                           (inBf16 ? gradientBytes / 2 : gradientBytes) / buckets);
-  // On a CPU, the cores that would add gradients up are busy computing them.
-  double hiddenUs =
-      ranks.device(rank).isCpu ? 0 : (buckets - 1) * std::min(reduceUs, backwardUs / buckets);
-  return buckets * reduceUs - hiddenUs + (shards ? timeOf(Collective::AllGather, weightBytes) : 0);
+  int64_t divisor = replicas.reduceInBf16 ? 2 : 1, gradientBytes = traffic.accumulatorBytes[GPIPE_DATA_GROUP] / divisor;
+  double us = 0;
+  for (gpipe_group group : {GPIPE_TENSOR_GROUP, GPIPE_STAGE_GROUP})
+    us += timeOf(group, Collective::AllReduce, traffic.accumulatorBytes[group] / divisor);
+  if (replicas.copies() == 1 || gradientBytes == 0)
+    return us;
+  // A pass with collectives of its own gets only as far as the next of those, so about half as far.
+  double room = replicas.ranks() > replicas.count ? 0.5 : 1;
+  auto exposed = [&](int pieces, double eachUs, double besideUs) {
+    double hiddenUs = (pieces - 1) * room * std::min(eachUs, besideUs / pieces);
+    return pieces * eachUs - hiddenUs * (1 - costOfOverlap(ranks, rank, GPIPE_DATA_GROUP));
+  };
+  Collective reduction = replicas.shardOptimizer ? Collective::ReduceScatter : Collective::AllReduce;
+  us += exposed(traffic.buckets, timeOf(GPIPE_DATA_GROUP, reduction, gradientBytes / traffic.buckets), backwardUs);
+  if (!replicas.shardOptimizer)
+    return us;
+  auto gathers = static_cast<int>(std::clamp<int64_t>(traffic.weightBytes / kLeastBucketBytes, 1, kGathers));
+  // They all come before the forward pass's own collectives.
+  return us + exposed(gathers, timeOf(GPIPE_DATA_GROUP, Collective::AllGather, traffic.weightBytes / gathers), room < 1 ? 0 : forwardUs);
 }
 
 } // namespace gpipe

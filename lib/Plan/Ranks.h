@@ -7,19 +7,24 @@
 
 namespace gpipe {
 
-/// Data-parallel copies of a pipeline.
+/// The ranks of each stage: `count` replicas, each of which divides the ops among some.
 struct Replicas {
   int count = 1;
   bool shardOptimizer = false, reduceInBf16 = false;
   /// Whether a stage's replicas are neighbours, instead of a replica's stages.
   bool adjacent = false;
 
-  int optimizerShards() const { return shardOptimizer ? count : 1; }
+  int tensor = 1, context = 1;
+
+  int ranks() const { return count * tensor * context; }
+  /// Those that have the same weights.
+  int copies() const { return count * context; }
+  int optimizerShards() const { return shardOptimizer ? copies() : 1; }
+  /// The tensor axis has the most traffic, and the context axis the next, so they come first.
   gpipe_mesh meshWith(int stages) const {
-    gpipe_mesh inner = withOuterAxis(singleRank(), adjacent ? GPIPE_DATA_AXIS : GPIPE_STAGE_AXIS,
-                                     adjacent ? count : stages);
-    return withOuterAxis(inner, adjacent ? GPIPE_STAGE_AXIS : GPIPE_DATA_AXIS,
-                         adjacent ? stages : count);
+    gpipe_mesh mesh = withOuterAxis(withOuterAxis(singleRank(), GPIPE_TENSOR_AXIS, tensor), GPIPE_CONTEXT_AXIS, context);
+    mesh = withOuterAxis(mesh, adjacent ? GPIPE_DATA_AXIS : GPIPE_STAGE_AXIS, adjacent ? count : stages);
+    return withOuterAxis(mesh, adjacent ? GPIPE_STAGE_AXIS : GPIPE_DATA_AXIS, adjacent ? stages : count);
   }
 };
 
@@ -27,16 +32,22 @@ struct Replicas {
 struct Ranks {
   Cluster cluster;
   Replicas replicas;
-  /// By rank and replica. Where there are too few devices, the numbers wrap around.
+  /// By rank, and position in the stage. Where there are too few devices, the numbers wrap around.
   std::vector<std::vector<int>> deviceNumbers;
   /// By rank: an index into the kernels' times, and the cap in bytes.
   std::vector<int> kinds;
   std::vector<int64_t> memory;
+  /// By rank and group: the devices of the one that spans the most hosts.
+  std::vector<std::array<std::vector<int>, GPIPE_GROUPS>> groups;
 
   int size() const { return static_cast<int>(kinds.size()); }
   /// The slowest among a rank's replicas.
   const Device &device(int rank) const;
   Link link(int from, int to) const;
+  /// `bytes` are as for `Cluster::collectiveUs`.
+  double collectiveUs(int rank, gpipe_group group, Collective collective, int64_t bytes) const {
+    return cluster.collectiveUs(collective, static_cast<double>(bytes), groups[rank][group]);
+  }
   gpipe_mesh mesh() const { return replicas.meshWith(size()); }
 };
 
@@ -48,9 +59,19 @@ Ranks placeRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryB
 /// Whether `Replicas::adjacent` changes any rank's devices or links.
 bool orderOfAxesMatters(const Ranks &ranks);
 
-/// What it adds to a step that a rank's replicas combine their gradients, whose `buckets` fill
-/// evenly during `backwardUs`, and share their weights if each updates only a part.
-double exposedCollectiveUs(const Ranks &ranks, int rank, int64_t gradientBytes, int buckets,
-                           int64_t weightBytes, double backwardUs);
+/// What a rank combines with the others of its stage once a step.
+struct StepTraffic {
+  /// By the group that adds to them. Those of the data group fill `buckets` evenly.
+  std::array<int64_t, GPIPE_GROUPS> accumulatorBytes{};
+  int buckets = 0;
+  /// The weights that change and that passes read.
+  int64_t weightBytes = 0;
+};
+
+/// What that adds to a step. Buckets may overlap `backwardUs`, and gathers of weights `forwardUs`.
+double exposedCollectiveUs(const Ranks &ranks, int rank, const StepTraffic &traffic, double forwardUs, double backwardUs);
+
+/// The share of a collective's time that it costs even while kernels run, as it takes SMs from them.
+double costOfOverlap(const Ranks &ranks, int rank, gpipe_group group);
 
 } // namespace gpipe

@@ -14,9 +14,8 @@ constexpr double kNoFit = std::numeric_limits<double>::infinity();
 /// The best that is known of one value of a choice.
 struct Step {
   double us = kNoFit;
-  bool isBound = false;
-
-  auto operator<=>(const Step &) const = default;
+  MeshOutcome::Basis basis = MeshOutcome::Planned;
+ auto operator<=>(const Step &) const = default;
 };
 
 template <typename Key>
@@ -24,7 +23,7 @@ using Steps = std::map<Key, Step>;
 
 template <typename Key>
 void note(Steps<Key> &steps, const Key &key, const PlanSearch::Candidate &candidate) {
-  steps[key] = std::min(steps[key], Step{candidate.stepUs.value_or(kNoFit), candidate.isBound});
+  steps[key] = std::min(steps[key], Step{candidate.stepUs.value_or(kNoFit), candidate.isBound ? MeshOutcome::LowerBound : MeshOutcome::Planned});
 }
 
 /// As in "the step is predicted 4.0% longer with a, at least 9.1% with b; c does not fit."
@@ -38,10 +37,11 @@ std::string compare(const Steps<Key> &steps, const Key &chosen, double stepUs) {
       tooLarge.push_back(concat(key));
     else if (key != chosen)
       rivals.emplace_back(step, key);
-  std::ranges::sort(rivals);
+  tooLarge.resize(std::min(tooLarge.size(), 2 * kRivalsShown));
+std::ranges::sort(rivals);
   rivals.resize(std::min(rivals.size(), kRivalsShown));
   for (const auto &[step, key] : rivals)
-    slower.push_back(std::format("{}{:.1f}% {}with {}", step.isBound ? "at least " : "",
+    slower.push_back(std::format("{}{:.1f}% {}with {}", std::array{"", "at least ", "about "}[step.basis],
                                  std::max(step.us / stepUs - 1, 0.0) * 100,
                                  slower.empty() ? "longer " : "", key));
   std::string text = slower.empty() ? "" : "the step is predicted " + join(slower, std::identity{});
@@ -51,10 +51,36 @@ std::string compare(const Steps<Key> &steps, const Key &chosen, double stepUs) {
   return text + ".";
 }
 
+/// A sentence for each part of the mesh, against the best mesh that differs in it.
+std::vector<std::string> explainMesh(const PlanSearch &search) {
+  const Mesh &own = search.mesh;
+  std::vector<std::string> reasons;
+  auto explain = [&](const std::string &title, auto keyOf, bool keepsOps) {
+    Steps<decltype(keyOf(own))> steps;
+    for (const auto &[mesh, stepUs, basis] : search.meshes)
+      if (!keepsOps || (mesh.tensor == own.tensor && mesh.context == own.context))
+        steps[keyOf(mesh)] = std::min(steps[keyOf(mesh)], Step{stepUs.value_or(kNoFit), basis});
+    if (steps.size() > 1)
+      reasons.push_back(title + ": " + compare(steps, keyOf(own), search.best.stepUs));
+  };
+  auto pipeline = [](const Mesh &mesh) { return concat(mesh.stages, " by ", mesh.replicas); };
+  explain("Stages by replicas, " + pipeline(own), pipeline, true);
+  if (own.sharding != Mesh::Sharding::None)
+    explain(own.sharding == Mesh::Sharding::Weights ? "Weights are sharded" : "Optimizer state is sharded", [](const Mesh &mesh) -> std::string {
+      return std::array{"whole state", "sharded state", "sharded weights"}[static_cast<int>(mesh.sharding)];
+    }, true);
+  if (own.tensor > 1)
+    explain(concat("Tensor parallel ", own.tensor), [](const Mesh &mesh) { return mesh.tensor; }, false);
+  if (own.context > 1)
+    explain(concat("Context parallel ", own.context), [](const Mesh &mesh) { return mesh.context; }, false);
+  if (own.splitsVocabulary)
+    explain("The vocabulary is split", [](const Mesh &mesh) -> std::string { return mesh.splitsVocabulary ? "parts" : "a whole one"; }, true);
+  return reasons;
+}
+
 } // namespace
 
-std::vector<std::string> explainChoice(const PlanSearch &search, int64_t microBatchSize,
-                                       int replicas) {
+std::vector<std::string> explainChoice(const PlanSearch &search, int64_t microBatchSize) {
   const Plan &plan = search.best;
   Steps<std::string> schedules;
   Steps<int64_t> sizes;
@@ -68,25 +94,8 @@ std::vector<std::string> explainChoice(const PlanSearch &search, int64_t microBa
       note(modes, candidate.recompute, candidate);
   }
 
-  Steps<std::string> meshes;
-  std::string chosen;
-  for (const PlanSearch::Mesh &mesh : search.meshes) {
-    std::string name = concat(mesh.stages, " by ", mesh.replicas);
-    meshes[name] = {mesh.stepUs.value_or(kNoFit), mesh.isBound};
-    chosen = mesh.replicas == replicas ? name : chosen;
-  }
-
-  std::vector<std::string> reasons;
-  if (meshes.size() > 1)
-    reasons.push_back(
-        concat("Stages by replicas, ", chosen, ": ", compare(meshes, chosen, plan.stepUs)));
-  if (const auto &whole = search.unsharded) {
-    Steps<std::string> states{{"sharded", {plan.stepUs}},
-                              {"whole state", {whole->stepUs.value_or(kNoFit), whole->isBound}}};
-    reasons.push_back("Optimizer state is sharded: " +
-                      compare(states, std::string("sharded"), plan.stepUs));
-  }
-  if (schedules.size() > 1)
+  std::vector<std::string> reasons = explainMesh(search);
+if (schedules.size() > 1)
     reasons.push_back(
         concat("Schedule ", plan.name, ": ", compare(schedules, plan.name, plan.stepUs)));
   if (sizes.size() > 1)
@@ -99,6 +108,16 @@ std::vector<std::string> explainChoice(const PlanSearch &search, int64_t microBa
                              never->second.us == kNoFit ? "keeping every value does not fit."
                                                         : "no faster cuts can keep every value."));
   return reasons;
+}
+
+std::string explainLinks(const Ranks &ranks) {
+  std::vector<std::string> axes;
+  for (auto [name, group] : {std::pair{"tensor", GPIPE_TENSOR_GROUP}, {"context", GPIPE_CONTEXT_GROUP}})
+    if (const std::vector<int> &devices = ranks.groups.front()[group]; devices.size() > 1)
+      axes.push_back(concat("the ", name, " axis ", ranks.cluster.hostOf(devices.front()) == ranks.cluster.hostOf(devices.back()) ? "stays within a host" : "spans hosts"));
+  if (axes.empty() || ranks.cluster.hosts().size() == 1)
+    return "";
+  return "Ranks that split ops have the most traffic, and so the nearest devices: " + join(axes, std::identity{}) + ".";
 }
 
 std::string explainMapping(bool adjacent, double stepUs, double otherwiseUs) {

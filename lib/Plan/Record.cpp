@@ -23,14 +23,14 @@ void markLaunches(pipe::ProgramOp program, const KernelGraph &graph, const Ranks
     const KernelGraph::Kernel &kernel = graph.kernels[number];
     int chunk = kernel.unit < 0 ? -1 : assignment.chunkOf[kernel.unit];
     if (chunk < 0) {
-      launch.setCostUs(APFloat(kernel.time.front()));
+      launch.setCostUs(APFloat(kernel.time.front() + kernel.moreInBackwardUs / 2));
       if (kernel.time.size() > 1)
         launch.setCostsByRank(
             llvm::map_to_vector(ranks.kinds, [&](int kind) { return kernel.time[kind]; }));
     } else {
       int rank = assignment.form.placement[chunk];
       launch.setRank(rank);
-      launch.setCostUs(APFloat(kernel.time[ranks.kinds[rank]]));
+      launch.setCostUs(APFloat(kernel.time[ranks.kinds[rank]] + (assignment.form.splitsBackward ? kernel.moreIfSplitUs : 0)));
       if (chunk != rank)
         launch.setChunk(chunk);
     }
@@ -74,13 +74,13 @@ void recordPlan(pipe::ProgramOp program, const KernelGraph &graph, const Ranks &
     links.push_back(pipe::LinkAttr::get(context, source, target, b.getF64FloatAttr(link.latencyUs),
                                         b.getF64FloatAttr(link.bytesPerUs)));
   }
-  bool sharesGradients = graph.trains && ranks.replicas.count > 1;
+  bool sharesGradients = graph.trains && ranks.replicas.copies() > 1;
   program.setBatch(given.batch);
   program.setMeshAttr(pipe::MeshAttr::get(context, ranks.mesh()));
   program.setPlanAttr(pipe::PlanAttr::get(
       context, given.target, b.getDenseI32ArrayAttr(plan.assignment.form.placement),
       plan.assignment.recompute, sharesGradients && ranks.replicas.shardOptimizer,
-      sharesGradients && ranks.replicas.reduceInBf16, graph.trains && given.offloadsOptimizer));
+      sharesGradients && ranks.replicas.reduceInBf16, graph.trains && given.offloadsOptimizer, given.divisions.weightShards > 1, given.divisions.vocabularyParts > 1));
   program.setScheduleAttr(asAttribute(context, plan.name, plan.schedule));
   program.setDevicesAttr(b.getArrayAttr(devices));
   program.setLinksAttr(b.getArrayAttr(links));
@@ -90,7 +90,7 @@ void recordPlan(pipe::ProgramOp program, const KernelGraph &graph, const Ranks &
 }
 
 void recordSearch(pipe::ProgramOp program, const KernelGraph &graph, const PlanSearch &search,
-                  const std::string &mapping) {
+                  llvm::ArrayRef<std::string> mapping) {
   MLIRContext *context = program.getContext();
   mlir::Builder b(context);
   SmallVector<Attribute> candidates;
@@ -100,9 +100,8 @@ void recordSearch(pipe::ProgramOp program, const KernelGraph &graph, const PlanS
           context, b.getStringAttr(tried.schedule), tried.recompute, tried.microBatchSize,
           tried.stepUs ? b.getF64FloatAttr(*tried.stepUs) : nullptr));
   std::vector<std::string> reasons = explainChoice(
-      search, static_cast<int64_t>(program.getMicroBatchSize()), program.getReplicaCount());
-  if (!mapping.empty())
-    reasons.push_back(mapping);
+      search, static_cast<int64_t>(program.getMicroBatchSize()));
+ llvm::copy_if(mapping, std::back_inserter(reasons), [](const std::string &x) { return !x.empty(); });
   program.setSearchAttr(
       pipe::SearchAttr::get(context, b.getArrayAttr(candidates),
                             b.getStrArrayAttr(llvm::to_vector_of<StringRef>(reasons)),

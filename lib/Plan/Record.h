@@ -4,6 +4,7 @@
 
 #include "Plan/Planner.h"
 #include "pipe/Pipe.h"
+#include "Plan/Choices.h"
 
 namespace gpipe {
 
@@ -12,14 +13,15 @@ struct PlanContext {
   pipe::Target target;
   int64_t batch;
   bool offloadsOptimizer;
+  Divisions divisions;
 };
 
 /// `graph` is that of `program`, or of the program that it is a copy of.
 void recordPlan(pipe::ProgramOp program, const KernelGraph &graph, const Ranks &ranks,
                 const Plan &plan, const PlanContext &given);
 
-/// Adds what was tried, and why the plan won. `mapping` is a further reason, or empty.
+/// Adds what was tried, and why the plan won. `mapping` has further reasons, which may be empty.
 void recordSearch(pipe::ProgramOp program, const KernelGraph &graph, const PlanSearch &search,
-                  const std::string &mapping);
+                  llvm::ArrayRef<std::string> mapping);
 
 } // namespace gpipe

@@ -39,6 +39,8 @@ struct SavedPlan {
   std::optional<bool> replicasAdjacent;
   bool shardsOptimizer = false;
   std::string reducePrecision;
+  int tensorParallel = 1, contextParallel = 1;
+  bool shardsWeights = false, splitsVocabulary = false;
 };
 
 /// Throws an `Error` that names the file and the place in it.

@@ -17,6 +17,9 @@ public:
   virtual mlir::ModuleOp lower(const CompileOptions &options, const Choices &choices) = 0;
 
   BatchFacts batch;
+  /// Known once it has been lowered: whether ranks can split its ops, and the words of its vocabulary.
+  bool canSplitOps = false;
+  int64_t words = 0;
 };
 
 /// The best plan at one micro-batch size. If none fits at any, the size is the smallest.
@@ -31,7 +34,7 @@ struct Attempt {
 
 inline constexpr double kAnyStep = std::numeric_limits<double>::infinity();
 
-/// Chooses stages and replicas too, if the flags name devices and no pipeline.
+/// Chooses the mesh too, as far as the flags leave it open, if they name devices and no pipeline.
 Attempt searchMeshes(PlannableModel &model, const PlanRequest &request);
 
 /// Its `search` lists the candidates of every size that was tried.

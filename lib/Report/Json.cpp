@@ -26,7 +26,11 @@ void addOutline(Json &json, const PlanSummary &plan) {
   if (!plan.recompute.empty())
     json["recompute"] = plan.recompute;
   json["replicas"] = plan.replicas;
-  if (plan.replicas > 1) {
+  json["tensor_parallel"] = plan.tensorParallel;
+  json["context_parallel"] = plan.contextParallel;
+  json["shard_weights"] = plan.shardsWeights;
+  json["split_vocabulary"] = plan.splitsVocabulary;
+  if (plan.replicas * plan.contextParallel > 1) {
     json["replicas_adjacent"] = plan.replicasAdjacent;
     json["shard_optimizer"] = plan.shardsOptimizer;
     json["reduce_precision"] = plan.reducesInBf16 ? "bf16" : "f32";
@@ -67,6 +71,7 @@ Json stageAsJson(const PlanSummary::Stage &stage) {
   json["activation_bytes"] = stage.memory.activations;
   json["workspace_bytes"] = stage.memory.workspace;
   json["sent_bytes"] = stage.sentBytes;
+  json["collective_bytes"] = stage.collectiveBytes;
   json["host_bytes"] = stage.hostBytes;
   json["launches"] = stage.launches;
   json["moved_bytes"] = stage.movedBytes;

@@ -55,6 +55,10 @@ struct PlanSummary {
     /// Counted over a step: transfers, then kernels, fused launches and library calls, and what
     /// those read and write.
     int64_t sentBytes = 0, launches = 0, movedBytes = 0;
+    /// Of the collectives in its passes, over a step: the larger buffer of each, and the time that
+    /// other work does not hide.
+    int64_t collectiveBytes = 0;
+    double launchedCollectiveUs = 0;
     /// A simulated step, in order.
     std::vector<Run> runs;
   };
@@ -100,6 +104,9 @@ struct PlanSummary {
   int replicas = 1;
   bool replicasAdjacent = false, shardsOptimizer = false, reducesInBf16 = false;
 
+  /// The ranks that share each replica's stage.
+  int tensorParallel = 1, contextParallel = 1;
+  bool shardsWeights = false, splitsVocabulary = false;
   /// As `--precision` spells it.
   std::string precision;
   /// The positions of a sample if it is a sequence of tokens, and otherwise 0.
@@ -113,6 +120,7 @@ struct PlanSummary {
   /// Of one replica's devices together.
   double peakFlopsPerUs = 0;
 
+  int ranksOfStage() const { return replicas * tensorParallel * contextParallel; }
   double tokensPerSecond() const { return samplesPerSecond() * meanLength; }
   double shareOfPeak() const { return flops > 0 ? flops / stepUs / peakFlopsPerUs : 0; }
   double samplesPerSecond() const {

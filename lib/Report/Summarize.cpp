@@ -11,6 +11,7 @@
 
 #include "Plan/Ranks.h"
 #include "Routines/ExampleLengths.h"
+#include "Schedule/Vocabulary.h"
 #include "llvm/ADT/StringSwitch.h"
 #include <map>
 
@@ -115,13 +116,17 @@ private:
     plan.schedule = program.getScheduleAttr().getName();
     plan.recompute = nameOf(decided.getRecompute());
     if (StringRef(plan.schedule).ends_with_insensitive(".csv"))
-      plan.actions = formatScheduleCsv(plannedScheduleOf(program));
+      plan.actions = formatScheduleCsv(decided.getSplitsVocabulary() ? bodyOf(plannedScheduleOf(program)) : plannedScheduleOf(program));
     plan.batch = program.getBatchAttr().getInt();
     plan.microBatchSize = program.getMicroBatchSizeAttr().getInt();
     plan.microBatches = program.getMicroBatches();
     plan.replicas = program.getReplicaCount();
-    plan.replicasAdjacent =
-        program.getStageCount() > 1 && program.getMeshAttr().getAxes().back() == pipe::Axis::Data;
+    gpipe_mesh mesh = program.getMeshAttr().forRuntime();
+    plan.replicasAdjacent = program.getStageCount() > 1 && plan.replicas > 1 && mesh.stride[GPIPE_DATA_AXIS] < mesh.stride[GPIPE_STAGE_AXIS];
+    plan.tensorParallel = mesh.size[GPIPE_TENSOR_AXIS];
+    plan.contextParallel = mesh.size[GPIPE_CONTEXT_AXIS];
+    plan.shardsWeights = decided.getShardsWeights();
+    plan.splitsVocabulary = decided.getSplitsVocabulary();
     plan.shardsOptimizer = decided.getShardsOptimizer();
     plan.reducesInBf16 = decided.getReducesInBf16();
     pipe::PredictionAttr prediction = program.getPredictionAttr();
@@ -201,6 +206,10 @@ private:
         addFlops(routine, runs);
       FloatAttr cost = launch.getCostUsAttr();
       double us = cost ? static_cast<double>(runs) * cost.getValueAsDouble() : 0;
+      if (pipe::isAsynchronous(launch, symbols)) {
+        summary.collectiveBytes += runs * std::max(nn::bytesOf(launch.getOperand(0)), nn::bytesOf(launch.getResult(0)));
+        summary.launchedCollectiveUs += us;
+      }
       PlanSummary::OpGroup &group = groupOf(launch, fragment.getKind(), kindOf(routine));
       group.launches += runs;
       if (fragment.getKind() == FragmentKind::Update)
@@ -231,7 +240,7 @@ private:
     SmallVector<StringRef> launchNodes = nn::nodeNames(launch.getLoc());
     std::string module = "(the optimizer)";
     if (fragment != FragmentKind::Update)
-      module = launchNodes.empty() ? "(the loss, and others outside the graph)"
+      module = pipe::gathersGlobal(launch, symbols) ? "(the weights)" : launchNodes.empty() ? "(the loss, and others outside the graph)"
                                    : names.patternOf(launchNodes.back());
     return groups.try_emplace({module, kind}, PlanSummary::OpGroup{module, kind.str()})
         .first->second;
@@ -285,7 +294,7 @@ private:
           statistics.contains(name) ? plan.runningStatistics : plan.trained;
       PlanSummary::Tensors &group = updated.contains(name) ? changed : plan.frozen;
       group.names.push_back(name.str());
-      group.elements += nn::sizeOf(use);
+      group.elements += nn::product(pipe::wholeShapeOf(weight));
     });
   }
 

@@ -90,6 +90,15 @@ Workload costOf(pipe::LookupAttr call, Type) {
                         call.getOuter() * std::max<int64_t>(call.getEntries(), 1) * rowBytes};
 }
 
+/// As a copy within the device. What links add is the planner's to know.
+Workload costOf(pipe::CollectiveCallAttr call, Type element) {
+  int64_t elements = call.getOuter() * call.getElements();
+  auto bytes = static_cast<double>(elements * nn::bytesOf(element));
+  bool pads = call.getCall().getKind() == nn::CollectiveKind::PadPart;
+  return KernelWork{.points = elements, .bytesRead = bytes,
+                    .bytesWritten = bytes * static_cast<double>(pads ? call.getCall().getRanks() + 1 : 1)};
+}
+
 /// The bytes of its buffer that a load or a store touches.
 int64_t bytesTouched(pipe::KernelOp kernel, Operation *access, MemRefType buffer) {
   int64_t elements = 1;

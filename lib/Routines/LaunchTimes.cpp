@@ -19,7 +19,7 @@ std::string modelKey(ModuleOp module) {
   for (auto global : module.getOps<pipe::GlobalOp>())
     if (global.getRole() != nn::WeightRole::OptimizerState)
       tensors.insert(concat(global.getTensorName().str(), " ",
-                            cast<ShapedType>(global.getType()).getNumElements()));
+                            nn::product(pipe::wholeShapeOf(global))));
   return llvm::utohexstr(llvm::xxh3_64bits(llvm::join(tensors, "\n")), /*LowerCase=*/true);
 }
 
@@ -45,6 +45,8 @@ void LaunchTimes::noteMatches(ModuleOp module, const Profile &run) {
   DenseMap<Attribute, bool> isMeasured;
   int launches = 0, measured = 0;
   program.walk([&](pipe::LaunchOp launch) {
+    if (pipe::collectiveOf(launch, routines))
+      return;
     auto [entry, isNew] = isMeasured.try_emplace(launch.getRoutineAttr());
     if (isNew)
       entry->second = keys.contains(formatWorkload(workloadOf(launch)));

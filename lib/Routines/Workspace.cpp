@@ -80,6 +80,7 @@ struct CpuWorkspace {
   }
 
   int64_t operator()(pipe::PoolAttr) const { return widenedBytes; }
+  int64_t operator()(pipe::CollectiveCallAttr) const { return 0; }
   int64_t operator()(pipe::LookupAttr call) const { return call.getScatters() ? widenedBytes : 0; }
 
   /// oneDNN gives each thread blocks of the operands. Where more threads than these would not fit,
@@ -188,6 +189,8 @@ struct CudaWorkspace {
     int64_t chunks = indices >> (llvm::Log2_64(indices | 1) / 2);
     return alignBuffer(16 * indices) + call.getOuter() * chunks * call.getInner() * kFloatBytes;
   }
+
+  int64_t operator()(pipe::CollectiveCallAttr) const { return 0; }
 
   bool has16Bits;
 };

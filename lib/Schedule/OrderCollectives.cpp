@@ -22,6 +22,8 @@ bool isAwaitedByItsFragment(CollectiveOp collective) {
   });
 }
 
+bool isGather(CollectiveOp collective) { return collective.getKind() == nn::CollectiveKind::AllGather; }
+
 class CollectiveOrder {
 public:
   CollectiveOrder(pipe::RankOp rank, const pipe::ProgramIndex &index)
@@ -34,9 +36,11 @@ public:
     Operation *lastPost = nullptr;
     for (Operation &action : *rank.getBody()) {
       auto run = dyn_cast<pipe::RunOp>(action);
-      if (isa<pipe::PostOp>(action))
+      // A post inside a run is over once that is.
+      auto previous = dyn_cast_if_present<pipe::PostOp>(action.getPrevNode());
+      if (isa<pipe::PostOp>(action) || (previous && previous.getAfter()))
         lastPost = &action;
-      else if (run && run.getKind() == pipe::FragmentKind::Update)
+      if (run && run.getKind() == pipe::FragmentKind::Update)
         update = run;
       else if (run && run.getMicroBatch() == lastMicroBatch)
         lastRuns.push_back(run);
@@ -46,7 +50,7 @@ public:
     if (lastPost)
       builder.setInsertionPointAfter(lastPost);
     for (pipe::RunOp run : lastRuns)
-      start(run, /*isHeldBack=*/lastPost && run->isBeforeInBlock(lastPost));
+      start(run, /*isHeldBack=*/lastPost && !lastPost->isBeforeInBlock(run));
 
     builder.setInsertionPoint(rank.getBody(),
                               update ? update->getIterator() : rank.getBody()->end());
@@ -55,6 +59,7 @@ public:
     if (update) {
       start(update, /*isHeldBack=*/false);
       finishStarted();
+      gatherWeights(index.fragment(update));
     }
   }
 
@@ -63,11 +68,36 @@ private:
     if (!isHeldBack)
       builder.setInsertionPointAfter(run);
     for (auto collective : index.fragment(run).getOps<CollectiveOp>()) {
+      if (isGather(collective))
+        continue;
       builder.create<pipe::StartOp>(collective.getId(), !isHeldBack && precedesLaunch(collective));
       if (isAwaitedByItsFragment(collective))
         builder.create<pipe::FinishOp>(collective.getId(), /*within=*/true);
       else
         started.push_back(collective.getId());
+    }
+  }
+
+  /// They start with the next step, and each is finished just before its first reader.
+  void gatherWeights(pipe::FragmentOp update) {
+    auto gathers = llvm::filter_to_vector(update.getOps<CollectiveOp>(), isGather);
+    builder.setInsertionPointToStart(rank.getBody());
+    for (CollectiveOp gather : gathers)
+      builder.create<pipe::StartOp>(gather.getId(), /*within=*/false);
+    DenseSet<Operation *> seen;
+    for (auto run : rank.getOps<pipe::RunOp>()) {
+      if (gathers.empty() || !seen.insert(index.fragment(run)).second)
+        continue;
+      DenseMap<Attribute, int> reads = pipe::firstReadsOf(index.fragment(run));
+      builder.setInsertionPoint(run);
+      llvm::erase_if(gathers, [&](CollectiveOp gather) {
+        int first = INT_MAX;
+        for (Value shard : gather.getBuffers())
+          first = std::min(first, reads.lookup_or(pipe::definitionOf(shard).getDefiningOp<pipe::UseOp>().getGlobalAttr(), first));
+        if (first < INT_MAX)
+          builder.create<pipe::FinishOp>(gather.getId(), /*within=*/false).setAfter(first);
+        return first < INT_MAX;
+      });
     }
   }
 

@@ -4,6 +4,7 @@
 #include "Schedule/Simulator.h"
 
 #include "formats/Error.h"
+#include "Schedule/Vocabulary.h"
 
 #include <algorithm>
 #include <functional>
@@ -136,6 +137,10 @@ Schedule buildSchedule(std::string_view name, const ScheduleForm &form, int micr
                        const PipelineCosts &costs) {
   if (form.placement.empty() || microBatches < 1)
     throw UsageError("a schedule needs at least one chunk and one micro-batch");
+  if (form.splitsVocabulary && name != "forward") {
+    PipelineCosts body = bodyOf(costs, VocabularyChunks::of(form.placement));
+    return withVocabulary(buildSchedule(name, bodyOf(form), microBatches, body), body);
+  }
   Schedule schedule{form.placement, form.splitsBackward && name != "forward",
                     orderRuns(name, form, microBatches, costs)};
   for (int rank = 0; rank < std::ssize(schedule.orders); ++rank)

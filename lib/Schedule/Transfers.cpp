@@ -166,6 +166,8 @@ private:
            next != own.end() && (position == runs || (*next)->time < spans[rank][position].second);
            ++next) {
         act(TransferAction::Post, *next);
+        if (position < runs)
+          actions.back().delay = std::max((*next)->time - startOf(rank, position), 0.0) / ticksOf(1);
         due[(*next)->source == rank ? std::max(position, (*next)->keeper) : (*next)->firstReader]
             .push_back(*next);
       }

@@ -30,6 +30,8 @@ struct TransferAction {
   int route, microBatch;
   /// The position of the run that it goes before, or the number of the rank's runs.
   size_t before;
+  /// For a post: how long after the start of that run its message is due, in microseconds.
+  double delay = 0;
 };
 
 /// Each rank's posts and waits, in order. `costs` must have a dependency for each reader of a

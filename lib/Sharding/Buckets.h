@@ -7,13 +7,21 @@
 
 namespace gpipe {
 
+/// Below this a collective is all latency.
+inline constexpr int64_t kLeastBucketBytes = int64_t{64} << 10U;
+
 /// The size at which a bucket is full, in a fragment whose accumulators have `totalBytes`.
-inline int64_t fullBucketBytes(int64_t totalBytes) {
+inline int64_t fullBucketBytes(int64_t totalBytes, int ranks) {
   // The last bucket has no launch left to hide behind, so it should be a small part of its stage's.
-  // Below the least size a collective is all latency, and at the most it has the link's full rate.
-  constexpr int64_t kLeastBuckets = 4, kLeastBytes = int64_t{64} << 10U,
+  // At the most it has the link's full rate.
+  // That takes more as a ring grows, since each of its steps moves one rank's part.
+  constexpr int64_t kLeastBuckets = 4, 
                     kMostBytes = int64_t{25} << 20U;
-  return std::clamp(totalBytes / kLeastBuckets, kLeastBytes, kMostBytes);
+  return std::clamp(totalBytes / kLeastBuckets, kLeastBucketBytes, kMostBytes * std::max(ranks / 8, 1));
 }
+
+/// The weights of a sharded optimizer come in about so many gathers. The forward pass waits for the
+/// first, and is cut into a piece for each.
+inline constexpr int kGathers = 8;
 
 } // namespace gpipe

@@ -39,9 +39,11 @@ SmallVector<SmallVector<LaunchOp>> findUpdates(FragmentOp fragment) {
   return llvm::to_vector(llvm::make_second_range(groups));
 }
 
+/// One that the tensor axis adds to as well is reduced in a single collective, and stays whole.
 bool isGradient(Value value) {
   OpResult sum = pipe::definitionOf(pipe::sentAs(value));
-  return pipe::isAccumulated(sum) && sum.getDefiningOp<LaunchOp>().getGradientOf();
+  auto launch = sum.getDefiningOp<LaunchOp>();
+  return pipe::isAccumulated(sum) && launch.getGradientOf() && pipe::contributorsTo(launch) == nn::Group::Data;
 }
 
 /// Gives a fragment's or a transfer's result another type, on every rank that it reaches.
@@ -57,7 +59,7 @@ void retype(Value result, Type type) {
 class Sharder {
 public:
   Sharder(pipe::ProgramOp program, SymbolTable &routines, llvm::SetVector<Operation *> &replaced)
-      : program(program), replicas(program.getReplicaCount()), routines(routines),
+      : program(program), replicas(program.getRanksIn(nn::Group::Data)), routines(routines),
         replaced(replaced), builder(program.getLoc(), program.getContext()) {}
 
   void run() {
@@ -121,8 +123,8 @@ private:
           partialSums.push_back(input);
       if (!partialSums.empty()) {
         builder.setInsertionPoint(launch);
-        builder.create<pipe::CollectiveOp>(Type(), 0, pipe::CollectiveKind::AllReduce,
-                                           pipe::Axis::Data, partialSums);
+        builder.create<pipe::CollectiveOp>(Type(), 0, nn::CollectiveKind::AllReduce,
+                                           nn::Group::Data, partialSums);
       }
       shrink(launch, form, elements, size);
     }
@@ -155,7 +157,7 @@ private:
     bool isAlone = !readInPasses.contains({rank, weight.getGlobalAttr()});
     builder.setInsertionPointAfter(weight);
     auto shard = builder.create<pipe::ShardOp>(nn::typeOf(weight).clone({size}), weight,
-                                               pipe::Axis::Data, isAlone);
+                                               nn::Group::Data, isAlone);
     weight.getResult().replaceAllUsesExcept(shard, shard);
   }
 
@@ -168,7 +170,7 @@ private:
     Operation *yield = fragment.getBody()->getTerminator();
     builder.setInsertionPoint(yield);
     Value shard = builder.create<pipe::ShardOp>(nn::typeOf(sum).clone({size}), sum,
-                                                pipe::Axis::Data, /*alone=*/false);
+                                                nn::Group::Data, /*alone=*/false);
     for (OpOperand &yielded : yield->getOpOperands())
       if (yielded.get() == sum) {
         yielded.set(shard);
@@ -191,7 +193,7 @@ struct ShardOptimizer : impl::ShardOptimizerPassBase<ShardOptimizer> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
     auto programs = llvm::filter_to_vector(module.getOps<pipe::ProgramOp>(), [](pipe::ProgramOp x) {
-      return x.getPlanOrDefault().getShardsOptimizer() && x.getReplicaCount() > 1;
+      return x.getPlanOrDefault().getShardsOptimizer() && x.getRanksIn(nn::Group::Data) > 1;
     });
     if (programs.empty())
       return markAllAnalysesPreserved();

@@ -54,6 +54,8 @@ struct CompileOptions {
   /// Of a CPU program.
   std::string instructions;
   std::filesystem::path dumpIr;
+  int tensorParallel = 0, contextParallel = 0;
+  bool shardWeights = false, splitVocabulary = false;
 };
 
 struct Flag {

@@ -3,6 +3,7 @@
 
 #include "Passes.h"
 #include "nn/Builder.h"
+#include "nn/Collectives.h"
 
 using namespace mlir;
 
@@ -22,9 +23,22 @@ bool gainsFromRounding(Operation *op) {
   return isContraction(op) && !(isOuterProduct && phaseOf(op) == Phase::Forward);
 }
 
-bool isReadWide(Value tensor) {
-  return llvm::any_of(readersOf(tensor), [](OpOperand *reader) {
-    return isa<AccumulateOp, TotalOp, AdvanceOp, OutputOp>(reader->getOwner());
+/// Whether it adds up the gradient of a sharded weight over the replicas.
+bool scattersGradient(Operation *op) {
+  auto collective = dyn_cast<CollectiveOp>(op);
+  return collective && collective.getCall().getGroup() == Group::Data &&
+         collective.getCall().getKind() == CollectiveKind::ReduceScatter;
+}
+
+/// With `narrowsGradients`, those that replicas add up need not be wide.
+bool isReadWide(Value tensor, bool narrowsGradients) {
+  return llvm::any_of(readersOf(tensor), [&](OpOperand *reader) {
+    Operation *op = reader->getOwner();
+    bool passesOn = isa<CollectiveOp>(op) ||
+                    (isa<PadOp>(op) && llvm::any_of(readersOf(op->getResult(0)), [](OpOperand *x) { return isa<CollectiveOp>(x->getOwner()); }));
+    if (passesOn)
+      return !(narrowsGradients && scattersGradient(op)) && isReadWide(op->getResult(0), narrowsGradients);
+    return isa<AccumulateOp, TotalOp, AdvanceOp, OutputOp>(op);
   });
 }
 
@@ -46,10 +60,40 @@ bool isMaskOrStatistics(OpOperand &operand) {
          operand.getOperandNumber() >= kHeads;
 }
 
+/// Whether all its readers would round it, so that it can travel rounded.
+bool isOnlyReadRounded(Value tensor) {
+  return llvm::all_of(readersOf(tensor), [](OpOperand *reader) {
+    Operation *op = reader->getOwner();
+    if (isa<CollectiveOp>(op))
+      return isOnlyReadRounded(op->getResult(0));
+    return gainsFromRounding(op) && !isMaskOrStatistics(*reader) && !(isa<LinearOp>(op) && reader->getOperandNumber() == 2);
+  });
+}
+
+/// A gather of a weight stands for that weight.
+CollectiveOp gatherOfWeight(Value tensor) {
+  CollectiveOp gather = collectiveBehind(tensor, CollectiveKind::AllGather);
+  return gather && viewedTensor(gather.getInput()).getDefiningOp<WeightOp>() ? gather : nullptr;
+}
+
+void roundScatteredGradients(Block &body) {
+  Type bf16 = BFloat16Type::get(body.getParentOp()->getContext());
+  for (auto scatter : body.getOps<CollectiveOp>()) {
+    if (!scattersGradient(scatter))
+      continue;
+    setStorage(scatter, bf16);
+    if (storageOf(scatter.getInput()) == bf16)
+      continue;
+    Value copy = nn::Builder(scatter).unary(UnaryKind::Copy, scatter.getInput());
+    setStorage(copy.getDefiningOp(), bf16);
+    scatter.getInputMutable().set(copy);
+  }
+}
+
 class Rounder {
 public:
-  Rounder(Block &body, Type narrow)
-      : body(body), narrow(narrow), wide(Float32Type::get(narrow.getContext())) {}
+  Rounder(Block &body, Type narrow, bool narrowsGradients)
+      : body(body), narrow(narrow), wide(Float32Type::get(narrow.getContext())), narrowsGradients(narrowsGradients) {}
 
   void run() {
     auto ops = llvm::to_vector(llvm::make_pointer_range(body));
@@ -76,8 +120,14 @@ private:
     weight.setRole(WeightRole::Rounded);
     weight.setRoundable(false);
     setStorage(weight, narrow);
-    for (OpOperand *reader : readersOf(weight))
-      if (auto lookup = dyn_cast<GatherOp>(reader->getOwner())) {
+    widenLookupsIn(weight);
+  }
+
+  static void widenLookupsIn(Value table) {
+    for (OpOperand *reader : readersOf(table))
+      if (auto gather = dyn_cast<CollectiveOp>(reader->getOwner())) {
+        widenLookupsIn(gather);
+      } else if (auto lookup = dyn_cast<GatherOp>(reader->getOwner())) {
         nn::Builder b(lookup);
         b.builder.setInsertionPointAfter(lookup);
         auto widened = b.create<UnaryOp>(UnaryKind::Copy, lookup);
@@ -87,7 +137,7 @@ private:
 
   bool staysNarrow(Operation *op) const {
     Value result = op->getResult(0);
-    if (!isFloat(result) || magnifies(op) || phaseOf(op) == Phase::Update || isReadWide(result))
+    if (!isFloat(result) || magnifies(op) || phaseOf(op) == Phase::Update || isReadWide(result, narrowsGradients))
       return false;
     bool readsNarrow = false;
     for (Value operand : op->getOperands()) {
@@ -100,13 +150,23 @@ private:
     return readsNarrow;
   }
 
+  Type storageOfCollective(CollectiveOp op) const {
+    if (!isFloat(op))
+      return elementOf(op);
+    if (scattersGradient(op))
+      return narrowsGradients ? narrow : wide;
+    return isOnlyReadRounded(op) ? narrow : storageOf(op.getInput());
+  }
+
   void visitLibraryCall(Operation *op) {
     if (isa<ScatterAddOp>(op))
       return;
     Type inputs = gainsFromRounding(op) ? narrow : wide;
     if (isa<PoolOp, PoolGradOp, GatherOp, StepOp, StackOp>(op))
       inputs = storageOf(op->getOperand(0));
-    Type results = isa<MatmulOp, LinearOp>(op) && isReadWide(op->getResult(0)) ? wide : inputs;
+    if (auto collective = dyn_cast<CollectiveOp>(op))
+      inputs = storageOfCollective(collective);
+    Type results = isa<MatmulOp, LinearOp>(op) && isReadWide(op->getResult(0), narrowsGradients) ? wide : inputs;
     if (!isa<OutputOp>(op) && isa<FloatType>(results))
       setStorage(op, results);
 
@@ -128,18 +188,26 @@ private:
   }
 
   /// Beside the op that computes `tensor`, so that one kernel writes both, or just the copy.
-  static Value makeCopy(Value tensor, Type storage, Operation *reader) {
+  Value makeCopy(Value tensor, Type storage, Operation *reader) {
     Operation *producer = tensor.getDefiningOp();
     nn::Builder b(isSource(producer) ? reader : producer);
     b.builder.setInsertionPointAfter(producer);
     if (isSource(producer))
       b.phase = Phase::Forward;
+    if (CollectiveOp gather = storage == narrow ? gatherOfWeight(tensor) : nullptr) {
+      Operation *second = b.builder.clone(*gather);
+      setStorage(second, storage);
+      convert(second->getOpOperand(0), storage);
+      return second->getResult(0);
+    }
     auto weight = dyn_cast<WeightOp>(producer);
     Value copy = weight && weight.getRole() != WeightRole::Rounded
                      ? b.make<WeightOp>(weight.getType(), WeightRole::Rounded, weight.getName(),
                                         weight.getPermutationAttr())
                      : b.unary(UnaryKind::Copy, tensor);
     setStorage(copy.getDefiningOp(), storage);
+    if (HoldingAttr holding = kHolding.of(producer); holding && copy.getDefiningOp<WeightOp>())
+      kHolding.set(copy.getDefiningOp(), holding);
     return copy;
   }
 
@@ -163,6 +231,7 @@ private:
 
   Block &body;
   Type narrow, wide;
+  bool narrowsGradients;
   /// Each tensor's copy in the type that it does not have.
   DenseMap<Value, Value> copies;
 };
@@ -174,7 +243,7 @@ struct Precision : impl::PrecisionPassBase<Precision> {
     Block &body = *getOperation().getBody();
     mlir::Builder types(&getContext());
     if (precision == "bf16" || precision == "f16") {
-      Rounder(body, precision == "f16" ? types.getF16Type() : types.getBF16Type()).run();
+      Rounder(body, precision == "f16" ? types.getF16Type() : types.getBF16Type(), reducesInBf16 && precision == "bf16").run();
     } else if (precision == "tf32") {
       for (Operation &op : body)
         if (gainsFromRounding(&op))
@@ -183,6 +252,8 @@ struct Precision : impl::PrecisionPassBase<Precision> {
       emitError(getOperation().getLoc()) << "unknown precision '" << precision << "'";
       signalPassFailure();
     }
+    if (reducesInBf16)
+      roundScatteredGradients(body);
   }
 };
 

@@ -165,10 +165,16 @@ private:
     return spans[rank][action.task][action.microBatch].first;
   }
 
+  /// Whether an action may come after a collective of a run, and so needs all earlier messages.
+  bool queues(int rank, int position) const {
+    return ranks[rank].actions[position].isDeferred || taskAt(rank, position).waitsForOthers;
+  }
+
   void advance(int rank) {
     const std::vector<Action> &actions = ranks[rank].actions;
     for (int &position = states[rank].position; position < std::ssize(actions); ++position)
-      if (actions[position].verb == Action::Wait && postOf(rank, position) >= headOf(rank))
+      if (actions[position].verb == Action::Wait ? postOf(rank, position) >= headOf(rank)
+                                                 : queues(rank, position) && headOf(rank) < position)
         return;
   }
 

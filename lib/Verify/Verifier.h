@@ -34,6 +34,11 @@ struct RankListing {
     std::vector<int> buffers;
     int fragment = -1, afterLaunch = 0;
 
+    /// For a fragment: whether it launches collectives, which queue behind all that is posted.
+    bool waitsForOthers = false;
+    /// For a collective: whether it fills in the weights that the last step's update has changed.
+    bool gathersWeights = false;
+
     /// Whether it is posted and waited for.
     bool isTransfer() const { return kind == Send || kind == Receive || kind == Collective; }
   };
@@ -43,6 +48,8 @@ struct RankListing {
     int task, microBatch;
     /// Whether it happens inside the run before it, after its collective's `afterLaunch`.
     bool isWithinRun = false;
+    /// Whether it happens inside the next run.
+    bool isDeferred = false;
   };
 
   struct Buffer {
@@ -56,6 +63,8 @@ struct RankListing {
     int firstLaunch = 0, lastLaunch = 0;
     /// The buffer that readers find at this one's address if its writer is left out.
     int original = -1;
+    /// For an accumulator: whether no other rank adds to it.
+    bool isOwn = false;
   };
 
   std::vector<Task> tasks;
@@ -76,14 +85,14 @@ struct RankListing {
 ///  - each task happens once for each micro-batch, fragments in their order, and updates last;
 ///  - the messages between two ranks pair up in order, type and size;
 ///  - every list finishes, though a message needs both its ends at the head of their ranks' one
-///    communication stream (the error prints the wait cycle);
+/// communication stream, which the collectives of a run are on too (the error prints the wait cycle);
 ///  - each task starts after its inputs are written;
 ///  - nothing touches a collective's buffers while it is under way, and with several `replicas`,
 ///    each accumulator is reduced once, after its last term and before it is read; and
 ///  - no byte is reused while it is live.
 /// Tasks, buffers, peers and micro-batches must be named by numbers that exist.
 ///
-/// Replicas all run these lists, and meet only in collectives. What one can do, all can do in step,
+/// The `replicas`, here all ranks of a stage, run these same lists, and meet only in collectives. What one can do, all can do in step,
 /// so the proof follows just one, whose collectives complete when they reach the head of the
 /// stream.
 void verifyListings(const std::vector<RankListing> &ranks, int microBatches, int replicas = 1);

@@ -14,10 +14,13 @@ using Action = RankListing::Action;
 using Buffer = RankListing::Buffer;
 
 void verifyPlacesWithinRuns(const RankListing &rank) {
-  const Action *run = nullptr;
+  const Action *run = nullptr, *deferred = nullptr;
   int launch = 0;
   for (const Action &action : rank.actions) {
     const Task &task = rank.tasks[action.task];
+    if (deferred && action.verb != Action::Run && !action.isDeferred)
+      throw Error(rank.tasks[deferred->task].name, " is put off into a run that does not follow");
+    deferred = action.isDeferred ? &action : nullptr;
     if (!action.isWithinRun) {
       run = action.verb == Action::Run ? &action : nullptr;
       launch = 0;
@@ -32,11 +35,8 @@ void verifyPlacesWithinRuns(const RankListing &rank) {
 
 void verifyCollective(const RankListing &rank, const Spans &spans, size_t number) {
   const Task &task = rank.tasks[number];
-  auto verifyFollows = [&](int other) {
-    if (std::ranges::max(spans[other], {}, &Span::last).last > spans[number].back().first)
-      throw Error(task.name, " starts before the last run of ", rank.tasks[other].name);
-  };
-  verifyFollows(task.fragment);
+  if (std::ranges::max(spans[task.fragment], {}, &Span::last).last > spans[number].back().first)
+    throw Error(task.name, " starts before the last run of ", rank.tasks[task.fragment].name);
   int finish = spans[number].back().last;
   for (int index : task.buffers) {
     const Buffer &buffer = rank.buffers[index];
@@ -45,9 +45,7 @@ void verifyCollective(const RankListing &rank, const Spans &spans, size_t number
         !rank.actions[finish].isWithinRun)
       throw Error(rank.tasks[task.fragment].name, " goes on before ", task.name, " is finished");
     for (int reader : buffer.readers)
-      if (buffer.kind == Buffer::Resident)
-        verifyFollows(reader);
-      else if (spans[reader].back().first < finish)
+      if (spans[reader].back().first < finish)
         throw Error(describeTask(rank.tasks[reader], 0), " starts before ", task.name,
                     " is finished");
   }
@@ -59,7 +57,7 @@ void verifyCollectives(const RankListing &rank, const Spans &spans, int replicas
   verifyPlacesWithinRuns(rank);
   std::vector<int> reductions(rank.buffers.size());
   for (size_t number = 0; number < rank.tasks.size(); ++number) {
-    if (rank.tasks[number].kind != Task::Collective)
+    if (rank.tasks[number].kind != Task::Collective || rank.tasks[number].gathersWeights)
       continue;
     verifyCollective(rank, spans, number);
     for (int buffer : rank.tasks[number].buffers)
@@ -68,7 +66,7 @@ void verifyCollectives(const RankListing &rank, const Spans &spans, int replicas
   for (size_t number = 0; number < rank.buffers.size(); ++number)
     if (const Buffer &accumulator = rank.buffers[number];
         replicas > 1 && accumulator.kind == Buffer::Accumulator && accumulator.bytes > 0 &&
-        reductions[number] != 1)
+        reductions[number] != (accumulator.isOwn ? 0 : 1))
       throw Error("an accumulator of ", rank.tasks[accumulator.writer].name, " is reduced ",
                   reductions[number], " times over the replicas");
 }

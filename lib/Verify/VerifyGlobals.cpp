@@ -48,6 +48,34 @@ void verifyWrites(pipe::ProgramOp program, bool isOwner) {
   });
 }
 
+/// A step starts with only the rank's own shard of each weight up to date.
+void verifyGathers(pipe::RankOp rank, const pipe::ProgramIndex &index) {
+  pipe::FragmentOp update = index.fragment(rank.getRank(), pipe::FragmentKind::Update);
+  if (!update)
+    return;
+  auto globalOf = [](Value shard) { return useBehind(shard).getGlobalAttr(); };
+  // By global, the launches of the next run that come before it is whole.
+  DenseMap<Attribute, int> stale;
+  for (auto shard : update.getOps<pipe::ShardOp>())
+    if (!shard.getAlone())
+      stale[globalOf(shard)] = INT_MAX;
+  for (Operation &action : *rank.getBody()) {
+    if (auto finish = dyn_cast<pipe::FinishOp>(action))
+      if (pipe::CollectiveOp gather = index.collectives[finish.getCollective()]; gather.getKind() == nn::CollectiveKind::AllGather)
+        for (Value shard : gather.getBuffers())
+          stale[globalOf(shard)] = finish.getAfter().value_or(0);
+    auto run = dyn_cast<pipe::RunOp>(action);
+    if (!run || stale.empty())
+      continue;
+    for (auto [global, launches] : pipe::firstReadsOf(index.fragment(run)))
+      if (launches < stale.lookup(global))
+        throw Error("rank ", rank.getRank(), " reads @", cast<FlatSymbolRefAttr>(global).getValue().str(), " before it has gathered it");
+    for (auto [global, launches] : llvm::to_vector(stale))
+      if (launches < INT_MAX)
+        stale.erase(global);
+  }
+}
+
 void verifyAgreement(pipe::ProgramOp program, pipe::ProgramOp main) {
   DenseMap<RankGlobal, int64_t> offsets;
   forEachUse(main, [&](RankGlobal held, pipe::UseOp use) {
@@ -70,6 +98,9 @@ void verifyAgreement(pipe::ProgramOp program, pipe::ProgramOp main) {
 void verifyGlobals(pipe::ProgramOp program) {
   pipe::ProgramOp main = pipe::mainProgramOf(program->getParentOfType<ModuleOp>());
   verifyWrites(program, program == main);
+  pipe::ProgramIndex index(program);
+  for (pipe::RankOp rank : index.ranks)
+    verifyGathers(rank, index);
   if (program != main)
     verifyAgreement(program, main);
 }

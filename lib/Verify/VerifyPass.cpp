@@ -44,10 +44,18 @@ Task taskOf(pipe::TransferOp transfer, bool sends) {
 
 class Lister {
 public:
-  void addFragment(pipe::FragmentOp fragment) {
+  void addFragment(pipe::FragmentOp fragment, const SymbolTable &routines) {
     int task = addTask(fragment, taskOf(fragment)), moment = 0;
+    listing.tasks[task].waitsForOthers = pipe::waitsForOthers(fragment, routines);
+    // The inputs of the collectives that are under way, by the op that finishes each.
+    DenseMap<Operation *, SmallVector<Value, 1>> inUse;
+    auto finishAt = [&](Operation *op) {
+      for (Value input : inUse.lookup(op))
+        addRead(input, task, moment);
+    };
     for (Operation &op : fragment.getBody()->without_terminator()) {
       if (auto restore = dyn_cast<pipe::RestoreOp>(op)) {
+        finishAt(&op);
         listing.buffers[numberOf(restore.getAgain())].original = numberOf(restore.getOriginal());
         continue;
       }
@@ -64,7 +72,11 @@ public:
         addRead(input, task, moment);
       for (OpResult result : op.getResults())
         addBuffer(result, task, moment);
+      finishAt(&op);
+      if (auto launch = dyn_cast<pipe::LaunchOp>(op); launch && pipe::isAsynchronous(launch, routines))
+        llvm::append_range(inUse[pipe::firstReaderOf(launch)], launch.getInputs());
     }
+    finishAt(fragment.getBody()->getTerminator());
   }
 
   void addSend(pipe::TransferOp transfer) {
@@ -80,21 +92,19 @@ public:
   }
 
   RankListing finish(pipe::RankOp rank, const pipe::ProgramIndex &index) && {
-    auto add = [&](Action::Verb verb, Operation *subject, int microBatch, bool isWithin = false) {
-      listing.actions.push_back({verb, tasks.at(subject), microBatch, isWithin});
+    auto add = [&](Action::Verb verb, Operation *subject, int microBatch, bool isWithin = false, bool isDeferred = false) {
+      listing.actions.push_back({verb, tasks.at(subject), microBatch, isWithin, isDeferred});
     };
     int last = rank->getParentOfType<pipe::ProgramOp>().getMicroBatches() - 1;
     for (Operation &action : *rank.getBody())
       TypeSwitch<Operation *>(&action)
           .Case(
               [&](pipe::RunOp run) { add(Action::Run, index.fragment(run), run.getMicroBatch()); })
-          .Case<pipe::PostOp, pipe::WaitOp>([&](auto op) {
-            add(isa<pipe::PostOp>(action) ? Action::Post : Action::Wait,
-                index.transfers[op.getTransfer()], op.getMicroBatch());
-          })
+          .Case([&](pipe::PostOp op) { add(Action::Post, index.transfers[op.getTransfer()], op.getMicroBatch(), /*isWithin=*/false, op.getAfter().has_value()); })
+          .Case([&](pipe::WaitOp op) { add(Action::Wait, index.transfers[op.getTransfer()], op.getMicroBatch()); })
           .Case<pipe::StartOp, pipe::FinishOp>([&](auto op) {
             add(isa<pipe::StartOp>(action) ? Action::Post : Action::Wait,
-                index.collectives[op.getCollective()], last, op.getWithin());
+                index.collectives[op.getCollective()], last, op.getWithin(), op.getAfter().has_value());
           });
 
     DenseIntElementsAttr table = rank.getFramesAttr();
@@ -121,6 +131,7 @@ private:
     Task task{Task::Collective, concat("collective ", collective.getId()), /*isPerStep=*/true};
     task.fragment = fragment;
     task.afterLaunch = moment;
+    task.gathersWeights = collective.getKind() == nn::CollectiveKind::AllGather;
     for (Value buffer : collective.getBuffers()) {
       task.buffers.push_back(numberOf(buffer));
       addRead(buffer, fragment, moment);
@@ -137,6 +148,8 @@ private:
     int64_t start = listing.buffers[numberOf(bucket.getBuffers().front())].offset, end = start;
     for (Value accumulator : bucket.getBuffers()) {
       const Buffer &buffer = listing.buffers[numberOf(accumulator)];
+      if (pipe::contributorsTo(pipe::definitionOf(accumulator).getDefiningOp<pipe::LaunchOp>()) != bucket.getGroup())
+        throw Error(name, " reduces an accumulator over other ranks than add to it");
       if (buffer.offset != end)
         throw Error("the accumulators of ", name, " do not follow each other in memory");
       end += alignBuffer(buffer.bytes);
@@ -170,6 +183,8 @@ private:
       number = residents.try_emplace(op->getPropertiesAsAttribute(), number).first->second;
     } else {
       buffer.kind = pipe::isAccumulated(result) ? Buffer::Accumulator : Buffer::Transient;
+      buffer.isOwn = buffer.kind == Buffer::Accumulator &&
+                     op->getParentOfType<pipe::ProgramOp>().getRanksIn(pipe::contributorsTo(cast<pipe::LaunchOp>(op))) == 1;
       buffer.writer = task;
       buffer.firstLaunch = buffer.lastLaunch = moment;
     }
@@ -194,10 +209,11 @@ std::vector<RankListing> listRanks(pipe::ProgramOp program) {
   pipe::ProgramIndex index(program);
   if (index.ranks.empty())
     throw Error("the program has no schedule; run --pipe-schedule first");
+  SymbolTable routines(program->getParentOp());
   std::vector<Lister> listers(index.ranks.size());
   for (Operation &op : *program.getBody()) {
     if (auto fragment = dyn_cast<pipe::FragmentOp>(op))
-      listers[fragment.getRank()].addFragment(fragment);
+      listers[fragment.getRank()].addFragment(fragment, routines);
     if (auto transfer = dyn_cast<pipe::TransferOp>(op)) {
       listers[transfer.getSource()].addSend(transfer);
       listers[transfer.getTarget()].addReceive(transfer);
@@ -226,7 +242,7 @@ struct Verify : impl::VerifyPassBase<Verify> {
     markAllAnalysesPreserved();
     for (auto program : module.getOps<pipe::ProgramOp>())
       check(program, [&] {
-        verifyListings(listRanks(program), program.getMicroBatches(), program.getReplicaCount());
+        verifyListings(listRanks(program), program.getMicroBatches(), program.getRanksIn(nn::Group::Stage));
         verifyGlobals(program);
       });
     if (pipe::ProgramOp main = pipe::mainProgramOf(module); main && isSafe)

@@ -48,6 +48,8 @@ class CompileOptions(RunOptions, total=False):
     memory: int | str
     stages: int
     replicas: int
+    tensor_parallel: int
+    context_parallel: int
     batch: int
     micro_batches: int
     schedule: StrPath
@@ -67,6 +69,8 @@ class CompileOptions(RunOptions, total=False):
     optimizer: str
     reduce_precision: str
     shard_optimizer: bool
+    shard_weights: bool
+    split_vocabulary: bool
     offload_optimizer: bool
     freeze: Globs
     unfreeze: Globs

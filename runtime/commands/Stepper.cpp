@@ -34,16 +34,7 @@ void readKeys(const gpipe_port &port, uint64_t seed, const Feed &data, MicroBatc
   }
 }
 
-bool isFinite(const Array &weight) {
-  Bytes floats = convert(weight, {'f', sizeof(float)}).bytes;
-  bool all = true;
-  for (size_t at = 0; at < floats.size(); at += sizeof(float)) {
-    float value = 0;
-    std::memcpy(&value, floats.data() + at, sizeof(value));
-    all &= std::isfinite(value);
-  }
-  return all;
-}
+
 
 } // namespace
 
@@ -152,38 +143,27 @@ StepResult Stepper::step(const Feed &data, bool keepsWeights) {
   return result;
 }
 
-void Stepper::checkFinite(const std::string &name, const Array &weight) const {
-  if (weight.type.element.isFloat() && !isFinite(weight) && isFinite(initialWeights->get(name)))
-    throw Error("tensor ", quote(name), " is not finite after step ", steps,
-                ", so that step is not saved; try a lower learning rate, and look for a division "
-                "by zero or the root of zero in the model");
-}
-
-/// The trained tensors, and unless they are adapters, those that the program only reads.
-std::vector<LazyArray> Stepper::weightsToSave() {
-  std::vector<LazyArray> weights = trainedWeights();
-  for (LazyArray &weight : weights) {
-    weight.fetch = [this, trained = weight] {
-      Array array{trained.type, trained.fetch()};
-      checkFinite(trained.name, array);
-      return array.bytes;
-    };
-  }
-  std::ranges::move(frozenWeightsToSave(program, *initialWeights), std::back_inserter(weights));
-  return weights;
-}
-
-void Stepper::save(CheckpointWriter &writer, RunState state) {
+void Stepper::save(Saver &saver, std::shared_ptr<CheckpointWriter> writer, RunState state) {
   state.step = steps;
   state.graph = program.graph;
   state.seed = options.seed;
   state.flags = formatSettings(options.settings);
   state.scheduleEnd = optimizer->impliedEnd();
-  prepareToSave();
-  state.base = base;
-  std::vector<LazyArray> optimizerState = executor.residents(GPIPE_OPTIMIZER_STATE);
-  scale.save(optimizerState);
-  writer.write(state, weightsToSave(), std::move(optimizerState));
+  Saver::Contents contents{std::move(writer), std::move(state)};
+  failTogether([&] {
+    if (!isLeader())
+      return;
+    prepareToSave();
+    contents.state.base = base;
+    contents.weights = frozenWeightsToSave(program, *initialWeights);
+    scale.save(contents.optimizerState);
+  });
+  saver.start(std::move(contents), [&](const std::string &name) {
+    if (isFinite(initialWeights->get(name)))
+      throw Error("tensor ", quote(name), " is not finite after step ", steps,
+                  ", so that step is not saved; try a lower learning rate, and look for a division "
+                  "by zero or the root of zero in the model");
+  });
 }
 
 } // namespace gpipe::runtime

@@ -4,8 +4,7 @@
 
 #include "commands/LossScale.h"
 #include "commands/Optimizer.h"
-#include "core/Executor.h"
-#include "formats/CheckpointWriter.h"
+#include "checkpoints/Saver.h"
 
 namespace gpipe::runtime {
 
@@ -64,9 +63,9 @@ public:
   /// loss is not finite.
   StepResult step(const Feed &data, bool keepsWeights);
 
-  /// Adds the step, the seed, the settings and the model to `state`. Throws if a weight is no
-  /// longer finite.
-  void save(CheckpointWriter &writer, RunState state);
+  /// Starts a checkpoint, which `saver` then completes. Adds the step, the seed, the settings and the
+  /// model to `state`. Only the leader has a `writer`. Throws if a weight is no longer finite.
+  void save(Saver &saver, std::shared_ptr<CheckpointWriter> writer, RunState state);
   /// Takes up changes to the options.
   void configure(int64_t totalSteps);
 
@@ -85,8 +84,7 @@ private:
   double hyperparameter(std::string_view name, double accumulatorNorm, int64_t step) const;
   void readHyperparameter(const gpipe_port &port, double accumulatorNorm, const Feed &data,
                           MicroBatch microBatch, std::byte *tensor) const;
-  std::vector<LazyArray> weightsToSave();
-  void checkFinite(const std::string &name, const Array &weight) const;
+  
 
   const gpipe_program &program;
   const gpipe_pipeline &pipeline;

@@ -80,17 +80,22 @@ public:
     } else {
       stepper.start(initial());
     }
-    if (saves())
-      failTogether([&] { isLeader() ? prepareToSave(program) : void(); });
+    if (!saves())
+      return;
+    failTogether([&] { isLeader() ? prepareToSave(program) : void(); });
+    saver.emplace(run.pipeline, run.executor);
   }
 
   void train() {
     try {
       takeSteps();
+      finishSaving();
     } catch (Interrupted &interrupted) {
+      finishSaving();
       // A run that has learnt nothing leaves the folder's checkpoint alone.
       if (saves() && (hasUnsavedSteps || !(savedStep || training.overwrite)))
         save();
+      finishSaving();
       interrupted.note = whatIsSaved();
       throw;
     } catch (const std::exception &error) {
@@ -114,7 +119,7 @@ private:
   }
 
   void prepareToSave(const gpipe_program &program) {
-    writer.emplace(training.checkpoint,
+    writer = std::make_shared<CheckpointWriter>(training.checkpoint,
                    training.checkpointsKept.value_or(CheckpointWriter::kUsuallyKept));
     if (training.overwrite)
       writer->replaceEarlier();
@@ -129,6 +134,7 @@ private:
   std::string saveAfterError() try {
     if (saves() && hasUnsavedSteps && run.executor.holdsWholeStep())
       save();
+    finishSaving();
     return "";
   } catch (const std::exception &error) {
     return concat("; then, ", describeFailure(error));
@@ -154,6 +160,8 @@ private:
         if (validatesAfter(step)) {
           if (saves() && step == total) // The last validation puts nothing at risk.
             save();
+          if (step == total)
+            finishSaving();
           fields += validate(progress);
           log->lap();
         }
@@ -163,6 +171,8 @@ private:
       failTogether([&] { log->record(step, seconds, fields); });
       if (failure)
         std::rethrow_exception(failure);
+      if (saver && saver->isUnderWay() && saver->isReady())
+        finishSaving();
       bool due = training.checkpointEvery && step % *training.checkpointEvery == 0;
       if (saves() && hasUnsavedSteps && (due || step == total))
         save();
@@ -209,19 +219,26 @@ private:
     return fields;
   }
 
+  void finishSaving() {
+    if (!saver || !saver->isUnderWay())
+      return;
+    saver->finish();
+    savedStep = stepUnderWay;
+  }
+
   void save() {
+    finishSaving();
     auto [epoch, offset] = sampler.placeOf(stepper.stepsTaken());
     Order shuffled = sampler.tabulates() ? Order::Tabulated : Order::Computed;
     DataPosition position{run.data.samples(), epoch, offset,
                           sampler.isShuffled() ? shuffled : Order::Stored};
     hasUnsavedSteps = false; // A save that fails is not tried again.
-    run.executor.onLeader([&] {
-      stepper.save(*writer, {.data = position,
-                             .savesEvery = training.checkpointEvery,
-                             .savesKept = training.checkpointsKept,
-                             .run = libraryRun});
-    });
-    savedStep = stepper.stepsTaken();
+    stepper.save(*saver, writer,
+                 {.data = position,
+                  .savesEvery = training.checkpointEvery,
+                  .savesKept = training.checkpointsKept,
+                  .run = libraryRun});
+    stepUnderWay = stepper.stepsTaken();
   }
 
   const Run &run;
@@ -232,7 +249,9 @@ private:
   Stepper stepper;
   std::optional<Validation> validation;
   /// Only the leader has one.
-  std::optional<CheckpointWriter> writer;
+  std::shared_ptr<CheckpointWriter> writer;
+  std::optional<Saver> saver;
+  int64_t stepUnderWay = 0;
   /// The step of the folder's checkpoint, and of the one that this run began with.
   std::optional<int64_t> savedStep, resumedStep;
   std::optional<uint64_t> libraryRun;

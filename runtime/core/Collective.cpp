@@ -1,6 +1,7 @@
 #include "core/Collective.h"
 
 #include "core/Program.h"
+#include "core/CollectiveQueue.h"
 
 namespace gpipe::runtime {
 
@@ -8,28 +9,26 @@ static Call callFor(gpipe_collective_kind kind, const gpipe_part &part, char *co
                     int position) {
   std::byte *whole = locate(part.buffer, frames, 0).data();
   std::span<std::byte> own = locate(part.buffer, frames, position);
-  DataType narrow = part.type == GPIPE_BF16 ? DataType::BF16 : DataType::F16;
-  DataType type = part.type == GPIPE_F32 ? DataType::F32 : narrow;
-  size_t count = own.size() / (part.type == GPIPE_F32 ? sizeof(float) : sizeof(uint16_t));
+  DataType type = dataTypeOf(part.type);
+  size_t count = own.size() / sizeOf(type);
   if (kind == GPIPE_ALL_REDUCE)
     return Call::allReduce(whole, whole, count, type);
   return kind == GPIPE_ALL_GATHER ? Call::allGather(own.data(), whole, count, type)
                                   : Call::reduceScatter(whole, own.data(), count, type);
 }
 
-Collective::Collective(const gpipe_collective &table, char *const *frames, int position,
-                       size_t ticket)
-    : axis(table.axis), ticket(ticket), accumulators(locate(table.accumulators, frames, position)),
-      packed(locate(table.packed, frames, position)) {
+Collective::Collective(const gpipe_collective &table, char *const *frames, const gpipe_mesh &mesh, int rank, size_t ticket)
+    : group(firstLike(mesh, table.group)), ticket(ticket), accumulators(locate(table.accumulators, frames, 0)),
+      packed(locate(table.packed, frames, 0)) {
   for (const gpipe_part &part : items(table.parts))
-    calls.push_back(callFor(table.kind, part, frames, position));
+    calls.push_back(callFor(table.kind, part, frames, positionIn(mesh, rank, table.group)));
 }
 
 void Collective::start(Device &device) const {
   if (!packed.empty())
     device.convert(packed.data(), GPIPE_BF16, accumulators.data(), GPIPE_F32,
                    accumulators.size() / sizeof(float));
-  device.post(ticket, axis, calls);
+  device.post(ticket, group, calls);
 }
 
 void Collective::finish(Device &device) const {

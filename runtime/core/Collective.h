@@ -1,4 +1,4 @@
-// One of a rank's collectives with the other ranks on an axis.
+// One of a rank's collectives with the other ranks of a group, once a step.
 
 #pragma once
 
@@ -10,14 +10,14 @@ namespace gpipe::runtime {
 
 class Collective {
 public:
-  /// `frames` are those of the last micro-batch, and `position` is the rank's on the axis.
-  Collective(const gpipe_collective &table, char *const *frames, int position, size_t ticket);
+  /// `frames` are those of the last micro-batch.
+  Collective(const gpipe_collective &table, char *const *frames, const gpipe_mesh &mesh, int rank, size_t ticket);
 
   void start(Device &device) const;
   void finish(Device &device) const;
 
 private:
-  gpipe_axis axis;
+  gpipe_group group;
   size_t ticket;
   std::vector<Call> calls;
   /// Empty unless the accumulators travel in bfloat16.

@@ -14,13 +14,15 @@ void gpipe_write_output(gpipe_context *context, int output, const void *buffer) 
   context->writeOutput(output, buffer);
 }
 
-gpipe_int gpipe_replica(gpipe_context *context) { return context->replica; }
+void gpipe_finish(gpipe_context *context, int latest) { context->finish(latest); }
+
+gpipe_int gpipe_shard(gpipe_context *context) { return context->shard; }
 
 namespace gpipe::runtime {
 
 DryRun::DryRun(const gpipe_program &program, const gpipe_pipeline &pipeline, const FragmentRun &run)
     : program(program), pipeline(pipeline) {
-  replica = run.replica;
+  shard = run.shard;
   run.fragment->function(this, run.frames);
 }
 
@@ -29,7 +31,10 @@ void DryRun::launch(int routine, void *const *buffers) {
                    buffers + program.routines.items[routine].operands.count);
   if (const gpipe_bound &bound = program.routines.items[routine].bound; bound.capacity > 0)
     extents.insert(bound.extent);
+  waitsForOthers |= runtime::waitsForOthers(program, program.routines.items[routine]);
 }
+
+void DryRun::finish(int) {}
 
 void DryRun::readInput(int input, void *buffer) {
   ports.inputs.insert(input);
@@ -43,14 +48,14 @@ void DryRun::writeOutput(int output, const void *buffer) {
   hasBatchedPorts |= pipeline.outputs.items[output].batch_axis >= 0;
 }
 
-Dispatcher::Dispatcher(RankMemory &memory, RoutineSet &routines, const IoStaging &io,
+Dispatcher::Dispatcher(RankMemory &memory, RoutineSet &routines, CollectiveQueue &collectives, const IoStaging &io,
                        Cancellation &cancellation)
-    : routines(routines), device(memory.device()), io(io), cancellation(cancellation),
+    : routines(routines), collectives(collectives), device(memory.device()), io(io), cancellation(cancellation),
       workspace(memory.takeTransient(routines.workspaceBytes())) {}
 
 void Dispatcher::issue(const FragmentRun &run, bool launches) {
   current = run;
-  replica = run.replica;
+  shard = run.shard;
   launched = 0;
   isLaunching = launches;
   run.fragment->function(this, run.frames);
@@ -67,6 +72,11 @@ void Dispatcher::launch(int routine, void *const *buffers) {
   if (rehearses)
     routines.rehearse(routine, buffers, workspace.get());
   routines.run(routine, buffers, *current.extents, workspace.get());
+}
+
+void Dispatcher::finish(int latest) {
+  if (isInPiece())
+    collectives.finish(latest);
 }
 
 void Dispatcher::readInput(int input, void *buffer) {

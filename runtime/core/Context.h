@@ -11,10 +11,11 @@ struct gpipe_context {
   virtual ~gpipe_context() = default;
 
   virtual void launch(int routine, void *const *buffers) = 0;
+  virtual void finish(int latest) = 0;
   virtual void readInput(int input, void *buffer) = 0;
   virtual void writeOutput(int output, const void *buffer) = 0;
 
-  int replica = 0;
+  int shard = 0;
 };
 
 namespace gpipe::runtime {
@@ -24,7 +25,7 @@ struct FragmentRun {
   const gpipe_fragment *fragment;
   char *const *frames;
   int microBatch;
-  int replica = 0;
+  int shard = 0;
   /// As in `gpipe_action`. An input or output goes with the launch after it.
   int firstLaunch = 0, endLaunch = 0;
   /// Those of the micro-batch, in the present step.
@@ -39,12 +40,13 @@ public:
   PortSet ports;
   /// Two runs of a fragment with the same addresses do the same work, unless it `hasBatchedPorts`.
   std::vector<const void *> addresses;
-  bool hasBatchedPorts = false;
+  bool hasBatchedPorts = false, waitsForOthers = false;
   /// The numbers of those that its routines stop at.
   std::set<int> extents;
 
 private:
   void launch(int routine, void *const *buffers) override;
+  void finish(int latest) override;
   void readInput(int input, void *buffer) override;
   void writeOutput(int output, const void *buffer) override;
 
@@ -55,7 +57,7 @@ private:
 /// Issues runs to a device, and checks for cancellation before each launch.
 class Dispatcher final : gpipe_context {
 public:
-  Dispatcher(RankMemory &memory, RoutineSet &routines, const IoStaging &io,
+  Dispatcher(RankMemory &memory, RoutineSet &routines, CollectiveQueue &collectives, const IoStaging &io,
              Cancellation &cancellation);
 
   /// Without `launches`, the run only reads its inputs and writes its outputs.
@@ -74,6 +76,7 @@ private:
   };
 
   void launch(int routine, void *const *buffers) override;
+  void finish(int latest) override;
   void readInput(int input, void *buffer) override;
   void writeOutput(int output, const void *buffer) override;
   bool isInPiece() const {
@@ -84,6 +87,7 @@ private:
   void flushCopies();
 
   RoutineSet &routines;
+  CollectiveQueue &collectives;
   Device &device;
   const IoStaging &io;
   Cancellation &cancellation;

@@ -114,9 +114,9 @@ public:
   virtual void discard(std::span<std::byte> memory) {}
   /// A lookup sets `badIndex`, which is in host memory, when it meets an index out of range.
   virtual Routine prepare(const gpipe_routine &routine, int *badIndex) = 0;
-  /// All ranks call this at once. Those of one color, in order, are the members of the collectives
-  /// that they `post` on `axis`.
-  virtual void joinGroup(gpipe_axis axis, int color) = 0;
+  /// All ranks call this at once. Those of one color, by their positions, are the members of the
+  /// collectives that they `post` in `group`.
+  virtual void joinGroup(gpipe_group group, int color, int position) = 0;
   /// Among all ranks, for this device's memory. Null where ranks share a GPU.
   virtual Communicator *communicator() = 0;
   /// Makes room for messages with tickets below `count`.
@@ -151,8 +151,8 @@ public:
                           std::span<float> parts) = 0;
   /// Starts a message after the work so far, without holding back later work.
   virtual void post(size_t ticket, const Message &message) = 0;
-  /// Likewise starts collectives. `group` must last until the wait.
-  virtual void post(size_t ticket, gpipe_axis axis, std::span<const Call> group) = 0;
+  /// Likewise starts calls among the members of a group. They must last until the wait.
+  virtual void post(size_t ticket, gpipe_group group, std::span<const Call> calls) = 0;
   /// Holds back later work until what was posted is complete.
   virtual void wait(size_t ticket) = 0;
   /// Calls `reached` with the time at which the work so far was complete: on this thread, in order,

@@ -149,6 +149,24 @@ std::string Executor::findNonFiniteGradient() {
   return firstOfAll(names.empty() ? "" : names.front());
 }
 
+/// The ranks of a collective must cut it alike. So if one process cannot read its data, all take
+/// every row for live. Each asks for its micro-batches in order.
+static std::function<Extents(MicroBatch)> agreeingOnExtents(const Feed &feed, const gpipe_pipeline &pipeline) {
+  return [&feed, all = std::vector<Extents>(pipeline.micro_batches)](MicroBatch asked) mutable {
+    size_t own = asked.number % all.size();
+    try {
+      if (own == 0)
+        failTogether([&] {
+          for (int next = asked.number; Extents &extents : all)
+            extents = feed.extentsOf({asked.batch, next++});
+        });
+    } catch (const SharedError &) {
+      std::ranges::fill(all, Extents());
+    }
+    return all[own];
+  };
+}
+
 Feed Executor::guarded(const Feed &feed) {
   Feed safe = exchange ? exchange->withholdingOutputs(feed) : feed;
   if (!exchange && replicasOf(session.pipeline) > 1)
@@ -167,6 +185,8 @@ Feed Executor::guarded(const Feed &feed) {
       return Extents();
     }
   };
+  if (exchange && splitsOps(session.pipeline))
+    safe.extentsOf = agreeingOnExtents(feed, current->session.pipeline);
   safe.read = [this, &feed](int input, MicroBatch microBatch, std::byte *tensor) {
     auto read = [&] { feed.read(input, microBatch, tensor); };
     if (!tryReading(std::cref(read)))
@@ -317,12 +337,8 @@ Time Executor::noteStep(Time start) {
   return end;
 }
 
-void Executor::onLeader(const std::function<void()> &body) {
-  if (!exchange)
-    return body();
-  together([&] {
-    exchange->onLeader(body, std::bind_front(&Executor::fetchOwn, this, exchange->rank()));
-  });
+void Executor::forEachRank(const std::function<void(int, RankMemory &)> &job) {
+  together([&] { runRanks([&](int rank) { job(rank, *memories[rank]); }); });
 }
 
 void Executor::printMethods(std::ostream &os) const {

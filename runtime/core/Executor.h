@@ -48,12 +48,12 @@ public:
   void stream(const gpipe_pipeline &pipeline, int64_t batches, const Feed &feed,
               const std::function<void(int64_t)> &finished);
 
-  /// The present values of the tensors in `role`, as files store them. Outside `onLeader`, all
+  /// The present values of the tensors in `role`, as files store them. All
   /// processes must fetch the same ones in the same order.
   std::vector<LazyArray> residents(gpipe_role role);
 
-  /// Runs `body` in the leader alone, where it may fetch any residents.
-  void onLeader(const std::function<void()> &body);
+  /// Calls `job` with each rank of this process and its memory, on that rank's thread.
+  void forEachRank(const std::function<void(int, RankMemory &)> &job);
 
   /// Whether the ranks have stopped for good, after one of them failed.
   bool isBroken() const { return session.cancellation->wasRequested(); }
@@ -94,10 +94,9 @@ private:
                      const std::function<void(int64_t)> &finished);
   void streamProcesses(int64_t batches, const Feed &feed,
                        const std::function<void(int64_t)> &finished);
-  /// What one rank holds of its resident with this index.
-  Bytes fetch(int holder, int resident);
-  Bytes fetchOwn(int holder, int resident);
-  Bytes fetchWhole(int stage, int resident);
+  /// What one rank holds of a tensor, between two places.
+  Bytes fetch(Holders::Holder holder, size_t first, size_t end);
+  Bytes fetchWhole(std::span<const Holders::Holder> holders);
   /// Returns when it ended, which is now.
   Time noteStep(Time start);
 

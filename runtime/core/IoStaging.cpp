@@ -13,12 +13,13 @@ IoStaging::PortBuffers::PortBuffers(const gpipe_port &port, const gpipe_pipeline
   std::memset(host.get(), 0, tensors * tensorBytes);
 }
 
-IoStaging::IoStaging(const gpipe_pipeline &pipeline, int replica, const PortSet &ports,
+IoStaging::IoStaging(const gpipe_pipeline &pipeline, int rank, const PortSet &ports,
                      Platform &platform, RankMemory &memory)
-    : pipeline(pipeline), replica(replica), device(memory.device()), isDirect(platform.isHost()) {
+    : pipeline(pipeline), replica(replicaOf(pipeline, rank)), device(memory.device()), isDirect(platform.isHost()),
+      handsOver(positionIn(pipeline.mesh, rank, GPIPE_TENSOR_GROUP) == 0 && positionIn(pipeline.mesh, rank, GPIPE_CONTEXT_GROUP) == 0) {
   if (isDirect)
     return;
-  for (int output : ports.outputs)
+  for (int output : handsOver ? ports.outputs : std::set<int>())
     outputs.try_emplace(output, pipeline.outputs.items[output], pipeline, platform);
   for (int input : ports.inputs) {
     const gpipe_port &port = pipeline.inputs.items[input];
@@ -91,6 +92,8 @@ std::optional<Copy> IoStaging::read(int input, int microBatch, void *buffer) con
 }
 
 std::optional<Copy> IoStaging::write(int output, int microBatch, const void *buffer) const {
+  if (!handsOver)
+    return std::nullopt;
   if (isDirect) {
     handOver(output, microBatch, buffer);
     return std::nullopt;
@@ -100,7 +103,7 @@ std::optional<Copy> IoStaging::write(int output, int microBatch, const void *buf
 }
 
 void IoStaging::deliver(const std::set<int> &written, int microBatch) const {
-  if (!isDirect)
+  if (!isDirect && handsOver)
     for (int output : written)
       handOver(output, microBatch, outputs.at(output).onHost(microBatch));
 }

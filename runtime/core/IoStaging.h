@@ -22,7 +22,7 @@ struct PortSet {
 /// batch lands beside it while the step computes.
 class IoStaging {
 public:
-  IoStaging(const gpipe_pipeline &pipeline, int replica, const PortSet &ports, Platform &platform,
+  IoStaging(const gpipe_pipeline &pipeline, int rank, const PortSet &ports, Platform &platform,
             RankMemory &memory);
 
   /// Says that another pipeline has overwritten the batch on the device.
@@ -71,6 +71,8 @@ private:
   int replica;
   Device &device;
   bool isDirect;
+  /// The ranks that share a sample have the same outputs, so only the first hands them over.
+  bool handsOver;
   std::map<int, PortBuffers> inputs, outputs;
   std::vector<Copy> uploads, moves;
   const Feed *feed = nullptr;

@@ -7,25 +7,6 @@
 #include <utility>
 
 namespace gpipe::runtime {
-namespace {
-
-/// Asks for no resident, and ends the serving.
-constexpr int kDismissal = -1;
-
-template <typename Value>
-Call sendValue(const Value &value, int peer) {
-  return Call::send(&value, sizeof(value), DataType::U8, peer);
-}
-
-template <typename Value>
-Value receiveValue(Communicator &communicator, int peer) {
-  Value value{};
-  communicator.run(Call::receive(&value, sizeof(value), DataType::U8, peer));
-  return value;
-}
-
-} // namespace
-
 ProcessExchange::ProcessExchange(const Session &first) : session(&first) {
   agreeOnProgram(session->program);
   checkProcessCount(session->program);
@@ -121,40 +102,8 @@ void ProcessExchange::observe(const std::string &observations) {
   }
 }
 
-void ProcessExchange::onLeader(const std::function<void()> &body,
-                               const std::function<Bytes(int)> &fetchOwn) {
-  if (isServed)
-    return body();
-  if (rank() > 0) {
-    for (int resident = 0; (resident = receiveValue<int>(*processes, 0)) != kDismissal;) {
-      Bytes contents = fetchOwn(resident);
-      processes->run(sendValue(contents.size(), 0));
-      processes->run(Call::send(contents.data(), contents.size(), DataType::U8, 0));
-    }
-    return;
-  }
-  isServed = true;
-  body();
-  isServed = false;
-  for (int follower = 1; follower < processes->size(); ++follower)
-    processes->run(sendValue(kDismissal, follower));
-}
-
-Bytes ProcessExchange::fetch(int holder, int resident, const std::function<Bytes(int)> &fetchOwn) {
-  if (isServed && holder == rank())
-    return fetchOwn(resident);
-  if (isServed) {
-    processes->run(sendValue(resident, holder));
-    auto size = receiveValue<size_t>(*processes, holder);
-    return Bytes::make(size, [&](std::byte *bytes) {
-      processes->run(Call::receive(bytes, size, DataType::U8, holder));
-    });
-  }
-  Bytes own = holder == rank() ? fetchOwn(resident) : Bytes();
-  size_t size = own.size();
-  processes->run(Call::broadcast(&size, &size, sizeof(size), DataType::U8, holder));
-  return Bytes::make(size, [&](std::byte *bytes) {
-    processes->run(Call::broadcast(own.data(), bytes, size, DataType::U8, holder));
+Bytes ProcessExchange::broadcast(const Bytes &own, size_t size, int holder) {
+  return Bytes::make(size, [&](std::byte *bytes) { processes->run(Call::broadcast(own.data(), bytes, size, DataType::U8, holder));
   });
 }
 

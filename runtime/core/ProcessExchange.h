@@ -41,10 +41,8 @@ public:
   /// Returns a signal that any process has had, or 0. It may overlap the rank's next step.
   int deliver(const BatchReport &report, const Feed &feed);
 
-  /// Runs `body` in the leader, while the others answer its calls of `fetch` with `fetchOwn`.
-  void onLeader(const std::function<void()> &body, const std::function<Bytes(int)> &fetchOwn);
-  /// A resident of `holder`, by its index there.
-  Bytes fetch(int holder, int resident, const std::function<Bytes(int)> &fetchOwn);
+  /// The `size` bytes that `holder` has as its `own`.
+  Bytes broadcast(const Bytes &own, size_t size, int holder);
 
 private:
   void writeOutputs(PacketReader outputs, const Feed &feed) const;
@@ -53,7 +51,7 @@ private:
   const Session *session;
   std::unique_ptr<Communicator> processes;
   Packet outbox;
-  bool isServed = false;
+  
 };
 
 } // namespace gpipe::runtime

@@ -38,6 +38,16 @@ inline int replicaOf(const gpipe_pipeline &pipeline, int rank) {
   return coordinateOf(pipeline.mesh, rank)[GPIPE_DATA_AXIS];
 }
 
+/// A rank's position in its data group, and so which shard it has.
+inline int shardOf(const gpipe_pipeline &pipeline, int rank) {
+  return positionIn(pipeline.mesh, rank, GPIPE_DATA_GROUP);
+}
+
+/// Whether several ranks of a stage work on each sample.
+inline bool splitsOps(const gpipe_pipeline &pipeline) {
+  return sizeOfGroup(pipeline.mesh, GPIPE_STAGE_GROUP) > replicasOf(pipeline);
+}
+
 inline const gpipe_rank &tablesOf(const gpipe_pipeline &pipeline, int rank) {
   return pipeline.ranks.items[coordinateOf(pipeline.mesh, rank)[GPIPE_STAGE_AXIS]];
 }
@@ -53,14 +63,21 @@ inline const char *nameOf(gpipe_fragment_kind kind) {
   return kNames[kind];
 }
 
-inline std::span<std::byte> locate(const gpipe_buffer &buffer, char *const *frames, int replica) {
+inline std::span<std::byte> locate(const gpipe_buffer &buffer, char *const *frames, int shard) {
   char *start =
-      frames[buffer.frame] + buffer.offset + (buffer.is_shard ? replica * buffer.bytes : 0);
+      frames[buffer.frame] + buffer.offset + (buffer.is_shard ? shard * buffer.bytes : 0);
   return {reinterpret_cast<std::byte *>(start), static_cast<size_t>(buffer.bytes)};
 }
 
-/// Whether the tensor is the concatenation of what the replicas hold.
-inline bool holdsShard(const gpipe_resident &resident) { return resident.holds_shard != 0; }
+/// Whether a routine cannot finish without other ranks.
+inline bool waitsForOthers(const gpipe_program &program, const gpipe_routine &routine) {
+  if (routine.function == GPIPE_COLLECTIVE)
+    return involvesOthers(routine.collective.kind);
+  return routine.function == GPIPE_LOOP &&
+         std::ranges::any_of(items(routine.loop.calls), [&](const gpipe_call &call) {
+           return waitsForOthers(program, program.routines.items[call.routine]);
+         });
+}
 
 /// The model's own type, which may be narrower or wider than the one that it is computed in. NumPy
 /// has no bfloat16, so that stays float32.

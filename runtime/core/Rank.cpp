@@ -23,25 +23,27 @@ PortSet unionOf(std::vector<PortSet> sets) {
 Rank::Rank(const Session &session, RankMemory &memory, int number)
     : tables(tablesOf(session.pipeline, number)), session(session), memory(memory),
       device(memory.device()), program(session.program), pipeline(session.pipeline), number(number),
-      replica(replicaOf(pipeline, number)), extents(pipeline.micro_batches), arena(takeArena()),
+      replica(replicaOf(pipeline, number)), shard(shardOf(pipeline, number)), extents(pipeline.micro_batches), arena(takeArena()),
       flags(session.platform.allocateHost((1 + program.routines.count) * sizeof(int))),
       frames(locateFrames()), portsOfFragments(findPorts()),
-      io(pipeline, replica, unionOf(portsOfFragments), session.platform, memory),
-      routines(program, items(tables.routines), device,
-               std::bind_front(&Rank::prepareRoutine, this), !session.platform.isHost(),
+      io(pipeline, number, unionOf(portsOfFragments), session.platform, memory),
+      routines(program, items(tables.routines), device, launchedCollectives, std::bind_front(&Rank::prepareRoutine, this), !session.platform.isHost(),
                session.options.overridesPlan ? session.options.workspaceLimit : 0),
-      dispatcher(memory, routines, io, *session.cancellation),
+      dispatcher(memory, routines, launchedCollectives, io, *session.cancellation),
       startingActions(tables.actions.count) {
   checkAllocation();
   if (session.observers.profile)
     session.observers.profile->noteDevice(number, device, memory.plannedBytes());
   if (session.measuresGradients)
-    meter.emplace(tables, replica, framesOf(pipeline.micro_batches - 1), session.platform);
+    meter.emplace(pipeline, number, framesOf(pipeline.micro_batches - 1), session.platform);
   clearFlags();
-  size_t tickets = static_cast<size_t>(tables.transfers.count) * pipeline.micro_batches;
+  for (int fragment = 0; fragment < tables.fragments.count; ++fragment)
+    if (DryRun(program, pipeline, runOf(fragment, 0)).waitsForOthers)
+      jointFragments.insert(fragment);
+  size_t tickets = ticketOf(tables.transfers.count, 0);
   for (const gpipe_collective &collective : items(tables.collectives))
     collectives.emplace_back(collective, framesOf(pipeline.micro_batches - 1),
-                             coordinateOf(pipeline.mesh, number)[collective.axis], tickets++);
+                             pipeline.mesh, number, tickets++);
   device.reserveTickets(tickets);
   for (const gpipe_action &action : items(tables.actions)) {
     if (session.pausesBeforeUpdate() && isUpdate(tables, action)) {
@@ -132,7 +134,7 @@ Action Rank::makeAction(const gpipe_action &action) {
     return {name, [this, subject] { collectives[subject].start(device); }};
   if (action.verb == GPIPE_FINISH)
     return {name, [this, subject] { collectives[subject].finish(device); }};
-  size_t ticket = subject * pipeline.micro_batches + action.micro_batch;
+  size_t ticket = ticketOf(subject, action.micro_batch);
   if (action.verb == GPIPE_WAIT)
     return {name, [this, ticket] { device.wait(ticket); }};
   return {name, makePost(subject, action.micro_batch, ticket)};
@@ -142,7 +144,7 @@ std::function<void()> Rank::makePost(int subject, int microBatch, size_t ticket)
   const gpipe_transfer &transfer = tables.transfers.items[subject];
   std::vector<std::span<std::byte>> buffers;
   for (const gpipe_buffer &buffer : items(transfer.buffers))
-    buffers.push_back(locate(buffer, framesOf(microBatch), replica));
+    buffers.push_back(locate(buffer, framesOf(microBatch), shard));
   gpipe_int ordinal = std::count_if(tables.transfers.items, &transfer, [&](const auto &earlier) {
     return earlier.peer == transfer.peer && earlier.sends == transfer.sends;
   });
@@ -194,9 +196,10 @@ void Rank::rehearse() {
   }
 }
 
+// NCCL would have to capture a collective on all its ranks at once, and could not name a stall.
 void Rank::recordRuns() {
   for (size_t index = 0; index < actions.size(); ++index)
-    if (const gpipe_action &action = tables.actions.items[index]; action.verb == GPIPE_RUN)
+    if (const gpipe_action &action = tables.actions.items[index]; action.verb == GPIPE_RUN && !jointFragments.contains(action.subject))
       recordedRuns[index] =
           recordings.add(pieceOf(action), DryRun(program, pipeline, pieceOf(action)));
   chooseRecordings();
@@ -238,6 +241,18 @@ void Rank::finishStep(bool updates) {
   device.synchronize();
 }
 
+void Rank::gatherWeights() {
+  Action gather{"all-gather of the weights", [this] {
+    for (int index = 0; index < tables.collectives.count; ++index)
+      if (tables.collectives.items[index].kind == GPIPE_ALL_GATHER) {
+        collectives[index].start(device);
+        collectives[index].finish(device);
+      }
+  }};
+  device.perform(gather);
+  device.synchronize();
+}
+
 void Rank::perform(size_t index, const Action &action) {
   poll();
   const gpipe_action &entry = tables.actions.items[index];
@@ -261,8 +276,10 @@ bool Rank::admitRun(const gpipe_action &run) {
     io.readNext();
     device.advance();
   }
-  return isUpdate(tables, run) ? session.cancellation->beginUpdate()
-                               : !session.cancellation->isRequested();
+  if (isUpdate(tables, run))
+    return session.cancellation->beginUpdate();
+  // The stage's other ranks may have begun this run already.
+  return !session.cancellation->isRequested() || jointFragments.contains(run.subject);
 }
 
 void Rank::afterAction(size_t index, Time end) {
@@ -315,7 +332,7 @@ void Rank::inspectAccumulators() {
 }
 
 std::string Rank::findNonFiniteGradient() {
-  GradientMeter own(tables, replica, framesOf(pipeline.micro_batches - 1), session.platform);
+  GradientMeter own(pipeline, number, framesOf(pipeline.micro_batches - 1), session.platform);
   own.measure(device);
   device.synchronize();
   SquaredNorms norms;

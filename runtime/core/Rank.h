@@ -46,6 +46,10 @@ public:
   /// The rest of a step that pauses.
   void finishStep(bool updates);
 
+  /// With a sharded optimizer, a step starts by gathering the weights. Another pipeline needs that
+  /// too, so all ranks call this before its turn.
+  void gatherWeights();
+
   /// Says that the last step's gradients are no longer needed.
   void discardAccumulators() { device.discard(accumulators()); }
 
@@ -73,7 +77,7 @@ private:
     return frames.data() + microBatch * frames.size() / pipeline.micro_batches;
   }
   FragmentRun runOf(int fragment, int microBatch) const {
-    return {&tables.fragments.items[fragment], framesOf(microBatch), microBatch, replica};
+    return {&tables.fragments.items[fragment], framesOf(microBatch), microBatch, shard};
   }
   FragmentRun pieceOf(const gpipe_action &action) const {
     FragmentRun run = runOf(action.subject, action.micro_batch);
@@ -87,6 +91,9 @@ private:
     return {arena.get() + tables.frames.items[GPIPE_ACCUMULATOR_FRAME],
             static_cast<size_t>(tables.accumulator_bytes)};
   }
+  size_t ticketOf(size_t transfer, int microBatch) const {
+    return CollectiveQueue::kTickets + transfer * pipeline.micro_batches + microBatch;
+  }
   int *overflowFlag() const { return reinterpret_cast<int *>(flags.get()); }
   int *badIndexFlag(gpipe_int routine) const { return overflowFlag() + 1 + routine; }
 
@@ -95,7 +102,7 @@ private:
   Device &device;
   const gpipe_program &program;
   const gpipe_pipeline &pipeline;
-  int number, replica;
+  int number, replica, shard;
   /// The batch of the latest step, and how many steps have begun.
   int64_t batch = 0, steps = 0;
   int runsQueued = 0;
@@ -109,11 +116,14 @@ private:
   std::vector<char *> frames;
   std::vector<PortSet> portsOfFragments;
   IoStaging io;
+  CollectiveQueue launchedCollectives{device, pipeline.mesh, number};
   RoutineSet routines;
   Dispatcher dispatcher;
   Recordings recordings{device, dispatcher};
   /// By the index of a run among the actions.
   std::map<size_t, size_t> recordedRuns;
+  /// The fragments that cannot finish without the other ranks of the stage.
+  std::set<int> jointFragments;
   std::optional<GradientMeter> meter;
   std::vector<Collective> collectives;
   std::vector<Action> actions;

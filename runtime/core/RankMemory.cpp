@@ -3,18 +3,15 @@
 #include "formats/Pages.h"
 
 #include <cstring>
+#include <set>
 
 namespace gpipe::runtime {
 
 RankMemory::RankMemory(const Session &session, const Pipelines &pipelines, int rank)
     : poll([&session] { session.cancellation->check(); }), session(session),
-      replica(replicaOf(session.pipeline, rank)),
+      rank(rank),
       opened(session.platform.openDevice(rank, [this] { poll(); })) {
-  const gpipe_mesh &mesh = session.pipeline.mesh;
-  for (int number = 0; number < GPIPE_AXES; ++number)
-    if (auto axis = static_cast<gpipe_axis>(number);
-        axis != GPIPE_STAGE_AXIS && mesh.size[axis] > 1)
-      opened->joinGroup(axis, rankAlong(mesh, rank, axis, 0));
+  joinGroups(pipelines);
   for (int frame = 0; frame < GPIPE_STORE_FRAMES; ++frame)
     if (size_t bytes = tablesOf(session.pipeline, rank).store_bytes[frame]; bytes > 0)
       frames[frame] = frame == GPIPE_HOST_FRAME ? session.platform.allocateHost(bytes)
@@ -25,6 +22,23 @@ RankMemory::RankMemory(const Session &session, const Pipelines &pipelines, int r
   planned = opened->allocatedBytes() + transient;
   if (pipelines.size() > 1)
     shared = opened->allocate(sharedBytes = transient);
+}
+
+/// Only those that are used, since each takes a GPU's memory.
+void RankMemory::joinGroups(const Pipelines &pipelines) {
+  const gpipe_mesh &mesh = session.pipeline.mesh;
+  std::set<gpipe_group> groups;
+  for (const gpipe_pipeline *pipeline : pipelines)
+    for (const gpipe_rank &stage : items(pipeline->ranks)) {
+      for (const gpipe_collective &collective : items(stage.collectives))
+        groups.insert(firstLike(mesh, collective.group));
+      for (gpipe_int number : items(stage.routines))
+        if (const gpipe_routine &routine = session.program.routines.items[number];
+            routine.function == GPIPE_COLLECTIVE && involvesOthers(routine.collective.kind))
+          groups.insert(firstLike(mesh, routine.collective.group));
+    }
+  for (gpipe_group group : groups)
+    opened->joinGroup(group, memberOf(mesh, rank, group, 0), positionIn(mesh, rank, group));
 }
 
 Memory RankMemory::takeTransient(size_t bytes) {
@@ -39,28 +53,21 @@ Memory RankMemory::takeTransient(size_t bytes) {
   return taken;
 }
 
-void RankMemory::zero(const gpipe_resident &resident, size_t offset, size_t bytes) {
+void RankMemory::clear(const gpipe_resident &resident) {
+  size_t bytes = holdingOf(resident).placeOf(typeOf(resident.tensor).byteCount());
   if (resident.frame == GPIPE_HOST_FRAME) {
-    std::memset(addressOf(resident) + offset, 0, bytes);
+    std::memset(addressOf(resident), 0, bytes);
   } else {
-    opened->zero(addressOf(resident) + offset, bytes);
+    opened->zero(addressOf(resident), bytes);
     opened->synchronize();
   }
 }
 
-void RankMemory::clear(const gpipe_resident &resident) {
-  Holding held = holdingOf(resident);
-  zero(resident, 0, held.size + held.padding);
-}
-
 void RankMemory::load(const gpipe_resident &resident, const ArrayFile &file) {
   // Only the host's own memory is planned, and each copy to another device takes a round trip.
-  size_t slabBytes = session.platform.isHost() ? kSlabBytes : SIZE_MAX;
-  Holding held = holdingOf(resident);
-  readResident(file, resident, held, slabBytes,
+  size_t slabBytes = session.platform.isHost() ? kSlabBytes : 16 * kSlabBytes;
+  readResident(file, resident, holdingOf(resident), slabBytes,
                std::bind_front(&RankMemory::store, this, std::cref(resident)));
-  if (held.padding > 0)
-    zero(resident, held.size, held.padding);
 }
 
 void RankMemory::loadConstant(const gpipe_resident &resident) {
@@ -72,21 +79,24 @@ void RankMemory::store(const gpipe_resident &resident, size_t offset,
                        std::span<const std::byte> bytes) {
   session.cancellation->check();
   Holding held = holdingOf(resident);
-  size_t first = std::max(offset, held.start),
-         end = std::min(offset + bytes.size(), held.start + held.size);
+  size_t first = held.placeOf(offset), end = held.placeOf(offset + bytes.size());
+  std::vector<std::byte> part(held.isWhole() ? 0 : end - first);
+  if (!held.isWhole())
+    held.forEachStretch(offset, offset + bytes.size(), [&](size_t from, size_t place, size_t size) {
+      std::memcpy(&part[place - first], &bytes[from - offset], size);
+    });
   if (first < end)
-    opened->copyNow(
-        {addressOf(resident) + first - held.start, &bytes[first - offset], end - first});
+    opened->copyNow({addressOf(resident) + first, held.isWhole() ? bytes.data() : part.data(), end - first});
 }
 
-Bytes RankMemory::fetch(const gpipe_resident &resident) {
-  size_t bytes = holdingOf(resident).size;
+Bytes RankMemory::fetch(const gpipe_resident &resident, size_t first, size_t end) {
+  size_t bytes = end - first;
   if (bytes == 0)
     return {};
   if (session.platform.isHost())
-    return {nullptr, {addressOf(resident), bytes}};
+    return {nullptr, {addressOf(resident) + first, bytes}};
   return Bytes::make(bytes,
-                     [&](std::byte *host) { opened->copyNow({host, addressOf(resident), bytes}); });
+                     [&](std::byte *host) { opened->copyNow({host, addressOf(resident) + first, bytes}); });
 }
 
 } // namespace gpipe::runtime

@@ -32,22 +32,22 @@ public:
   void clear(const gpipe_resident &resident);
   void load(const gpipe_resident &resident, const ArrayFile &file);
   void loadConstant(const gpipe_resident &resident);
-  /// The tensor, or the rank's shard of it without padding. Valid until the next step.
-  Bytes fetch(const gpipe_resident &resident);
+  /// The rank's memory of a tensor, between two places of its `Holding`. Valid until the next step.
+  Bytes fetch(const gpipe_resident &resident, size_t first, size_t end);
 
 private:
-  /// `offset` is into the whole tensor. A rank that holds a shard keeps only that.
+  void joinGroups(const Pipelines &pipelines);
+  /// `offset` is into the whole tensor, of which the rank keeps its part.
   void store(const gpipe_resident &resident, size_t offset, std::span<const std::byte> bytes);
-  void zero(const gpipe_resident &resident, size_t offset, size_t bytes);
   Holding holdingOf(const gpipe_resident &resident) const {
-    return runtime::holdingOf(resident, replica, replicasOf(session.pipeline));
+    return Holding::inMemory(resident, session.pipeline.mesh, rank);
   }
   std::byte *addressOf(const gpipe_resident &resident) const {
     return startOf(resident.frame) + resident.offset;
   }
 
   const Session &session;
-  int replica;
+  int rank;
   std::unique_ptr<Device> opened;
   /// Those of the store, and the start of the arena.
   std::array<Memory, GPIPE_COPY_FRAME + 1> frames;

@@ -14,14 +14,7 @@ ArrayType typeInFiles(const gpipe_resident &resident) {
   return type;
 }
 
-Holding holdingOf(const gpipe_resident &resident, int replica, int replicas) {
-  size_t whole = typeOf(resident.tensor).byteCount();
-  size_t shard = resident.shard_elements * resident.tensor.element_bytes;
-  if (!holdsShard(resident))
-    return {0, whole, shard == 0 ? 0 : shard * replicas - whole};
-  size_t start = std::min(shard * replica, whole), size = std::min(shard, whole - start);
-  return {start, size, shard - size};
-}
+
 
 static Array inResidentType(const Array &stored, const ArrayFile &file,
                             const gpipe_resident &resident) try {
@@ -46,7 +39,7 @@ void checkShape(const ArrayFile &file, const gpipe_resident &resident) {
   }
 }
 
-void readResident(const ArrayFile &file, const gpipe_resident &resident, Holding held,
+void readResident(const ArrayFile &file, const gpipe_resident &resident, const Holding &held,
                   size_t slabBytes,
                   const std::function<void(size_t, std::span<const std::byte>)> &store) {
   checkShape(file, resident);
@@ -64,13 +57,12 @@ void readResident(const ArrayFile &file, const gpipe_resident &resident, Holding
   for (size_t axis = 0; axis < permutation.size() && permutation[axis] != 0; ++axis)
     pieces *= slabRows < rows ? stored.type.shape[permutation[axis]] : 1;
 
-  size_t first = 0, end = rows;
-  if (permutation.empty()) { // Otherwise a shard is spread over all the rows.
-    first = held.start / resident.tensor.element_bytes;
-    end = first + held.size / resident.tensor.element_bytes;
-  }
-  for (size_t count = 0; first < end; first += count) {
-    count = std::min(slabRows, end - first);
+  for (size_t first = 0, count = 0; first < rows; first += count) {
+    count = std::min(slabRows, rows - first);
+    // With a permutation, a rank's part is spread over all the rows.
+    if (size_t bytes = resident.tensor.element_bytes;
+        permutation.empty() && held.placeOf(first * bytes) == held.placeOf((first + count) * bytes))
+      continue;
     Array slab{stored.type, stored.bytes.slice(first * rowBytes, count * rowBytes)};
     slab.type.shape[0] = static_cast<int64_t>(count);
     Bytes ready = transpose(inResidentType(slab, file, resident), permutation).bytes;

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "core/Program.h"
+#include "core/Holding.h"
 
 namespace gpipe::runtime {
 
@@ -15,16 +15,11 @@ inline bool isWeight(const gpipe_resident &resident) {
 /// Throws unless the file has the tensor, in its shape.
 void checkShape(const ArrayFile &file, const gpipe_resident &resident);
 
-/// What one replica holds of a tensor, in bytes: `size` from `start` on, and then zeros.
-struct Holding {
-  size_t start, size, padding;
-};
 
-Holding holdingOf(const gpipe_resident &resident, int replica, int replicas);
 
 /// Calls `store` with pieces of the tensor that cover `held`, and their offsets. It reads and
 /// converts about `slabBytes` at a time, and leaves none of the file resident.
-void readResident(const ArrayFile &file, const gpipe_resident &resident, Holding held,
+void readResident(const ArrayFile &file, const gpipe_resident &resident, const Holding &held,
                   size_t slabBytes,
                   const std::function<void(size_t, std::span<const std::byte>)> &store);
 

@@ -5,20 +5,29 @@
 namespace gpipe::runtime {
 namespace {
 
+bool runsInCore(const gpipe_routine &routine) {
+  return routine.function == GPIPE_LOOP || routine.function == GPIPE_COLLECTIVE;
+}
+
+/// The rows that a loop goes over, where its bound has so many live ones.
+gpipe_int lengthOf(const gpipe_routine &loop, gpipe_int rows) {
+  return rows > 0 ? loop.loop.length / loop.bound.capacity * rows : loop.loop.length;
+}
+
 /// Cuts the loop that the routine's bound names. A generated kernel reads `rows` itself.
 void cutToRows(gpipe_routine &routine, std::span<gpipe_operand> operands, gpipe_int rows) {
   gpipe_bound &bound = routine.bound;
   bound.rows = rows;
   auto cut = [&](gpipe_int &size) { size = size / bound.capacity * rows; };
-  if (rows == bound.capacity || bound.cut == GPIPE_UNCUT || routine.function == GPIPE_KERNEL ||
-      routine.function == GPIPE_LOOP)
+  if (rows == bound.capacity || bound.cut == GPIPE_UNCUT || routine.function == GPIPE_KERNEL || runsInCore(routine))
     return;
   for (gpipe_int buffer : items(bound.prefixes))
     cut(operands[buffer].bytes);
   if (routine.function == GPIPE_GATHER || routine.function == GPIPE_SCATTER_ADD) {
     cut(bound.cut == GPIPE_CUT_BATCH ? routine.lookup.outer : routine.lookup.indices);
   } else if (routine.function != GPIPE_MATMUL) {
-    routine.window.input[2] = routine.window.output[2] = rows;
+    cut(routine.window.input[2]);
+    cut(routine.window.output[2]);
   } else if (gpipe_matmul &gemm = routine.matmul; bound.cut == GPIPE_CUT_BATCH) {
     cut(gemm.batch[gemm.batch[0] > 1 ? 0 : 1]);
   } else {
@@ -38,16 +47,16 @@ std::vector<gpipe_int> smallerExtents(const gpipe_bound &bound) {
 std::set<gpipe_int> lastChunksOf(const gpipe_routine &loop) {
   std::set<gpipe_int> all;
   for (gpipe_int rows : smallerExtents(loop.bound))
-    all.insert((rows - 1) % loop.loop.chunk + 1);
+    all.insert((lengthOf(loop, rows) - 1) % loop.loop.chunk + 1);
   return all;
 }
 
 } // namespace
 
 RoutineSet::RoutineSet(const gpipe_program &program, std::span<const gpipe_int> numbers,
-                       Device &device, Prepare prepare, bool preparesAllSizes,
+                       Device &device, CollectiveQueue &collectives, Prepare prepare, bool preparesAllSizes,
                        size_t workspaceLimit)
-    : program(program), device(device), prepare(std::move(prepare)),
+    : program(program), device(device), collectives(collectives), prepare(std::move(prepare)),
       isPreparedAhead(preparesAllSizes), workspaceLimit(workspaceLimit),
       sizes(program.routines.count) {
   for (gpipe_int number : numbers) {
@@ -97,7 +106,7 @@ const Routine &RoutineSet::atSize(int number, gpipe_int rows) {
   Sized &sized = sizes[number][rows] = {whole, {operands.begin(), operands.end()}};
   sized.routine.operands.items = sized.operands.data();
   cutToRows(sized.routine, sized.operands, rows);
-  if (whole.function != GPIPE_LOOP)
+  if (!runsInCore(whole))
     sized.prepared = prepare(number, sized.routine);
   if (sized.prepared.workspaceBytes > mostWorkspace)
     throw Error("at ", rows, " rows, ", quote(whole.name),
@@ -110,14 +119,16 @@ void RoutineSet::run(int number, void *const *buffers, std::span<const gpipe_int
   const gpipe_routine &routine = program.routines.items[number];
   gpipe_int rows = liveRows(extents, routine.bound.extent, routine.bound.capacity);
   if (routine.function == GPIPE_LOOP)
-    runLoop(routine, buffers, rows > 0 ? rows : routine.loop.length, workspace);
+    runLoop(routine, buffers, lengthOf(routine, rows), workspace);
+  else if (routine.function == GPIPE_COLLECTIVE)
+    collectives.start(routine, rows, buffers);
   else
     atSize(number, rows).run(buffers, workspace);
 }
 
 void RoutineSet::rehearse(int number, void *const *buffers, std::byte *workspace) {
   const gpipe_routine &routine = program.routines.items[number];
-  if (routine.function == GPIPE_KERNEL || !rehearsed.insert(number).second)
+  if (routine.function == GPIPE_KERNEL || routine.function == GPIPE_COLLECTIVE || !rehearsed.insert(number).second)
     return;
   if (routine.function == GPIPE_LOOP)
     for (gpipe_int rows : lastChunksOf(routine))
@@ -160,6 +171,8 @@ void RoutineSet::runLoop(const gpipe_routine &routine, void *const *buffers, gpi
     void *const *next = places.data();
     for (const gpipe_call &call : items(loop.calls)) {
       run(call.routine, next, {&live, 1}, workspace + loop.scratch_bytes);
+      if (waitsForOthers(program, program.routines.items[call.routine]))
+        collectives.finish(0);
       next += call.buffers.count;
     }
     for (auto [own, offset, bytes] : items(loop.stacked))

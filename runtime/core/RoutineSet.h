@@ -7,11 +7,12 @@
 
 #include <map>
 #include <set>
+#include "core/CollectiveQueue.h"
 
 namespace gpipe::runtime {
 
 /// A routine on packed tensors runs as a copy that is cut to their live rows. A loop runs here too,
-/// since its calls are routines.
+/// since its calls are routines, and a collective starts here.
 class RoutineSet {
 public:
   /// It gets a routine's number, and a description that lasts as long as the set.
@@ -19,8 +20,7 @@ public:
 
   /// With `preparesAllSizes`, nothing is left to prepare inside a step. Otherwise a size is
   /// prepared when it is first met, and may take `workspaceLimit` if that is more than its reserve.
-  RoutineSet(const gpipe_program &program, std::span<const gpipe_int> numbers, Device &device,
-             Prepare prepare, bool preparesAllSizes, size_t workspaceLimit);
+  RoutineSet(const gpipe_program &program, std::span<const gpipe_int> numbers, Device &device, CollectiveQueue &collectives, Prepare prepare, bool preparesAllSizes, size_t workspaceLimit);
 
   size_t workspaceBytes() const { return mostWorkspace; }
   /// At full size.
@@ -49,6 +49,7 @@ private:
 
   const gpipe_program &program;
   Device &device;
+  CollectiveQueue &collectives;
   Prepare prepare;
   bool isPreparedAhead;
   size_t workspaceLimit, mostWorkspace = SIZE_MAX;

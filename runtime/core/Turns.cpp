@@ -65,7 +65,11 @@ void Executor::switchTo(const gpipe_pipeline &pipeline) {
   if (exchange)
     exchange->switchTo(current->session);
   // No signal stops this, since there may be steps to save.
-  together([&] { fillCopies(pipeline); });
+  together([&] {
+    if (&pipeline != &session.pipeline)
+      runRanks([&](int rank) { turns.at(&session.pipeline).ranks[rank]->gatherWeights(); });
+    fillCopies(pipeline);
+  });
   reportFaults();
   hasCopies = true;
 }
@@ -160,48 +164,38 @@ void Executor::store(const ArrayFile &weights) {
 }
 
 std::vector<LazyArray> Executor::residents(gpipe_role role) {
+  Holders holders(session.pipeline, role);
   std::vector<LazyArray> arrays;
-  std::set<std::string> seen; // Ranks that share a weight hold equal copies.
-  for (int stage = 0; stage < session.pipeline.ranks.count; ++stage) {
-    auto held = items(session.pipeline.ranks.items[stage].residents);
-    for (int index = 0; index < std::ssize(held); ++index)
-      if (held[index].role == role && seen.insert(held[index].tensor.name).second)
-        arrays.push_back({held[index].tensor.name, typeInFiles(held[index]),
-                          [this, stage, index] { return fetchWhole(stage, index); }});
-  }
+  for (const gpipe_resident *tensor : holders.tensors())
+    arrays.push_back({tensor->tensor.name, typeInFiles(*tensor),
+                      [this, own = holders.of(tensor->tensor.name)] { return fetchWhole(own); }});
   return arrays;
 }
 
-Bytes Executor::fetchWhole(int stage, int resident) {
-  const gpipe_pipeline &pipeline = session.pipeline;
-  const gpipe_resident &held = pipeline.ranks.items[stage].residents.items[resident];
-  if (!holdsShard(held))
-    return inFileOrder(held, fetch(rankAt(pipeline.mesh, {stage, 0}), resident));
-  return inFileOrder(held, Bytes::make(typeOf(held.tensor).byteCount(), [&](std::byte *next) {
-                       for (int replica = 0; replica < replicasOf(pipeline); ++replica) {
-                         Bytes shard = fetch(rankAt(pipeline.mesh, {stage, replica}), resident);
-                         next = std::ranges::copy(shard.span, next).out;
-                       }
-                     }));
+Bytes Executor::fetchWhole(std::span<const Holders::Holder> holders) {
+  const gpipe_resident &tensor = *holders.front().resident;
+  size_t bytes = typeOf(tensor.tensor).byteCount();
+  if (Holding::upToDate(tensor, session.pipeline.mesh, holders.front().rank).isWhole())
+    return inFileOrder(tensor, fetch(holders.front(), 0, bytes));
+  return inFileOrder(tensor, Bytes::make(bytes, [&](std::byte *whole) {
+    for (Holders::Holder holder : holders) {
+      Holding held = Holding::upToDate(*holder.resident, session.pipeline.mesh, holder.rank);
+      held.scatter(fetch(holder, held.placeOf(0), held.placeOf(bytes)).span, 0, {whole, bytes});
+    }
+  }));
 }
 
-Bytes Executor::fetch(int holder, int resident) {
-  if (!exchange)
-    return fetchOwn(holder, resident);
-  return exchange->fetch(holder, resident, std::bind_front(&Executor::fetchOwn, this, holder));
-}
-
-Bytes Executor::fetchOwn(int holder, int resident) {
+Bytes Executor::fetch(Holders::Holder holder, size_t first, size_t end) {
   Bytes contents;
   runRanks([&](int rank) {
-    if (rank != holder)
+    if (rank != holder.rank)
       return;
     // The caller may copy the tensor, which then takes the place of its gradient.
     if (&current->session.pipeline == &session.pipeline)
       current->ranks[rank]->discardAccumulators();
-    contents = memories[rank]->fetch(tablesOf(session.pipeline, rank).residents.items[resident]);
+    contents = memories[rank]->fetch(*holder.resident, first, end);
   });
-  return contents;
+  return exchange ? exchange->broadcast(contents, end - first, holder.rank) : contents;
 }
 
 } // namespace gpipe::runtime

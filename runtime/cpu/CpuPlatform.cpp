@@ -69,7 +69,7 @@ public:
       ::madvise(start, bytes / page * page, MADV_DONTNEED);
   }
 
-  void joinGroup(gpipe_axis axis, int color) override { groups[axis] = world.split(color, 0); }
+  void joinGroup(gpipe_group group, int color, int position) override { groups[group] = world.split(color, position); }
   Communicator *communicator() override { return &world; }
   void reserveTickets(size_t count) override { requests.resize(std::max(requests.size(), count)); }
   std::function<void()> record(std::function<void()> issue) override { return issue; }
@@ -124,8 +124,7 @@ public:
   void post(size_t ticket, const Message &message) override {
     requests[ticket] = world.start(message.calls());
   }
-  void post(size_t ticket, gpipe_axis axis, std::span<const Call> calls) override {
-    requests[ticket] = groups[axis]->start(calls);
+  void post(size_t ticket, gpipe_group group, std::span<const Call> calls) override { requests[ticket] = groups[group]->start(calls);
   }
   void wait(size_t ticket) override { exchange.wait(*requests[ticket]); }
   void notify(std::function<void(Time)> reached) override { reached(Time::clock::now()); }
@@ -136,7 +135,7 @@ private:
   Memory allocateMemory(size_t bytes) override { return allocatePages(bytes); }
 
   Communicator &world;
-  std::array<std::unique_ptr<Communicator>, GPIPE_AXES> groups;
+  std::array<std::unique_ptr<Communicator>, GPIPE_GROUPS> groups;
   Exchange &exchange;
   const PlatformOptions &options;
   std::vector<std::unique_ptr<Request>> requests;

@@ -68,11 +68,11 @@ Routine CudaDevice::prepare(const gpipe_routine &routine, int *badIndex) {
   return prepared;
 }
 
-void CudaDevice::joinGroup(gpipe_axis axis, int color) {
+void CudaDevice::joinGroup(gpipe_group group, int color, int position) {
   if (transfers.communicator())
-    transfers.joinGroup(axis, color);
+    transfers.joinGroup(group, color, position);
   else
-    relays[axis].emplace(network.hosts[rank]->split(color, 0), platform);
+    relays[group].emplace(network.hosts[rank]->split(color, position), platform);
 }
 
 std::function<void()> CudaDevice::record(std::function<void()> issue) {
@@ -155,11 +155,12 @@ void CudaDevice::sumSquares(std::span<const float *const> terms, size_t elements
   check(enqueueSumSquares(terms, elements, parts, compute.get()));
 }
 
-void CudaDevice::post(size_t ticket, gpipe_axis axis, std::span<const Call> group) {
-  if (relays[axis])
-    relays[axis]->post(ticket, group);
+void CudaDevice::post(size_t ticket, gpipe_group group, std::span<const Call> calls) {
+  limitQueue();
+  if (relays[group])
+    relays[group]->post(ticket, calls);
   else
-    transfers.post(ticket, axis, group, currentAction);
+    transfers.post(ticket, group, calls, currentAction);
 }
 
 void CudaDevice::wait(size_t ticket) {

@@ -19,7 +19,7 @@ public:
 
   std::string name() const override;
   Routine prepare(const gpipe_routine &routine, int *badIndex) override;
-  void joinGroup(gpipe_axis axis, int color) override;
+  void joinGroup(gpipe_group group, int color, int position) override;
   Communicator *communicator() override { return transfers.communicator(); }
   void reserveTickets(size_t count) override { transfers.reserveTickets(count); }
   std::function<void()> record(std::function<void()> issue) override;
@@ -38,7 +38,7 @@ public:
   void post(size_t ticket, const Message &message) override {
     transfers.post(ticket, message, currentAction);
   }
-  void post(size_t ticket, gpipe_axis axis, std::span<const Call> group) override;
+  void post(size_t ticket, gpipe_group group, std::span<const Call> calls) override;
   void wait(size_t ticket) override;
   void notify(std::function<void(Time)> reached) override {
     mark(currentAction, std::move(reached));
@@ -72,7 +72,7 @@ private:
   Owned<cudaEvent_t> uploaded = makeEvent();
   Libraries libraries;
   Transfers transfers;
-  std::array<std::optional<HostRelay>, GPIPE_AXES> relays;
+  std::array<std::optional<HostRelay>, GPIPE_GROUPS> relays;
   std::map<std::tuple<gpipe_type, gpipe_type, size_t>, Conversion> conversions;
   std::string_view currentAction;
   bool isCapturing = false;

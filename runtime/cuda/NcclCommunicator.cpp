@@ -63,9 +63,9 @@ NcclCommunicator::NcclCommunicator(std::shared_ptr<Communicator> hosts, Owner it
 
 // Through the hosts, since a non-blocking `ncclCommSplit` hands over its result differently from
 // one release to the next.
-std::unique_ptr<NcclCommunicator> NcclCommunicator::divide(int color, int key) {
+std::unique_ptr<NcclCommunicator> NcclCommunicator::divide(int color, int key, int channels) {
   std::unique_ptr<Communicator> hosts = bootstrap->split(color, key);
-  return hosts ? std::make_unique<NcclCommunicator>(std::move(hosts), owner, kMostChannels)
+  return hosts ? std::make_unique<NcclCommunicator>(std::move(hosts), owner, channels)
                : nullptr;
 }
 

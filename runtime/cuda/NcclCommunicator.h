@@ -7,6 +7,7 @@
 #include "cuda/Watchdog.h"
 
 #include <utility>
+#include "gpipe/contract.h"
 
 namespace gpipe::runtime::cuda {
 
@@ -27,10 +28,10 @@ public:
   ~NcclCommunicator() override { abortCommunicators({release()}); }
 
   std::unique_ptr<Request> start(std::span<const Call> group) override;
-  std::unique_ptr<Communicator> split(int color, int key) override { return divide(color, key); }
+  std::unique_ptr<Communicator> split(int color, int key) override { return divide(color, key, kMostChannels); }
   void abort() override;
 
-  std::unique_ptr<NcclCommunicator> divide(int color, int key);
+  std::unique_ptr<NcclCommunicator> divide(int color, int key, int channels);
   /// Returns once the group is on the stream. Errors name `action`.
   void enqueue(std::span<const Call> group, std::string_view action);
   /// Throws on an asynchronous error. Returns whether NCCL has finished with the last call.

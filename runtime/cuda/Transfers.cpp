@@ -84,10 +84,10 @@ void Transfers::post(size_t ticket, const Message &message, std::string_view act
   }
 }
 
-void Transfers::post(size_t ticket, gpipe_axis axis, std::span<const Call> calls,
+void Transfers::post(size_t ticket, gpipe_group group, std::span<const Call> calls,
                      std::string_view action) {
   check(cudaEventRecord(postings[ticket].ready.get(), compute));
-  enqueue(postings[ticket], [&] { groups[axis]->enqueue(calls, action); });
+  enqueue(postings[ticket], [&] { groups[group]->enqueue(calls, action); });
 }
 
 void Transfers::enqueue(Posting &posting, const std::function<void()> &issue) {
@@ -115,8 +115,8 @@ void Transfers::wait(size_t ticket, std::string_view action) {
   waitFor(compute, completion);
 }
 
-std::array<NcclCommunicator *, GPIPE_AXES + 1> Transfers::communicators() const {
-  std::array<NcclCommunicator *, GPIPE_AXES + 1> all{};
+std::array<NcclCommunicator *, GPIPE_GROUPS + 1> Transfers::communicators() const {
+  std::array<NcclCommunicator *, GPIPE_GROUPS + 1> all{};
   *std::ranges::transform(groups, all.begin(), [](auto &group) { return group.get(); }).out =
       world.get();
   return all;

@@ -47,12 +47,14 @@ public:
   Transfers(int rank, Network &network, cudaStream_t compute);
 
   /// These two need NCCL, as does a `post` of collectives.
-  void joinGroup(gpipe_axis axis, int color) { groups[axis] = world->divide(color, 0); }
+  void joinGroup(gpipe_group group, int color, int position) {
+    groups[group] = world->divide(color, position, group == GPIPE_STAGE_GROUP ? kStageChannels : kMostChannels);
+  }
   Communicator *communicator() { return world.get(); }
 
   void reserveTickets(size_t count) { postings.resize(std::max(postings.size(), count)); }
   void post(size_t ticket, const Message &message, std::string_view action);
-  void post(size_t ticket, gpipe_axis axis, std::span<const Call> calls, std::string_view action);
+  void post(size_t ticket, gpipe_group group, std::span<const Call> calls, std::string_view action);
   void wait(size_t ticket, std::string_view action);
   /// Whether enqueued work can be waiting for a peer that never comes.
   bool canStall() const { return world != nullptr; }
@@ -66,7 +68,7 @@ private:
   /// Has `issue` put its work on the stream, between the posting's two events.
   void enqueue(Posting &posting, const std::function<void()> &issue);
   /// The groups first, and null for those that do not exist.
-  std::array<NcclCommunicator *, GPIPE_AXES + 1> communicators() const;
+  std::array<NcclCommunicator *, GPIPE_GROUPS + 1> communicators() const;
   void copyBetween(const Posting &mine, const Posting &other);
 
   int rank;
@@ -76,7 +78,7 @@ private:
   /// By ticket.
   std::deque<Posting> postings;
   std::unique_ptr<NcclCommunicator> world;
-  std::array<std::unique_ptr<NcclCommunicator>, GPIPE_AXES> groups;
+  std::array<std::unique_ptr<NcclCommunicator>, GPIPE_GROUPS> groups;
 };
 
 } // namespace gpipe::runtime::cuda

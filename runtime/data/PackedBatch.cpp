@@ -85,7 +85,7 @@ PackedBatch::Rows PackedBatch::rowsOf(int number, int microBatch) const {
   gpipe_int live = 0;
   for (int64_t slot = 0; slot < pipeline.micro_batch_size; ++slot)
     live += rows.slots.emplace_back(samples[sampleIn(microBatch, slot)][number]).count();
-  rows.extent = extentFor(live, packing.capacity);
+  rows.extent = packing.ranks * extentFor((live + packing.ranks - 1) / packing.ranks, packing.capacity / packing.ranks);
   if (rows.extent == packing.capacity) // It costs no more, and routines may count on it.
     std::ranges::fill(rows.slots, allPositions(packing));
   return rows;
@@ -97,7 +97,7 @@ Extents PackedBatch::extentsOf(int microBatch) const {
   for (int number = 0; number < pipeline.packings.count; ++number) {
     const gpipe_packing &packing = pipeline.packings.items[number];
     Rows rows = rowsOf(number, microBatch);
-    extents[rowsExtent(number)] = rows.extent;
+    extents[rowsExtent(number)] = rows.extent / packing.ranks;
     extents[stepsExtent(number)] =
         extentFor(std::ranges::max(rows.slots, {}, &Positions::end).end, packing.length);
     isFull &= rows.extent == packing.capacity;

@@ -165,6 +165,19 @@ Array roundFloats(const Array &array, ElementType to) {
   });
 }
 
+bool isFinite(const Array &array) {
+  if (!array.type.element.isFloat())
+    return true;
+  Bytes floats = convert(array, {'f', sizeof(float)}).bytes;
+  bool all = true;
+  for (size_t at = 0; at < floats.size(); at += sizeof(float)) {
+    float value = 0;
+    std::memcpy(&value, floats.data() + at, sizeof(value));
+    all &= std::isfinite(value);
+  }
+  return all;
+}
+
 Array transpose(const Array &array, std::span<const int64_t> permutation) {
   if (std::ranges::is_sorted(permutation))
     return array;

@@ -50,6 +50,9 @@ void convertInto(ElementType from, std::span<const std::byte> elements, ElementT
 /// Rounds floats to another type of float, as a device would: what is too large becomes infinite.
 Array roundFloats(const Array &array, ElementType to);
 
+/// Whether it has no infinity and no NaN.
+bool isFinite(const Array &array);
+
 /// Axis `i` of the result is axis `permutation[i]` of `array`. An empty one changes nothing.
 Array transpose(const Array &array, std::span<const int64_t> permutation);
 

@@ -42,11 +42,8 @@ bool isPartial(const fs::path &file) {
          (holdsTensors || stem.starts_with(kManifestName));
 }
 
-void fill(OutputFile &file, Manifest::File &entry, std::vector<LazyArray> tensors) {
-  writeSafetensors(file, std::move(tensors));
-  Bytes written = file.contents();
-  entry.bytes = written.size();
-  entry.checksum = checksumOf(written);
+Error asError(const fs::filesystem_error &error) {
+  return Error("cannot write ", quote(error.path1().string()), ": ", error.code().message());
 }
 
 } // namespace
@@ -86,11 +83,17 @@ std::optional<int64_t> CheckpointWriter::newestStep() const {
   return manifest ? std::optional(manifest->state.step) : std::nullopt;
 }
 
-void CheckpointWriter::write(const RunState &state, std::vector<LazyArray> weights,
-                             std::vector<LazyArray> optimizerState) try {
+std::unique_ptr<CheckpointWriter::Draft> CheckpointWriter::begin(const RunState &state) try {
   settle();
+  return std::make_unique<Draft>(
+      folder, Manifest{state, {unusedName("weights", state.step)}, {unusedName("optimizer", state.step)}});
+} catch (const fs::filesystem_error &error) {
+  throw asError(error);
+}
+
+void CheckpointWriter::commit(std::unique_ptr<Draft> draft) try {
   try {
-    add(state, std::move(weights), std::move(optimizerState));
+    add(*draft);
   } catch (...) {
     settle();
     throw;
@@ -104,7 +107,7 @@ void CheckpointWriter::write(const RunState &state, std::vector<LazyArray> weigh
   std::error_code notEmpty;
   fs::remove(folder / kEarlierCheckpoints, notEmpty);
 } catch (const fs::filesystem_error &error) {
-  throw Error("cannot write ", quote(error.path1().string()), ": ", error.code().message());
+  throw asError(error);
 }
 
 std::string CheckpointWriter::unusedName(const char *stem, int64_t step) const {
@@ -116,17 +119,10 @@ std::string CheckpointWriter::unusedName(const char *stem, int64_t step) const {
   return name;
 }
 
-void CheckpointWriter::add(const RunState &state, std::vector<LazyArray> weights,
-                           std::vector<LazyArray> optimizerState) const {
-  Manifest manifest{
-      state, {unusedName("weights", state.step)}, {unusedName("optimizer", state.step)}};
-  OutputFile weightsFile(folder / manifest.weights.name);
-  OutputFile stateFile(folder / manifest.optimizerState.name);
-  fill(weightsFile, manifest.weights, std::move(weights));
-  fill(stateFile, manifest.optimizerState, std::move(optimizerState));
-  writeFile(folder / kNextManifest, formatManifest(manifest));
-  weightsFile.commit();
-  stateFile.commit();
+void CheckpointWriter::add(Draft &draft) const {
+  writeFile(folder / kNextManifest, formatManifest(draft.manifest));
+  draft.weights.commit();
+  draft.optimizerState.commit();
 
   if (std::optional<int64_t> step = newestStep()) {
     constexpr size_t kDigits = 6;

@@ -17,14 +17,25 @@ public:
   /// Has the next write remove all that came before it.
   void replaceEarlier() { replaces = true; }
 
+  /// A checkpoint whose files are being filled. They vanish unless it is committed.
+  struct Draft {
+    Draft(const fs::path &folder, Manifest given)
+        : manifest(std::move(given)), weights(folder / manifest.weights.name),
+          optimizerState(folder / manifest.optimizerState.name) {}
+
+    /// Its files' sizes and checksums are for the caller to set.
+    Manifest manifest;
+    OutputFile weights, optimizerState;
+  };
+
+  /// There can be one at a time.
+  std::unique_ptr<Draft> begin(const RunState &state);
   /// Only once the new checkpoint is on the disk is the oldest removed.
-  void write(const RunState &state, std::vector<LazyArray> weights,
-             std::vector<LazyArray> optimizerState);
+  void commit(std::unique_ptr<Draft> draft);
 
 private:
   std::optional<int64_t> newestStep() const;
-  void add(const RunState &state, std::vector<LazyArray> weights,
-           std::vector<LazyArray> optimizerState) const;
+  void add(Draft &draft) const;
   std::string unusedName(const char *stem, int64_t step) const;
   /// Finishes or undoes what an earlier `add` left half done.
   void settle() const;

@@ -13,6 +13,10 @@ uint32_t extendChecksum(uint32_t checksum, std::span<const std::byte> bytes) {
                              bytes.size());
 }
 
+uint32_t joinChecksums(uint32_t first, uint32_t second, uint64_t size) {
+  return GPIPE_ZLIB(crc32_combine)(first, second, static_cast<z_off_t>(size));
+}
+
 void PiecewiseChecksum::add(uint64_t offset, std::span<const std::byte> bytes) {
   if (bytes.empty() || overlaps)
     return;
@@ -22,8 +26,7 @@ void PiecewiseChecksum::add(uint64_t offset, std::span<const std::byte> bytes) {
     auto &[start, own] = *first;
     if (auto next = std::next(first); next != pieces.end() && start + own.size == next->first) {
       own = {own.size + next->second.size,
-             static_cast<uint32_t>(GPIPE_ZLIB(crc32_combine)(
-                 own.checksum, next->second.checksum, static_cast<z_off_t>(next->second.size)))};
+             joinChecksums(own.checksum, next->second.checksum, next->second.size)};
       pieces.erase(next);
     }
   };

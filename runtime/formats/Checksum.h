@@ -12,6 +12,9 @@ namespace gpipe {
 /// The checksum of all that `checksum` covers, followed by `bytes`. That of nothing is 0.
 uint32_t extendChecksum(uint32_t checksum, std::span<const std::byte> bytes);
 
+/// The checksum of what `first` covers, followed by the `size` bytes that `second` covers.
+uint32_t joinChecksums(uint32_t first, uint32_t second, uint64_t size);
+
 /// Puts together the checksum of bytes that come in any order.
 class PiecewiseChecksum {
 public:

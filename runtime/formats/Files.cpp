@@ -78,16 +78,13 @@ void PendingPath::commit() {
     throw Error("cannot write ", quote(destination.string()), ": ", lastError());
 }
 
-OutputFile::OutputFile(const fs::path &destination)
-    : destination(destination), pending(destination), descriptor(uninterrupted([&] {
-        return ::open(pending.path().c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-      })) {
+FileWriter::FileWriter(Descriptor opened, fs::path name) : name(std::move(name)), descriptor(std::move(opened)) {
   if (!descriptor)
     failToWrite();
 }
 
-void OutputFile::failToWrite() const {
-  throw Error("cannot write ", quote(destination.string()), ": ", lastError());
+void FileWriter::failToWrite() const {
+  throw Error("cannot write ", quote(name.string()), ": ", lastError());
 }
 
 /// Starts each finished stretch of a large file on its way to the disk, and gives back the cached
@@ -105,22 +102,33 @@ static void writeBehind(int descriptor, uint64_t start, uint64_t end) {
                     POSIX_FADV_DONTNEED);
 }
 
-void OutputFile::writeAt(uint64_t offset, std::span<const std::byte> bytes) {
+void FileWriter::writeAt(uint64_t offset, std::span<const std::byte> bytes) const {
   if (!writeAll(descriptor.get(), offset, bytes))
     failToWrite();
   writeBehind(descriptor.get(), offset, offset + bytes.size());
-  end = std::max(end, offset + bytes.size());
-}
+  }
 
-void OutputFile::sync() const {
+void FileWriter::sync() const {
   if (::fsync(descriptor.get()) != 0)
     failToWrite();
+}
+
+OutputFile::OutputFile(const fs::path &destination)
+    : pending(destination),
+      writer(Descriptor(uninterrupted([&] {
+               return ::open(pending.path().c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+             })),
+             destination) {}
+
+void OutputFile::writeAt(uint64_t offset, std::span<const std::byte> bytes) {
+  writer.writeAt(offset, bytes);
+  end = std::max(end, offset + bytes.size());
 }
 
 void OutputFile::commit() {
   sync();
   pending.commit();
-  syncFolder(fs::absolute(destination).parent_path());
+  syncFolder(fs::absolute(writer.name).parent_path());
 }
 
 void writeFile(const fs::path &path, std::string_view text) {

@@ -73,6 +73,23 @@ private:
   std::optional<TemporaryPath> temporary;
 };
 
+/// Writes into a file that exists, from any thread. Errors call it `name`.
+class FileWriter {
+public:
+  FileWriter(Descriptor descriptor, fs::path name);
+
+  void writeAt(uint64_t offset, std::span<const std::byte> bytes) const;
+  /// Waits until what this process has written is on the disk.
+  void sync() const;
+
+  const fs::path name;
+
+private:
+  [[noreturn]] void failToWrite() const;
+
+  Descriptor descriptor;
+};
+
 /// A file that appears under its name only once it is complete.
 class OutputFile {
 public:
@@ -81,18 +98,16 @@ public:
   void writeAt(uint64_t offset, std::span<const std::byte> bytes);
   void append(std::span<const std::byte> bytes) { writeAt(end, bytes); }
   void append(std::string_view text) { append(std::as_bytes(std::span(text))); }
-  /// What has been written so far.
-  Bytes contents() const { return mapFile(pending.path()); }
+  /// Where it is until then.
+  const fs::path &path() const { return pending.path(); }
+  const fs::path &destination() const { return writer.name; }
   /// The slow part of `commit`, which may come first.
-  void sync() const;
+  void sync() const { writer.sync(); }
   void commit();
 
 private:
-  [[noreturn]] void failToWrite() const;
-
-  fs::path destination;
   PendingPath pending;
-  Descriptor descriptor;
+  FileWriter writer;
   uint64_t end = 0;
 };
 

@@ -111,8 +111,7 @@ ArrayFile::Loaders listSafetensors(const Bytes &file, std::string &weightsKey) {
   return loaders;
 }
 
-void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays,
-                      const std::string &weightsKey) {
+std::string safetensorsHeader(std::vector<LazyArray> &arrays, const std::string &weightsKey) {
   // The format allows no padding, so only this order keeps every element aligned.
   std::ranges::stable_sort(arrays, std::greater{},
                            [](const LazyArray &array) { return array.type.element.bytes; });
@@ -133,8 +132,11 @@ void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays,
   std::string header = entries.dump();
   header.append(-header.size() % 8, ' ');
   uint64_t length = header.size();
-  file.append(std::as_bytes(std::span(&length, 1)));
-  file.append(header);
+  return header.insert(0, reinterpret_cast<const char *>(&length), sizeof(length));
+}
+
+void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays, const std::string &weightsKey) {
+  file.append(safetensorsHeader(arrays, weightsKey));
   for (const LazyArray &array : arrays)
     forEachSlab(array.fetch(), [&](std::span<const std::byte> slab) { file.append(slab); });
 }

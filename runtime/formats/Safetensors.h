@@ -17,6 +17,9 @@ struct LazyArray {
   std::function<Bytes()> fetch;
 };
 
+/// Puts `arrays` in the order in which a file has them, and returns all that comes before them.
+std::string safetensorsHeader(std::vector<LazyArray> &arrays, const std::string &weightsKey = "");
+
 /// Leaves it to the caller to commit `file`.
 void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays,
                       const std::string &weightsKey = "");

@@ -148,7 +148,7 @@ void ZipWriter::write(size_t member, uint64_t offset, std::span<const std::byte>
 }
 
 void ZipWriter::commit() {
-  Bytes written = file.contents();
+  Bytes written = mapFile(file.path());
   std::string directory;
   for (const auto &[name, headerOffset, dataOffset, size, pieces] : entries) {
     std::optional<uint32_t> known = pieces.of(size);

@@ -175,8 +175,8 @@ void Model::setLearningRate(double rate) {
   }
 }
 
-void Model::saveInLeader(const fs::path &folder, bool overwrites) {
-  CheckpointWriter writer(folder, savesKept.value_or(CheckpointWriter::kUsuallyKept));
+std::shared_ptr<CheckpointWriter> Model::openWriter(const fs::path &folder, bool overwrites) const {
+  auto writer = std::make_shared<CheckpointWriter>(folder, savesKept.value_or(CheckpointWriter::kUsuallyKept));
   FolderContents contents(folder);
   if (!contents.newest.empty() &&
       std::ranges::find_first_of(contents.runs, runs) == contents.runs.end()) {
@@ -185,26 +185,19 @@ void Model::saveInLeader(const fs::path &folder, bool overwrites) {
           quote(folder.string()), " holds ", contents.newest,
           " of another run; restore it to go on from it, or replace it with gpipe_save_over, "
           "which in Python is save(folder, overwrite=True)");
-    writer.replaceEarlier();
+    writer->replaceEarlier();
   }
-  stepper->save(writer, {.savesEvery = savesEvery, .savesKept = savesKept, .run = runs.back()});
+  return writer;
 }
 
 void Model::save(const fs::path &folder, bool overwrites) {
-  std::string failure;
   withTrainer([&](Executor &executor) {
-    // An error that left `onLeader` would end the training of all processes.
-    executor.onLeader([&] {
-      try {
-        saveInLeader(folder, overwrites);
-      } catch (const std::runtime_error &error) {
-        failure = describeFailure(error);
-      }
-    });
-    failure = fromLeader(failure);
+    std::shared_ptr<CheckpointWriter> writer;
+    failTogether([&] { writer = isLeader() ? openWriter(folder, overwrites) : nullptr; });
+    Saver saver(pipelineFor(names::kTrain), executor);
+    stepper->save(saver, std::move(writer), {.savesEvery = savesEvery, .savesKept = savesKept, .run = runs.back()});
+    saver.finish();
   });
-  if (!failure.empty())
-    throw Error(failure);
 }
 
 void Model::restore(const fs::path &folder) {

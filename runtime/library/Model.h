@@ -40,7 +40,7 @@ private:
   ArrayFile storedWeights() const;
 
   void openTrainer(bool measuresGradients);
-  void saveInLeader(const fs::path &folder, bool overwrites);
+  std::shared_ptr<CheckpointWriter> openWriter(const fs::path &folder, bool overwrites) const;
   /// Calls `action` on the trainer's thread, once that has its state.
   void withTrainer(const std::function<void(runtime::Executor &)> &action);
   /// Calls `visit` on the caller's thread.

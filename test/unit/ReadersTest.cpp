@@ -38,7 +38,7 @@ std::vector<std::string> wholeFiles() {
   OutputFile tensors(path);
   Array x = ArrayFile(path).get("x");
   writeSafetensors(tensors, {{"x", x.type, [&] { return x.bytes; }}});
-  files.emplace_back(tensors.contents().text());
+  files.emplace_back(mapFile(tensors.path()).text());
   fs::remove(path);
   return files;
 }

@@ -9,7 +9,7 @@ using llvm::formatv;
 
 namespace gpipe {
 
-bool dependsOnReplica(Value buffer) {
+bool dependsOnShard(Value buffer) {
   pipe::ShardOp shard = pipe::shardOf(buffer);
   return shard && !shard.getAlone();
 }
@@ -17,8 +17,8 @@ bool dependsOnReplica(Value buffer) {
 std::string cAddress(Value buffer) {
   pipe::Address address = pipe::addressOf(buffer).value();
   std::string text = formatv("frame[{0}] + {1}", address.frame, address.offset);
-  if (dependsOnReplica(buffer))
-    text += formatv(" + replica * {0}", nn::bytesOf(buffer));
+  if (dependsOnShard(buffer))
+    text += formatv(" + shard * {0}", nn::bytesOf(buffer));
   return text;
 }
 
@@ -29,7 +29,7 @@ static std::string describeRange(pipe::Address address, int64_t bytes, bool isSh
 
 std::string describeBuffer(Value buffer) {
   return describeRange(pipe::addressOf(buffer).value(), nn::bytesOf(buffer),
-                       dependsOnReplica(buffer));
+                       dependsOnShard(buffer));
 }
 
 std::string describeTransferred(Value buffer, pipe::BoundAttr bound) {
@@ -53,10 +53,10 @@ std::string describeCollective(pipe::CollectiveOp collective) {
       bytes /= 2;
     }
     parts.push_back(
-        formatv("{{{0}, {1}}", describeRange(address, bytes, dependsOnReplica(buffer)),
+        formatv("{{{0}, {1}}", describeRange(address, bytes, dependsOnShard(buffer)),
                 enumerator(formatv("{0}", nn::elementOf(packed ? packed : buffer)).str())));
   };
-  if (collective.isBucket() && collective.getKind() == pipe::CollectiveKind::AllReduce)
+  if (collective.isBucket() && collective.getKind() == nn::CollectiveKind::AllReduce)
     addPart(collective.getBuffers().front(), bucketBytes);
   else
     for (Value buffer : collective.getBuffers())
@@ -66,8 +66,8 @@ std::string describeCollective(pipe::CollectiveOp collective) {
   if (packed)
     packing = formatv(", .accumulators = {0}, .packed = {1}", describeRange(start, bucketBytes),
                       describeRange(pipe::addressOf(packed).value(), bucketBytes / 2));
-  return formatv("{{{0}, {1}_AXIS, {2}{3}}", enumerator(stringifyEnum(collective.getKind())),
-                 enumerator(stringifyEnum(collective.getAxis())), cList("gpipe_part", parts),
+  return formatv("{{{0}, {1}_GROUP, {2}{3}}", enumerator(stringifyEnum(collective.getKind())),
+                 enumerator(stringifyEnum(collective.getGroup())), cList("gpipe_part", parts),
                  packing);
 }
 

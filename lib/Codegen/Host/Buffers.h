@@ -9,7 +9,7 @@
 namespace gpipe {
 
 /// Whether each replica finds the value at another offset.
-bool dependsOnReplica(mlir::Value buffer);
+bool dependsOnShard(mlir::Value buffer);
 
 /// An expression in a fragment's function, over `frame` and perhaps `replica`.
 std::string cAddress(mlir::Value buffer);

@@ -8,6 +8,8 @@
 #include "Routines/LaunchTimes.h"
 #include "nn/Numbers.h"
 #include "pipe/Pipe.h"
+#include "Codegen/Host/Actions.h"
+#include "nn/Collectives.h"
 
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/SetVector.h"
@@ -17,6 +19,7 @@
 #include "llvm/Support/FormatVariadic.h"
 
 #include <map>
+#include <deque>
 
 using namespace mlir;
 using llvm::formatv;
@@ -74,6 +77,12 @@ std::string contentsOf(nn::ConstantOp constant) {
   return bytes;
 }
 
+std::string cGroup(nn::Group group) { return enumerator(stringifyEnum(group)) + "_GROUP"; }
+
+std::string describeShare(nn::ShareAttr share) {
+  return formatv("{{{0}, {1}}", cNumbers({share.getUnit(), share.getSize(), share.getCount(), share.getFirst()}), cGroup(share.getGroup()));
+}
+
 std::string describeResident(Value tensor, pipe::Address address, const SymbolTable &symbols) {
   if (auto constant = tensor.getDefiningOp<nn::ConstantOp>())
     return formatv("{{{0}, GPIPE_CONSTANT, {1}, {2}, .contents = {3}}",
@@ -81,11 +90,13 @@ std::string describeResident(Value tensor, pipe::Address address, const SymbolTa
                    address.offset, cString(contentsOf(constant)));
   pipe::GlobalOp global = tensor.getDefiningOp<pipe::UseOp>().lookUp(symbols);
   std::string shards;
+  if (nn::HoldingAttr holding = nn::kHolding.of(global))
+    shards = ", .shares = " + cList("gpipe_share", llvm::map_to_vector(holding.getShares().getAsRange<nn::ShareAttr>(), describeShare));
   if (pipe::ShardOp shard = pipe::shardTakenFrom(tensor))
-    shards = formatv(", .shard_elements = {0}, .holds_shard = {1}", nn::sizeOf(shard),
+    shards += formatv(", .shard_elements = {0}, .holds_shard = {1}", nn::sizeOf(shard),
                      int{shard.getAlone()});
   return formatv("{{{0}, {1}, {2}, {3}, .permutation = {4}{5}}",
-                 describeTensor(global.getTensorName(), nn::elementOf(tensor), nn::shapeOf(tensor)),
+                 describeTensor(global.getTensorName(), nn::elementOf(tensor), pipe::wholeShapeOf(global)),
                  enumerator(stringifyEnum(global.getRole())), address.frame, address.offset,
                  cList(global.getPermutation().value_or(ArrayRef<int64_t>())), shards);
 }
@@ -186,46 +197,26 @@ private:
                    cList("gpipe_collective", tables.collectives));
   }
 
-  /// A run with actions within it is cut into pieces around them.
+  /// A run with actions inside it is cut into pieces around them.
   Items listActions(pipe::RankOp rank, const RankTables &tables) {
-    Items actions;
-    std::string run; // Its fields, until its last piece is listed.
-    int launched = 0;
-    auto runUntil = [&](int end) {
-      if (run.empty() || (end > 0 && end == launched))
-        return;
-      bool isWhole = launched == 0 && end == 0;
-      actions.push_back(isWhole ? "{" + run + "}"
-                                : formatv("{{{0}, {1}, {2}}", run, launched, end).str());
-      launched = end;
-      if (end == 0)
-        run.clear();
-    };
+    ActionList actions;
     for (Operation &action : *rank.getBody()) {
       auto fields = [&](size_t subject, int microBatch) -> std::string {
-        return formatv("{0}, {1}, {2}", enumerator(action.getName().stripDialect()), subject,
-                       microBatch);
+        return formatv("{0}, {1}, {2}", enumerator(action.getName().stripDialect()), subject, microBatch);
       };
       TypeSwitch<Operation *>(&action)
-          .Case([&](pipe::RunOp op) {
-            runUntil(0);
-            run = fields(tables.fragmentNumbers.at(index.fragment(op)), op.getMicroBatch());
-          })
-          .Case<pipe::PostOp, pipe::WaitOp>([&](auto op) {
-            runUntil(0);
-            actions.push_back(
-                "{" + fields(tables.transferNumbers.at(op.getTransfer()), op.getMicroBatch()) +
-                "}");
-          })
+          .Case([&](pipe::RunOp op) { actions.addRun(fields(tables.fragmentNumbers.at(index.fragment(op)), op.getMicroBatch())); })
+          .Case([&](pipe::PostOp op) { actions.add(fields(tables.transferNumbers.at(op.getTransfer()), op.getMicroBatch()), op.getAfter()); })
+          .Case([&](pipe::WaitOp op) { actions.add(fields(tables.transferNumbers.at(op.getTransfer()), op.getMicroBatch())); })
           .Case<pipe::StartOp, pipe::FinishOp>([&](auto op) {
-            int id = op.getCollective();
-            runUntil(op.getWithin() ? tables.launchesBefore.at(id) : 0);
-            actions.push_back(
-                "{" + fields(tables.collectiveNumbers.at(id), program.getMicroBatches() - 1) + "}");
+            std::string own = fields(tables.collectiveNumbers.at(op.getCollective()), program.getMicroBatches() - 1);
+            if (op.getWithin())
+              actions.addWithinLastRun(own, tables.launchesBefore.at(op.getCollective()));
+            else
+              actions.add(own, op.getAfter());
           });
     }
-    runUntil(0);
-    return actions;
+    return std::move(actions).finish();
   }
 
   /// That of the routine which writes `buffer`, if its live rows come first.
@@ -255,12 +246,11 @@ private:
       if (nn::GradientOfAttr gradient = gradientOf(input))
         byWeight[gradient.getWeight()][gradient.getUse()] = input;
     for (auto &[weight, accumulators] : byWeight)
-      if (measuredWeights.insert(weight).second) {
+      if (Value sent = pipe::sentAs(accumulators.begin()->second);
+          measuredGradients.insert(pipe::definitionOf(sent)).second) {
         Items buffers(llvm::map_range(llvm::make_second_range(accumulators), describeBuffer));
-        bool isSharded = pipe::shardOf(pipe::sentAs(accumulators.begin()->second)) != nullptr;
-        tables.gradients.push_back(formatv("{{{0}, {1}{2}}", cString(weight),
-                                           cList("gpipe_buffer", buffers),
-                                           isSharded ? ", .is_sharded = 1" : ""));
+        nn::Group holders = pipe::shardOf(sent) ? nn::Group::Self : pipe::contributorsTo(pipe::definitionOf(sent).getDefiningOp<pipe::LaunchOp>());
+        tables.gradients.push_back(formatv("{{{0}, {1}, {2}}", cString(weight), cList("gpipe_buffer", buffers), cGroup(holders)));
       }
   }
 
@@ -274,11 +264,12 @@ private:
                                        fragment.getChunkNumber(), cTime(fragment.getCostUs())));
     os << "static void " << function << "(gpipe_context *context, char *const *frame) {\n";
     if (llvm::any_of(fragment.getOps<pipe::LaunchOp>(), [](pipe::LaunchOp launch) {
-          return llvm::any_of(launch.getInputs(), dependsOnReplica);
+          return llvm::any_of(launch.getInputs(), dependsOnShard);
         }))
-      os << "  gpipe_int replica = gpipe_replica(context);\n";
+      os << "  gpipe_int shard = gpipe_shard(context);\n";
     tables.launchesInFragment = 0;
-    for (Operation &op : *fragment.getBody())
+    for (Operation &op : *fragment.getBody()) {
+      printFinish(&op);
       TypeSwitch<Operation *>(&op)
           .Case([&](pipe::LaunchOp launch) { printLaunch(launch, tables); })
           .Case([&](nn::InputOp input) { printInput(input); })
@@ -295,7 +286,20 @@ private:
               tables.residents[{address.frame, address.offset}] =
                   describeResident(resident, address, symbols);
           });
+    }
     os << "}\n\n";
+  }
+
+  /// Before the first reader of a collective's result.
+  void printFinish(Operation *op) {
+    SmallVector<Operation *> readers{op};
+    if (auto launch = dyn_cast<pipe::LaunchOp>(op))
+      llvm::append_range(readers, llvm::drop_begin(pipe::fusedWith(launch)));
+    size_t before = underWay.size();
+    while (llvm::any_of(underWay, [&](Operation *reader) { return llvm::is_contained(readers, reader); }))
+      underWay.pop_front();
+    if (underWay.size() < before)
+      os << "  gpipe_finish(context, " << underWay.size() << ");\n";
   }
 
   void printLaunch(pipe::LaunchOp launch, RankTables &tables) {
@@ -309,6 +313,8 @@ private:
       for (auto inner : loop.getOps<pipe::LaunchOp>())
         tables.routines.insert(routines.callOf(inner).number);
     ++tables.launchesInFragment;
+    if (pipe::isAsynchronous(launch, symbols))
+      underWay.push_back(pipe::firstReaderOf(launch));
     os << formatv("  gpipe_launch(context, {0}, (void *[]){{{1}});\n", call.name,
                   llvm::join(llvm::map_range(call.buffers, cAddress), ", "));
   }
@@ -358,8 +364,11 @@ private:
   raw_ostream &os;
   std::string prefix;
   Items inputs, outputs;
+  /// The first reader of each collective that the present fragment has launched, and not finished.
+  std::deque<Operation *> underWay;
   DenseMap<Attribute, size_t> dataInputs;
-  llvm::StringSet<> measuredWeights;
+  /// The first accumulator of each.
+  DenseSet<Value> measuredGradients;
   bool scalesLoss = false;
 };
 

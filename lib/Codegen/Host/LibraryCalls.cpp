@@ -120,6 +120,17 @@ std::string initializerOf(const gpipe_lookup &lookup) {
   return fields.as("lookup");
 }
 
+std::string initializerOf(const gpipe_collective_call &call) {
+  Fields fields;
+  fields.addText("kind", enumerator(stringifyEnum(static_cast<nn::CollectiveKind>(call.kind))));
+  fields.addText("group", enumerator(stringifyEnum(static_cast<nn::Group>(call.group))) + "_GROUP");
+  fields.add("reduction", call.reduction);
+  fields.add("joins", call.joins);
+  fields.add("outer", call.outer);
+  fields.add("elements", call.elements);
+  return fields.as("collective");
+}
+
 } // namespace
 
 std::string describeLibraryCall(pipe::LibraryOp op) {

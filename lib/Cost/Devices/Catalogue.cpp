@@ -32,7 +32,9 @@ struct Catalogue {
     JsonFields root(data, "the catalogue");
     for (JsonFields &entry : root.objects("links")) {
       std::string name = entry.text("name").value();
-      fabrics[keyOf(name)] = {name, fittedLink(name).value_or(readLink(entry))};
+      Fabric &fabric = fabrics[keyOf(name)] = readFabricFields(entry);
+      fabric.name = name;
+      fabric.link = fittedLink(name).value_or(fabric.link);
     }
     for (JsonFields &entry : root.objects("gpus"))
       addGpu(entry);

@@ -37,17 +37,17 @@ Link Cluster::link(int from, int to) const {
 double Cluster::collectiveUs(Collective collective, double bytes,
                              std::span<const int> devices) const {
   // The slowest hop sets the pace of a ring.
-  double slowest = 0;
-  const Fabric *previous = nullptr;
-  for (size_t hop = 1; hop < devices.size(); ++hop) {
+  const Fabric *slowest = nullptr;
+  double slowestUs = 0;
+  int ranks = static_cast<int>(devices.size()), hosts = 1;
+  for (int hop = 1; hop < ranks; ++hop) {
     const Fabric &fabric = fabricBetween(devices[hop - 1], devices[hop]);
-    if (&fabric == previous)
-      continue;
-    previous = &fabric;
-    int ranks = static_cast<int>(devices.size());
-    slowest = std::max(slowest, gpipe::collectiveUs(fabric, collective, bytes, ranks));
+    if (&fabric == &networkFabric)
+      ++hosts;
+    else if (double us = &fabric == slowest ? 0 : gpipe::collectiveUs(fabric, collective, bytes, ranks); us > slowestUs)
+      std::tie(slowest, slowestUs) = std::pair(&fabric, us);
   }
-  return slowest;
+  return hosts == 1 ? slowestUs : collectiveUsAcrossHosts(networkFabric, slowest, collective, bytes, ranks, hosts);
 }
 
 } // namespace gpipe

@@ -73,6 +73,10 @@ struct Fabric {
   Link link;
   /// In the order of their bytes. A collective that has none is taken to be a ring.
   std::vector<CollectiveTime> measured;
+  /// For a network: whether each device has a card of its own, or else each host.
+  bool hasCardPerDevice = false;
+  /// For a switch that adds up what it is sent, as NVLink SHARP does: its rate from each device.
+  double switchBytesPerUs = 0;
 };
 
 /// Equal devices in one host.

@@ -74,7 +74,7 @@ std::optional<Fabric> readFabric(JsonFields &parent, const std::string &key) {
     return fabric;
   }
   JsonFields entry = parent.object(key).value();
-  Fabric fabric{"", readLink(entry)};
+  Fabric fabric = readFabricFields(entry);
   for (JsonFields &time : entry.objects("collectives"))
     fabric.measured.push_back(readCollectiveTime(time));
   std::ranges::stable_sort(fabric.measured, {}, &CollectiveTime::bytes);
@@ -165,6 +165,10 @@ ordered_json toJson(const Fabric &fabric) {
     return fabric.name;
   ordered_json entry{{"latency_us", fabric.link.latencyUs},
                      {"gb_per_s", fabric.link.bytesPerUs / kBytesPerUsPerGbPerS}};
+  if (fabric.hasCardPerDevice)
+    entry["card_per_device"] = true;
+  if (fabric.switchBytesPerUs > 0)
+    entry["switch_gb_per_s"] = fabric.switchBytesPerUs / kBytesPerUsPerGbPerS;
   for (auto [collective, ranks, bytes, us] : fabric.measured)
     entry["collectives"].push_back({{"name", kCollectiveNames.at(static_cast<size_t>(collective))},
                                     {"ranks", ranks},
@@ -198,12 +202,14 @@ ordered_json toJson(const DeviceGroup &group) {
 
 } // namespace
 
-Link readLink(JsonFields &entry) {
+Fabric readFabricFields(JsonFields &entry) {
   std::optional<double> latency = entry.number("latency_us", 0, 1e7);
   std::optional<double> rate = entry.number("gb_per_s", 1e-4, 1e6);
   if (!latency || !rate)
     entry.fail("a link needs 'latency_us' and 'gb_per_s'");
-  return {*latency, *rate * kBytesPerUsPerGbPerS};
+  return {.link = {*latency, *rate * kBytesPerUsPerGbPerS},
+          .hasCardPerDevice = entry.boolean("card_per_device").value_or(false),
+          .switchBytesPerUs = entry.number("switch_gb_per_s", 0, 1e6).value_or(0) * kBytesPerUsPerGbPerS};
 }
 
 void readDeviceFields(JsonFields &entry, Device &device) {

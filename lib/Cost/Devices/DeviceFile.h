@@ -12,6 +12,7 @@ Cluster readDeviceFile(const std::string &path);
 /// Sets what `entry` gives, and leaves the rest of `device` as it is.
 void readDeviceFields(JsonFields &entry, Device &device);
 
-Link readLink(JsonFields &entry);
+/// All but its name and its measurements.
+Fabric readFabricFields(JsonFields &entry);
 
 } // namespace gpipe

@@ -82,7 +82,8 @@ Routine prepareRoutine(Libraries &libraries, const gpipe_routine &routine, int *
   case GPIPE_ATTENTION:
   case GPIPE_ATTENTION_GRAD:
     return prepareAttention(libraries, routine);
-  case GPIPE_LOOP: // The core runs it.
+  case GPIPE_COLLECTIVE: // The core runs these two.
+  case GPIPE_LOOP:
     break;
   }
   throw Error("the program calls a routine that CUDA lacks");

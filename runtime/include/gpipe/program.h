@@ -19,6 +19,47 @@ typedef const char *gpipe_text;
     int count;                                                                                     \
   }
 
+// The mesh.
+
+/// Ranks that differ only on the data axis are replicas. All ranks of a stage do the same work, each
+/// on its own samples, or on its own part of the weights or of the positions.
+typedef enum {
+  GPIPE_STAGE_AXIS,
+  GPIPE_DATA_AXIS,
+  GPIPE_TENSOR_AXIS,
+  GPIPE_CONTEXT_AXIS,
+  GPIPE_AXES
+} gpipe_axis;
+
+/// A rank's number is the sum of its coordinates times their strides.
+typedef struct {
+  int size[GPIPE_AXES], stride[GPIPE_AXES];
+} gpipe_mesh;
+
+/// A rank and some others of its stage: none, those on one axis, or all. The data group takes in the
+/// context axis, whose ranks have the same weights too.
+typedef enum {
+  GPIPE_SELF_GROUP,
+  GPIPE_DATA_GROUP,
+  GPIPE_TENSOR_GROUP,
+  GPIPE_CONTEXT_GROUP,
+  GPIPE_STAGE_GROUP,
+  GPIPE_GROUPS
+} gpipe_group;
+
+/// `TO_NEXT` and `TO_PREVIOUS` give zeros to the rank at the end. The last two involve no other rank:
+/// one takes the rank's own part, and the other puts it back among zeros.
+typedef enum {
+  GPIPE_ALL_REDUCE,
+  GPIPE_REDUCE_SCATTER,
+  GPIPE_ALL_GATHER,
+  GPIPE_ALL_TO_ALL,
+  GPIPE_TO_NEXT,
+  GPIPE_TO_PREVIOUS,
+  GPIPE_TAKE_PART,
+  GPIPE_PAD_PART
+} gpipe_collective_kind;
+
 // Routines. Their buffers are their inputs, in order, and then their results.
 
 /// How a buffer stores its elements. Floats are computed in 32 bits, however they are stored.
@@ -123,6 +164,22 @@ typedef struct {
   const char *node;
 } gpipe_lookup;
 
+typedef enum { GPIPE_BY_SUM, GPIPE_BY_MAX, GPIPE_BY_MIN } gpipe_combiner;
+
+/// The buffer of a collective whose parts are the live rows of a packing, in equal shares.
+typedef enum { GPIPE_JOINS_NONE, GPIPE_JOINS_INPUT, GPIPE_JOINS_RESULT } gpipe_joins;
+
+/// From an input to a result, each of `outer` pieces. A piece has one part of `elements`, or one for
+/// each rank of the group. Where a part is cut to its live rows, the next starts at its end in the
+/// buffer that it `joins`, and otherwise where it always does.
+typedef struct {
+  gpipe_collective_kind kind;
+  gpipe_group group;
+  gpipe_combiner reduction;
+  gpipe_joins joins;
+  gpipe_int outer, elements;
+} gpipe_collective_call;
+
 /// A buffer of a call in a loop: one of the loop's own, or if that is -1, part of its scratch.
 typedef struct {
   int buffer;
@@ -159,8 +216,8 @@ typedef struct {
 } gpipe_loop;
 
 /// The loop of a routine that stops at the end of the live rows. A kernel's is the first over its
-/// items or along its row. A lookup's are its `outer` one and its indices, and a convolution's is
-/// its length. Attention cuts none: at full size, its spans are known to be whole.
+/// items or along its row. A lookup's are its `outer` one and its indices, a convolution's is its
+/// length, and a collective's its elements. Attention cuts none: at full size, its spans are known to be whole.
 typedef enum {
   GPIPE_UNCUT,
   GPIPE_CUT_ITEMS,
@@ -194,6 +251,7 @@ typedef enum {
   GPIPE_SCATTER_ADD,
   GPIPE_ATTENTION,
   GPIPE_ATTENTION_GRAD,
+  GPIPE_COLLECTIVE,
   GPIPE_LOOP
 } gpipe_function;
 
@@ -206,6 +264,7 @@ typedef struct {
     gpipe_window window;
     gpipe_lookup lookup;
     gpipe_attention attention;
+    gpipe_collective_call collective;
     gpipe_loop loop;
   };
   const char *name;
@@ -291,6 +350,13 @@ typedef enum {
   GPIPE_STORE_FRAMES = GPIPE_COPY_FRAME
 } gpipe_frame;
 
+/// Part of a tensor, which is taken as [any, size, unit]: `count` positions of the middle axis, from
+/// `first` plus `count` for each earlier rank of the `group`. Those beyond `size` are zeros.
+typedef struct {
+  gpipe_int unit, size, count, first;
+  gpipe_group group;
+} gpipe_share;
+
 /// A global or a constant, on one rank.
 typedef struct {
   gpipe_tensor tensor;
@@ -302,8 +368,10 @@ typedef struct {
   /// The elements of a constant.
   const char *contents;
 
-  /// If not 0, the tensor is flattened, padded with zeros, and cut into a shard of this size for
-  /// each replica. With `holds_shard`, a rank has only its own.
+  /// The rank has only a share of the tensor. Each further one is taken of the one before.
+  GPIPE_LIST(gpipe_share) shares;
+  /// If not 0, that is flattened, padded with zeros, and cut into a shard of this size for each rank
+  /// of the data group. With `holds_shard`, a rank has only its own.
   gpipe_int shard_elements;
   int holds_shard;
 } gpipe_resident;
@@ -361,9 +429,10 @@ typedef struct {
 /// Those are the ones where any of `needs` is not 0. Unless it is `exact`, a sample has a span: it
 /// holds those, the `keys` that they see, and `before` and `after` more, but stays within `margin`
 /// of the sample's `length` positions. A span `from_start` starts at position 0 or before. Without
-/// needs and keys, all spans are whole.
+/// needs and keys, all spans are whole. Its extent counts the rows in sets of `ranks`, so that so
+/// many can divide the live ones evenly.
 typedef struct {
-  gpipe_int length, capacity, before, after, margin;
+  gpipe_int length, capacity, before, after, margin, ranks;
   int exact, from_start, has_steps;
   GPIPE_LIST(gpipe_formula) needs;
   GPIPE_LIST(gpipe_keys) keys;
@@ -372,14 +441,6 @@ typedef struct {
 // Ranks.
 
 typedef struct gpipe_context gpipe_context;
-
-/// Ranks form a mesh. Those that differ only on the data axis are replicas, and do the same work.
-typedef enum { GPIPE_STAGE_AXIS, GPIPE_DATA_AXIS, GPIPE_AXES } gpipe_axis;
-
-/// A rank's number is the sum of its coordinates times their strides.
-typedef struct {
-  int size[GPIPE_AXES], stride[GPIPE_AXES];
-} gpipe_mesh;
 
 typedef enum {
   GPIPE_FORWARD,
@@ -401,14 +462,14 @@ typedef struct {
 typedef struct {
   int frame;
   gpipe_int offset, bytes;
-  /// Whether `offset` is that of replica 0, and each further replica's is `bytes` later.
+  /// Whether `offset` is for the first rank of the data group, and each further one's `bytes` later.
   int is_shard;
   /// If not 0, it has so many rows, and only those that `extent` counts need to travel.
   gpipe_int capacity;
   int extent;
 } gpipe_buffer;
 
-/// One rank's end of a transfer to or from rank `peer` of its own replica. A rank lists these in an
+/// One rank's end of a transfer to or from its counterpart in stage `peer`. A rank lists these in an
 /// order that all ranks share.
 typedef struct {
   int sends, peer;
@@ -419,11 +480,9 @@ typedef struct {
 typedef struct {
   const char *weight;
   GPIPE_LIST(gpipe_buffer) accumulators;
-  /// Whether each replica has a different part of it.
-  int is_sharded;
+  /// The ranks that have the same part of it.
+  gpipe_group holders;
 } gpipe_gradient;
-
-typedef enum { GPIPE_ALL_REDUCE, GPIPE_REDUCE_SCATTER, GPIPE_ALL_GATHER } gpipe_collective_kind;
 
 /// Whole for an all-reduce, and otherwise a shard.
 typedef struct {
@@ -431,10 +490,10 @@ typedef struct {
   gpipe_type type;
 } gpipe_part;
 
-/// What a rank does once a step with the other ranks on `axis`, in place.
+/// What a rank does once a step with the other ranks of `group`, in place.
 typedef struct {
   gpipe_collective_kind kind;
-  gpipe_axis axis;
+  gpipe_group group;
   GPIPE_LIST(gpipe_part) parts;
   /// If they have bytes, the parts lie in `packed`. The float32 `accumulators` are rounded into
   /// that as bfloat16 at the start, and widened again at the finish.
@@ -449,7 +508,7 @@ typedef struct {
   /// An index into the rank's fragments, transfers or collectives.
   int subject;
   int micro_batch;
-  /// A run that collectives interrupt comes in pieces. Each makes the fragment's launches from the
+  /// A run that other actions interrupt comes in pieces. Each makes the fragment's launches from the
   /// first up to, and without, the end. An end of 0 is that of the fragment.
   int first_launch, end_launch;
 } gpipe_action;
@@ -523,10 +582,14 @@ typedef struct {
 
 // What generated code calls.
 
+/// A collective only starts.
 void gpipe_launch(gpipe_context *context, int routine, void *const *buffers);
+/// Holds back later work until all collectives but the `latest` are complete.
+void gpipe_finish(gpipe_context *context, int latest);
 void gpipe_read_input(gpipe_context *context, int input, void *buffer);
 void gpipe_write_output(gpipe_context *context, int output, const void *buffer);
-gpipe_int gpipe_replica(gpipe_context *context);
+/// The rank's position in its data group.
+gpipe_int gpipe_shard(gpipe_context *context);
 int gpipe_main(const gpipe_program *program, int argc, char **argv);
 
 #ifdef __cplusplus

@@ -5,11 +5,15 @@
 #include "gpipe/program.h"
 
 #include <array>
+#include <span>
+#include <algorithm>
 
 namespace gpipe {
 
 /// By `gpipe_axis`.
 using MeshCoordinate = std::array<int, GPIPE_AXES>;
+
+inline constexpr std::array kAxesOfStage{GPIPE_DATA_AXIS, GPIPE_CONTEXT_AXIS, GPIPE_TENSOR_AXIS};
 
 constexpr gpipe_mesh singleRank() {
   gpipe_mesh mesh{};
@@ -51,6 +55,61 @@ constexpr int rankAlong(const gpipe_mesh &mesh, int rank, gpipe_axis axis, int p
   MeshCoordinate at = coordinateOf(mesh, rank);
   at[axis] = position;
   return rankAt(mesh, at);
+}
+
+/// The axes on which the ranks of a group differ, the one that counts slowest first.
+constexpr std::span<const gpipe_axis> axesOf(gpipe_group group) {
+  constexpr std::array<std::array<size_t, 2>, GPIPE_GROUPS> kRanges{
+      {{0, 0}, {0, 2}, {2, 1}, {1, 1}, {0, 3}}};
+  return std::span(kAxesOfStage).subspan(kRanges[group][0], kRanges[group][1]);
+}
+
+constexpr int sizeOfGroup(const gpipe_mesh &mesh, gpipe_group group) {
+  int size = 1;
+  for (gpipe_axis axis : axesOf(group))
+    size *= mesh.size[axis];
+  return size;
+}
+
+constexpr int positionIn(const gpipe_mesh &mesh, int rank, gpipe_group group) {
+  int position = 0;
+  for (gpipe_axis axis : axesOf(group))
+    position = position * mesh.size[axis] + coordinateOf(mesh, rank)[axis];
+  return position;
+}
+
+/// The rank at `position` in a group of `rank`.
+constexpr int memberOf(const gpipe_mesh &mesh, int rank, gpipe_group group, int position) {
+  int stride = sizeOfGroup(mesh, group);
+  for (gpipe_axis axis : axesOf(group)) {
+    stride /= mesh.size[axis];
+    rank = rankAlong(mesh, rank, axis, position / stride % mesh.size[axis]);
+  }
+  return rank;
+}
+
+/// The first group that has the same ranks as `group`. They share its communicator.
+constexpr gpipe_group firstLike(const gpipe_mesh &mesh, gpipe_group group) {
+  auto varies = [&](gpipe_group own, gpipe_axis axis) {
+    return mesh.size[axis] > 1 && std::ranges::count(axesOf(own), axis) > 0;
+  };
+  for (int number = 0; number < group; ++number)
+    if (auto other = static_cast<gpipe_group>(number);
+        std::ranges::all_of(kAxesOfStage, [&](auto x) { return varies(other, x) == varies(group, x); }))
+      return other;
+  return group;
+}
+
+constexpr bool involvesOthers(gpipe_collective_kind kind) { return kind < GPIPE_TAKE_PART; }
+
+/// Whether a piece of a collective's input has a part for each rank, and whether one of its result
+/// has.
+constexpr bool takesAllParts(gpipe_collective_kind kind) {
+  return kind == GPIPE_REDUCE_SCATTER || kind == GPIPE_ALL_TO_ALL || kind == GPIPE_TAKE_PART;
+}
+
+constexpr bool givesAllParts(gpipe_collective_kind kind) {
+  return kind == GPIPE_ALL_GATHER || kind == GPIPE_ALL_TO_ALL || kind == GPIPE_PAD_PART;
 }
 
 } // namespace gpipe

@@ -11,6 +11,9 @@ namespace gpipe::runtime {
 /// over NVSwitch, and is allowed no more.
 inline constexpr int kMostChannels = 32;
 
+/// A stage's communicator carries only sums of the small tensors that all its ranks hold.
+inline constexpr int kStageChannels = 4;
+
 /// Of one channel, in a rank that sends, receives, or does both. Which end holds the largest buffer
 /// depends on the link, so the first two add up to more than the third.
 inline constexpr int64_t kSendingBytes = int64_t{6} << 20U, kReceivingBytes = int64_t{10} << 20U,

@@ -1,0 +1,112 @@
+#include "Plan/CollectiveTimes.h"
+#include "Schedule/OverlapItems.h"
+#include "nn/Collectives.h"
+
+using namespace mlir;
+
+namespace gpipe {
+namespace {
+
+class CollectivePricer {
+public:
+  CollectivePricer(KernelGraph &graph, ArrayRef<Operation *> ops, const SymbolTable &routines, const Ranks &ranks)
+      : graph(graph), ops(ops), routines(routines), ranks(ranks), prices(ops.size()) {}
+
+  void run() {
+    for (auto [op, kernel, price] : llvm::zip_equal(ops, graph.kernels, prices)) {
+      auto launch = dyn_cast<pipe::LaunchOp>(op);
+      if (!launch || !pipe::waitsForOthers(launch, routines))
+        continue;
+      graph.hasCollectives |= kernel.kind != RunKind::Update;
+      kernel.isCollective = pipe::isAsynchronous(launch, routines);
+price = priceOf(launch);
+for (double &time : kernel.time)
+        time = price.us + (kernel.isCollective ? 0 : time);
+    }
+    if (!graph.hasCollectives)
+      return;
+    std::vector<double> forward = exposedIn(RunKind::Forward, false), backward = exposedIn(RunKind::Backward, false),
+                        split = exposedIn(RunKind::Backward, true);
+    for (auto [number, op, kernel] : llvm::enumerate(ops, graph.kernels)) {
+      auto launch = dyn_cast<pipe::LaunchOp>(op);
+      if (!launch || kernel.kind == RunKind::Update || !pipe::isAsynchronous(launch, routines))
+        continue;
+      llvm::fill(kernel.time, (kernel.kind == RunKind::Forward ? forward : backward)[number]);
+      if (pipe::gathersGlobal(launch, routines))
+        kernel.moreInBackwardUs = backward[number] - forward[number];
+      else if (kernel.kind == RunKind::Backward && !kernel.isWeightGradient)
+        kernel.moreIfSplitUs = split[number] - backward[number];
+    }
+  }
+
+private:
+  struct Price {
+    /// Alone, on the stage where it takes longest; and the share of that which overlap cannot save.
+    double us = 0, lasting = 0;
+  };
+
+  Price priceOf(pipe::LaunchOp launch) {
+    if (auto known = byRoutine.find(launch.getRoutineAttr()); known != byRoutine.end())
+      return known->second;
+    Price price;
+    if (auto loop = routines.lookup<pipe::LoopOp>(launch.getRoutine())) {
+      for (auto inner : loop.getOps<pipe::LaunchOp>())
+        price.us += pipe::isAsynchronous(inner, routines) ? static_cast<double>(loop.getStepCount()) * priceOf(inner).us : 0;
+    } else {
+      for (int rank = 0; rank < ranks.size(); ++rank)
+        price.us = std::max(price.us, timeOn(rank, launch));
+      price.lasting = costOfOverlap(ranks, 0, nn::forRuntime(pipe::collectiveOf(launch, routines).getGroup()));
+    }
+    return byRoutine[launch.getRoutineAttr()] = price;
+  }
+
+  double timeOn(int rank, pipe::LaunchOp launch) const {
+    constexpr std::array kByKind{Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather, Collective::AllToAll};
+    nn::CollectiveAttr call = pipe::collectiveOf(launch, routines);
+    gpipe_group group = nn::forRuntime(call.getGroup());
+    int64_t bytes = std::max(nn::bytesOf(launch.getOperand(0)), nn::bytesOf(launch.getResult(0)));
+    if (auto kind = static_cast<size_t>(call.getKind()); kind < kByKind.size())
+      return ranks.collectiveUs(rank, group, kByKind[kind], bytes);
+    ArrayRef<int> devices = ranks.groups[rank][group];
+    double slowest = 0;
+    for (auto [from, to] : llvm::zip(devices, devices.drop_front()))
+      slowest = std::max(slowest, ranks.cluster.link(from, to).transferUs(static_cast<double>(bytes)));
+    return slowest;
+  }
+
+  /// By kernel, as if the whole pass were one fragment.
+  std::vector<double> exposedIn(RunKind pass, bool splitsBackward) const {
+    llvm::SetVector<int> members;
+    for (auto [number, kernel] : llvm::enumerate(graph.kernels)) {
+      if (kernel.kind != pass || kernel.unit < 0 || (splitsBackward && kernel.isWeightGradient && kernel.isLibraryCall))
+        continue;
+      for (int input : kernel.inputs)
+        if (int producer = graph.buffers[input].producer; producer >= 0 && graph.kernels[producer].unit < 0)
+          members.insert(producer);
+      members.insert(static_cast<int>(number));
+    }
+    auto times = llvm::map_to_vector(members, [&](int x) { return graph.kernels[x].time.front(); });
+    std::vector<double> waits = exposedTimes(overlapItemsOf(llvm::map_to_vector(members, [&](int x) { return ops[x]; }), routines), times);
+    std::vector<double> exposed(ops.size());
+    for (auto [number, wait] : llvm::zip_equal(members, waits))
+      exposed[number] = wait + prices[number].lasting * std::max(prices[number].us - wait, 0.0);
+    return exposed;
+  }
+
+  KernelGraph &graph;
+  ArrayRef<Operation *> ops;
+  const SymbolTable &routines;
+  const Ranks &ranks;
+  /// By kernel.
+  std::vector<Price> prices;
+  DenseMap<Attribute, Price> byRoutine;
+};
+
+} // namespace
+
+void priceCollectives(KernelGraph &graph, ArrayRef<Operation *> ops, const SymbolTable &routines, const Ranks &ranks) {
+  if (ranks.replicas.ranks() > 1)
+    CollectivePricer(graph, ops, routines, ranks).run();
+}
+
+} // namespace gpipe
