@@ -28,6 +28,9 @@ class Shape:
     length: int = 4096
     rope_base: float = 500_000.0
     epsilon: float = 1e-5
+    # A GPT has learned positions, layer norms and an MLP without a gate.
+    is_gpt: bool = False
+    is_tied: bool = False
 
     @property
     def depth(self) -> int:
@@ -39,6 +42,7 @@ SHAPES = {
     "8B": Shape(layers=32, width=4096, heads=32, key_heads=8, hidden=14_336),
     "13B": Shape(40, 5120, 40, key_heads=40, hidden=13_824, vocabulary=32_000, rope_base=10_000.0),
     "70B": Shape(layers=80, width=8192, heads=64, key_heads=8, hidden=28_672),
+    "405B": Shape(layers=126, width=16_384, heads=128, key_heads=8, hidden=53_248),
 }
 
 
@@ -86,6 +90,8 @@ class _Writer:
         return self.op(scope, "MatMul", x, weight)
 
     def norm(self, scope: str, x: str) -> str:
+        if self.shape.is_gpt:
+            return self.op(scope, "LayerNormalization", x, self.weight(scope, self.shape.width))
         mean = self.op(scope, "ReduceMean", self.op(scope, "Pow", x, 2.0), axes=[-1])
         root = self.op(scope, "Sqrt", self.op(scope, "Add", mean, self.shape.epsilon))
         unit = self.op(scope, "Mul", x, self.op(scope, "Div", 1.0, root))
@@ -115,6 +121,8 @@ class _Writer:
             return self.op(scope, "Transpose", split, perm=[0, 2, 1, 3])
 
         def rotate(heads: str) -> str:
+            if s.is_gpt:
+                return heads
             low = self.op(scope, "Slice", heads, [0], [s.depth // 2], [3])
             high = self.op(scope, "Slice", heads, [s.depth // 2], [s.depth], [3])
             turned = self.op(scope, "Concat", self.op(scope, "Neg", high), low, axis=-1)
@@ -138,15 +146,19 @@ class _Writer:
 
     def mlp(self, scope: str, x: str) -> str:
         width, hidden, activation = self.shape.width, self.shape.hidden, f"{scope}/act_fn"
-        gate = self.linear(f"{scope}/gate_proj", x, width, hidden)
-        gate = self.op(activation, "Mul", gate, self.op(activation, "Sigmoid", gate))
-        gated = self.op(scope, "Mul", gate, self.linear(f"{scope}/up_proj", x, width, hidden))
-        return self.linear(f"{scope}/down_proj", gated, hidden, width)
+        first = "up_proj" if self.shape.is_gpt else "gate_proj"
+        y = self.linear(f"{scope}/{first}", x, width, hidden)
+        y = self.op(activation, "Mul", y, self.op(activation, "Sigmoid", y))
+        if not self.shape.is_gpt:
+            y = self.op(scope, "Mul", y, self.linear(f"{scope}/up_proj", x, width, hidden))
+        return self.linear(f"{scope}/down_proj", y, hidden, width)
 
     def graph(self) -> onnx.GraphProto:
         s = self.shape
         table = self.weight("/model/embed_tokens", s.vocabulary, s.width)
         x = self.op("/model/embed_tokens", "Gather", table, "input_ids")
+        if s.is_gpt:
+            x = self.op("/model", "Add", x, self.weight("/model/positions", s.length, s.width))
         positions = self.op("/model", "Range", 0, s.length, 1)
         mask = self.causal_mask("/model", positions)
         cos, sin = self.rotary_tables("/model/rotary_emb", positions)
@@ -156,7 +168,9 @@ class _Writer:
             x = self.op(layer, "Add", x, attended)
             normed = self.norm(f"{layer}/post_attention_layernorm", x)
             x = self.op(layer, "Add", x, self.mlp(f"{layer}/mlp", normed))
-        self.linear("/lm_head", self.norm("/model/norm", x), s.width, s.vocabulary)
+        x = self.norm("/model/norm", x)
+        head = table if s.is_tied else self.weight("/lm_head", s.vocabulary, s.width)
+        self.op("/lm_head", "MatMul", x, self.op("/lm_head", "Transpose", head, perm=[1, 0]))
         self.nodes[-1].output[0] = "logits"
         tokens = helper.make_tensor_value_info("input_ids", TensorProto.INT64, ["batch", s.length])
         logits = helper.make_tensor_value_info(

@@ -12,7 +12,7 @@ double predictUs(const Workload &workload, const Device &device) {
   double scale = device.scale[workload.index()];
   if (device.isCpu)
     return scale * predictCpuUs(workload, device.cpu);
-  GpuModel model(device.gpu, coefficientsOf(device.gpu.like));
+  GpuModel model(device.gpu, coefficientsOf(device.gpu.like), GpuModel::Duty::Sustained);
   return scale * std::visit([&](const auto &work) { return model.timeUs(work); }, workload);
 }
 

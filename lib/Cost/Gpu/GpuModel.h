@@ -11,8 +11,10 @@ namespace gpipe {
 
 class GpuModel {
 public:
-  GpuModel(const GpuSheet &sheet, const GpuCoefficients &coefficients)
-      : sheet(sheet), coefficients(coefficients) {}
+  /// Single ops are timed in bursts, on a board that rests between them. In a step it never does.
+  enum class Duty : uint8_t { Burst, Sustained };
+
+  GpuModel(const GpuSheet &sheet, const GpuCoefficients &coefficients, Duty duty = Duty::Burst) : sheet(sheet), coefficients(coefficients), duty(duty) {}
 
   double timeUs(const MatmulWork &work) const;
   double timeUs(const ConvolutionWork &work) const;
@@ -47,6 +49,7 @@ private:
 
   const GpuSheet &sheet;
   const GpuCoefficients &coefficients;
+ Duty duty;
 };
 
 } // namespace gpipe
