@@ -8,6 +8,8 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <chrono>
+#include <thread>
 
 namespace gpipe::runtime {
 namespace {
@@ -50,6 +52,11 @@ public:
   }
 
   void await(const Countdown &countdown) {
+    // Ranks that split ops meet after every few kernels, and a core that has gone idle is slow to wake.
+    constexpr std::chrono::milliseconds kSpin(1);
+    using Clock = std::chrono::steady_clock;
+    for (auto end = Clock::now() + kSpin; *countdown > 0 && !hasFailed && Clock::now() < end;)
+      std::this_thread::yield();
     std::unique_lock lock(mutex);
     std::condition_variable woken;
     auto entry = waiters.emplace(countdown.get(), &woken);

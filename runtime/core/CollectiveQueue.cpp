@@ -91,7 +91,7 @@ void CollectiveQueue::start(const gpipe_routine &routine, gpipe_int rows, void *
  if (involvesOthers(call.kind)) {
     finish(kTickets - 1);
     size_t ticket = started++ % kTickets;
-    device.post(ticket, firstLike(mesh, call.group), calls[ticket] = std::move(work.calls));
+    device.launch(ticket, firstLike(mesh, call.group), calls[ticket] = std::move(work.calls));
   }
 }
 

@@ -126,7 +126,15 @@ public:
   }
   void post(size_t ticket, gpipe_group group, std::span<const Call> calls) override { requests[ticket] = groups[group]->start(calls);
   }
-  void wait(size_t ticket) override { exchange.wait(*requests[ticket]); }
+  // Another thread would need this one's core, and waking it takes longer than most of these.
+  void launch(size_t ticket, gpipe_group group, std::span<const Call> calls) override {
+    requests[ticket] = nullptr;
+    groups[group]->run(calls);
+  }
+  void wait(size_t ticket) override {
+    if (requests[ticket])
+      exchange.wait(*requests[ticket]);
+  }
   void notify(std::function<void(Time)> reached) override { reached(Time::clock::now()); }
   void advance() override {}
   void synchronize() override {}
