@@ -147,8 +147,8 @@ private:
       if (rows <= chunk.getInt() || rows % chunk.getInt() != 0)
         kChunkRows.removeFrom(copy);
     }
-    if (isView(copy))
-      return {b.fold(copy)};
+    // A sum over one position is none, and fusion counts on that being folded.
+ if (isView(copy) || isa<ReduceOp>(copy)) return {b.fold(copy)};
     return copy->getResults();
   }
 

@@ -182,7 +182,8 @@ private:
         operands.push_back(held.isSplit() ? partOf(b, operand, held, part) : operand);
       Operation *copy = cloneOnParts(b.builder, op, *strategy, operands, wordsIn(words, part));
       kChunkRows.removeFrom(copy);
-      return strategy->result.isPartial ? apart(b, copy->getResult(0)) : copy->getResult(0);
+      Value result = b.fold(copy);
+ return strategy->result.isPartial ? apart(b, result) : result;
     });
     if (strategy->result.isSplit())
       return join(b, op->getResult(0), strategy->result, std::move(results));
