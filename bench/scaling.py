@@ -20,7 +20,7 @@ OPTIONS = {"loss": "causal-lm", "precision": "bf16", "shard_optimizer": True}
 
 def main() -> None:
     shape = SHAPES["70B"]
-    print("| GPUs | Stages by replicas | Schedule | Step | Tokens a second | A GPU | Planned in |")
+    print("| GPUs | Stages, replicas, tensor, context | Schedule | Step | Tokens a second | A GPU | Planned in |")
     print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         model, file = write_llama(Path(folder, "llama.onnx"), shape), Path(folder, "plan.json")
@@ -36,7 +36,8 @@ def main() -> None:
             plan = json.loads(file.read_text())
             tokens = plan["samples_per_second"] * shape.length
             print(
-                f"| {devices:,} | {len(plan['stages'])} by {plan['replicas']} "
+                f"| {devices:,} | {len(plan['stages'])}, {plan['replicas']}, "
+                f"{plan['tensor_parallel']}, {plan['context_parallel']} "
                 f"| `{plan['schedule']}` | {plan['step_us'] / 1e6:.1f} s | {tokens:,.0f} "
                 f"| {tokens / devices:,.0f} | {seconds:.0f} s |",
                 flush=True,

@@ -9,9 +9,10 @@ endfunction()
 
 add_executable(compiler_tests
   unit/ClusterTest.cpp unit/CpuCostTest.cpp unit/GpuModelTest.cpp unit/OffsetsTest.cpp
+  unit/OverlapTest.cpp unit/PairwiseTest.cpp
   unit/PartitionTest.cpp unit/PassOptionsTest.cpp unit/PlannerTest.cpp unit/ReportTest.cpp
   unit/SavedPlanTest.cpp unit/ScheduleCsvTest.cpp unit/ScheduleTest.cpp unit/SearchTest.cpp
-  unit/TransfersTest.cpp unit/VerifierTest.cpp)
+  unit/TransfersTest.cpp unit/VerifierTest.cpp unit/VocabularyScheduleTest.cpp)
 target_compile_definitions(compiler_tests PRIVATE
   GPIPE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/unit/data")
 target_link_libraries(compiler_tests PRIVATE

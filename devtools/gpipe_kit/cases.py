@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,12 +28,17 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "2-stages": {"stages": 2, "replicas": 1, "micro_batches": 2},
     "2-replicas": {"stages": 1, "replicas": 2},
     "2-shards": {"stages": 1, "replicas": 2, "shard_optimizer": True},
+    "tensor-2": {"stages": 1, "tensor_parallel": 2},
+    "context-2": {"stages": 1, "context_parallel": 2, "micro_batches": 8},
+    "2-shards-of-weights": {"stages": 1, "replicas": 2, "shard_weights": True},
     "2-by-2": {"stages": 2, "replicas": 2, "micro_batches": 2},
+    "2-stages-of-tensor-2": {"stages": 2, "tensor_parallel": 2, "micro_batches": 4},
 }
 
 
 def ranks_of(layout: str) -> int:
-    return int(LAYOUTS[layout]["stages"] * LAYOUTS[layout]["replicas"])
+    axes = ["stages", "replicas", "tensor_parallel", "context_parallel"]
+    return int(math.prod(LAYOUTS[layout].get(axis, 1) for axis in axes))
 
 
 def draw(recipes: dict[str, dict[str, Any]]) -> Arrays:

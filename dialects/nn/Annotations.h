@@ -42,8 +42,6 @@ inline constexpr Annotation<mlir::IntegerAttr> kChunkRows{"nn.chunk_rows"};
 /// On a lookup whose table's entries are the rows of this extent.
 inline constexpr Annotation<mlir::IntegerAttr> kTableExtent{"nn.table_extent"};
 
-
-
 // On a model, and on its program.
 
 /// Each is a `PackingAttr`.

@@ -1,7 +1,7 @@
 #include "nn/Builder.h"
 
-#include "nn/Numbers.h"
 #include "nn/Collectives.h"
+#include "nn/Numbers.h"
 
 using namespace mlir;
 

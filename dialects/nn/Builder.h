@@ -110,7 +110,9 @@ public:
   /// `input` has the shape that the kind of `call` takes.
   Value collective(CollectiveAttr call, Value input);
   Value collective(CollectiveKind kind, Group group, int64_t ranks, Value input) {
-    return collective(CollectiveAttr::get(input.getContext(), kind, group, ranks, Reduction::Sum, Joins::None), input);
+    return collective(
+        CollectiveAttr::get(input.getContext(), kind, group, ranks, Reduction::Sum, Joins::None),
+        input);
   }
 
   /// `vector`, shaped to broadcast along axis 1 of `image`.

@@ -38,7 +38,8 @@ void noteShare(WeightOp part, WeightOp weight, ShareAttr share) {
   HoldingAttr earlier = kHolding.of(weight);
   SmallVector<Attribute> shares(earlier ? earlier.getShares().getValue() : ArrayRef<Attribute>());
   shares.push_back(share);
-  DenseI64ArrayAttr whole = earlier ? earlier.getWhole() : DenseI64ArrayAttr::get(context, shapeOf(weight));
+  DenseI64ArrayAttr whole =
+      earlier ? earlier.getWhole() : DenseI64ArrayAttr::get(context, shapeOf(weight));
   kHolding.set(part, HoldingAttr::get(context, whole, ArrayAttr::get(context, shares)));
 }
 

@@ -4,7 +4,7 @@
 
 #include "nn/NN.h"
 
-#include "gpipe/contract/Mesh.h"
+#include "gpipe/contract.h"
 
 namespace gpipe::nn {
 

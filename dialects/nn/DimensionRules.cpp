@@ -2,8 +2,8 @@
 
 #include "nn/Builder.h"
 
-#include <numeric>
 #include "nn/Collectives.h"
+#include <numeric>
 
 using namespace mlir;
 

@@ -218,7 +218,8 @@ Value CollectiveOp::buildGradient(Builder &b, unsigned, Value dy) {
   CollectiveAttr call = getCall();
   if (call.getReduction() != Reduction::Sum)
     return {};
-  return b.collective(CollectiveAttr::get(getContext(), kAdjoints[static_cast<size_t>(call.getKind())],
+  return b.collective(CollectiveAttr::get(getContext(),
+                                          kAdjoints[static_cast<size_t>(call.getKind())],
                                           call.getGroup(), call.getRanks(), Reduction::Sum,
                                           kOtherEnds[static_cast<size_t>(call.getJoins())]),
                       dy);

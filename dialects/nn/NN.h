@@ -32,7 +32,8 @@ namespace gpipe::nn {
 
 using Shape = llvm::SmallVector<int64_t>;
 
-/// On a weight of which a rank has only a part, on its global, and on what accumulates its gradient.
+/// On a weight of which a rank has only a part, on its global, and on what accumulates its
+/// gradient.
 inline constexpr Annotation<HoldingAttr> kHolding{"nn.holding"};
 
 /// A loss of this name, followed by an output's, is one that the model computes.

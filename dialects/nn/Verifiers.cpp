@@ -1,8 +1,8 @@
 // The shape and type rules of `nn` ops that TableGen's constraints cannot state.
 
 #include "nn/Builder.h"
-#include "nn/Loops.h"
 #include "nn/Collectives.h"
+#include "nn/Loops.h"
 
 using namespace mlir;
 
@@ -196,7 +196,9 @@ LogicalResult verifyRows(Operation *op, Value rows, ValueRange perRow) {
 LogicalResult WeightOp::verify() {
   DenseI64ArrayAttr permutation = getPermutationAttr();
   HoldingAttr holding = kHolding.of(*this);
-  return permutation ? verifyPermutation(*this, permutation, holding ? holding.getWhole().size() : rankOf(*this)) : success();
+  return permutation ? verifyPermutation(*this, permutation,
+                                         holding ? holding.getWhole().size() : rankOf(*this))
+                     : success();
 }
 
 LogicalResult InputOp::verify() {
@@ -369,9 +371,11 @@ LogicalResult ConvFilterGradOp::verify() {
 LogicalResult CollectiveOp::verify() {
   CollectiveAttr call = getCall();
   bool takesAll = takesAllParts(call.getKind()), givesAll = givesAllParts(call.getKind());
-  if (call.getGroup() == Group::Self ? call.getRanks() != 1 || involvesOthers(call.getKind()) : call.getRanks() < 2)
+  if (call.getGroup() == Group::Self ? call.getRanks() != 1 || involvesOthers(call.getKind())
+                                     : call.getRanks() < 2)
     return emitOpError("needs a group of several ranks, unless it only copies");
-  if ((call.getJoins() == Joins::Input && !takesAll) || (call.getJoins() == Joins::Result && !givesAll))
+  if ((call.getJoins() == Joins::Input && !takesAll) ||
+      (call.getJoins() == Joins::Result && !givesAll))
     return emitOpError("can join rows only in a tensor that has all parts");
   Ints input = shapeOf(getInput());
   if (!takesAll && !givesAll)

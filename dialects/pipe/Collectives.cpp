@@ -24,7 +24,8 @@ bool isAsynchronous(LaunchOp launch, const SymbolTable &routines) {
 }
 
 bool waitsForOthers(FragmentOp fragment, const SymbolTable &routines) {
-  return llvm::any_of(fragment.getOps<LaunchOp>(), [&](LaunchOp x) { return waitsForOthers(x, routines); });
+  return llvm::any_of(fragment.getOps<LaunchOp>(),
+                      [&](LaunchOp x) { return waitsForOthers(x, routines); });
 }
 
 bool waitsForOthers(LaunchOp launch, const SymbolTable &routines) {
@@ -62,7 +63,8 @@ DenseMap<Attribute, int> firstReadsOf(FragmentOp fragment) {
 }
 
 nn::Group contributorsTo(LaunchOp accumulation) {
-  return contributorsTo(accumulation, accumulation->getParentOfType<ProgramOp>().getRanksIn(nn::Group::Tensor) > 1);
+  return contributorsTo(
+      accumulation, accumulation->getParentOfType<ProgramOp>().getRanksIn(nn::Group::Tensor) > 1);
 }
 
 nn::Group contributorsTo(Operation *op, bool hasTensorAxis) {

@@ -40,9 +40,9 @@ FragmentKind LaunchOp::getFragmentKind() {
 }
 
 PlanAttr ProgramOp::getPlanOrDefault() {
-  return getPlanAttr()
-             ? getPlanAttr()
-             : PlanAttr::get(getContext(), Target::Cpu, {}, Recompute::Auto, false, false, false, false, false);
+  return getPlanAttr() ? getPlanAttr()
+                       : PlanAttr::get(getContext(), Target::Cpu, {}, Recompute::Auto, false, false,
+                                       false, false, false);
 }
 
 std::vector<int> ProgramOp::getRanksOfChunks() {
@@ -96,9 +96,8 @@ int64_t heldBytes(Value value) {
   ShardOp shard = shardTakenFrom(definition);
   if (!shard)
     return nn::bytesOf(definition);
-  int shards = shard.getAlone()
-                   ? 1
-                   : shard->getParentOfType<ProgramOp>().getRanksIn(shard.getGroup());
+  int shards =
+      shard.getAlone() ? 1 : shard->getParentOfType<ProgramOp>().getRanksIn(shard.getGroup());
   return shards * nn::bytesOf(shard.getResult());
 }
 

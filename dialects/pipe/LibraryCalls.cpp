@@ -190,9 +190,12 @@ gpipe_lookup forRuntime(LookupAttr call) {
 
 gpipe_collective_call forRuntime(CollectiveCallAttr call) {
   nn::CollectiveAttr own = call.getCall();
-  return {nn::forRuntime(own.getKind()), nn::forRuntime(own.getGroup()),
-          static_cast<gpipe_combiner>(own.getReduction()), static_cast<gpipe_joins>(own.getJoins()),
-          call.getOuter(), call.getElements()};
+  return {nn::forRuntime(own.getKind()),
+          nn::forRuntime(own.getGroup()),
+          static_cast<gpipe_combiner>(own.getReduction()),
+          static_cast<gpipe_joins>(own.getJoins()),
+          call.getOuter(),
+          call.getElements()};
 }
 
 LogicalResult GemmAttr::verify(EmitError emitError, int64_t m, int64_t n, int64_t k, MatricesAttr a,

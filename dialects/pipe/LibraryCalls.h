@@ -9,7 +9,8 @@
 
 namespace gpipe::pipe {
 
-using LibraryCall = std::variant<GemmAttr, AttentionAttr, ConvolutionAttr, PoolAttr, LookupAttr, CollectiveCallAttr>;
+using LibraryCall = std::variant<GemmAttr, AttentionAttr, ConvolutionAttr, PoolAttr, LookupAttr,
+                                 CollectiveCallAttr>;
 
 LibraryCall callOf(LibraryOp op);
 

@@ -32,7 +32,9 @@ int MeshAttr::sizeOf(Axis axis) const {
   return found == getAxes().end() ? 1 : getSizes()[found - getAxes().begin()];
 }
 
-int MeshAttr::sizeOf(nn::Group group) const { return sizeOfGroup(forRuntime(), nn::forRuntime(group)); }
+int MeshAttr::sizeOf(nn::Group group) const {
+  return sizeOfGroup(forRuntime(), nn::forRuntime(group));
+}
 
 gpipe_mesh MeshAttr::forRuntime() const {
   gpipe_mesh mesh = singleRank();

@@ -102,7 +102,9 @@ private:
 
   /// Checkpoints store the state under this name.
   Value state(StringRef name) {
-    auto own = b.create<WeightOp>(weight.getType(), WeightRole::OptimizerState, (name + "/" + weight.getName()).str(), weight.getPermutationAttr());
+    auto own =
+        b.create<WeightOp>(weight.getType(), WeightRole::OptimizerState,
+                           (name + "/" + weight.getName()).str(), weight.getPermutationAttr());
     if (HoldingAttr holding = kHolding.of(weight))
       kHolding.set(own, holding);
     return own;

@@ -1,8 +1,8 @@
 #include "Fusion/RowFlow.h"
 #include "Passes.h"
 #include "Support/Errors.h"
-#include "pipe/LibraryCalls.h"
 #include "nn/Collectives.h"
+#include "pipe/LibraryCalls.h"
 
 #include "llvm/ADT/StringSet.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -150,7 +150,8 @@ private:
     if (lookup && !lookup.getScatters() && lookup.getOuter() == 1)
       rows.front().reset();
     if (lookup && lookup.getScatters() && lookup.getTableExtent() != 0)
-      known[launch.getResult(0)] = rowsIn(launch.getResult(0), static_cast<int>(lookup.getTableExtent()));
+      known[launch.getResult(0)] =
+          rowsIn(launch.getResult(0), static_cast<int>(lookup.getTableExtent()));
     auto *first = llvm::find_if(rows, [](const auto &own) { return own.has_value(); });
     if (first == rows.end())
       return true;
@@ -159,11 +160,11 @@ private:
       return false;
 
     auto follow = [&](auto own) { return followRows(own, along, rows); };
-    RowFlow flow = !library
-                       ? follow(cast<pipe::KernelOp>(routine))
-                       : TypeSwitch<Attribute, RowFlow>(call)
-                             .Case<pipe::GemmAttr, pipe::ConvolutionAttr, pipe::LookupAttr, pipe::CollectiveCallAttr>(follow)
-                             .Default(RowFlow{.isSound = false});
+    RowFlow flow = !library ? follow(cast<pipe::KernelOp>(routine))
+                            : TypeSwitch<Attribute, RowFlow>(call)
+                                  .Case<pipe::GemmAttr, pipe::ConvolutionAttr, pipe::LookupAttr,
+                                        pipe::CollectiveCallAttr>(follow)
+                                  .Default(RowFlow{.isSound = false});
     for (auto [result, own] :
          llvm::zip(launch.getResults(), llvm::drop_begin(rows, launch.getNumOperands())))
       if (own)
@@ -185,8 +186,8 @@ void keepAllPositions(pipe::ProgramOp program, pipe::LaunchOp cause) {
   SmallVector<Attribute> whole;
   for (auto own : nn::kPackings.of(program).getAsRange<nn::PackingAttr>())
     whole.push_back(nn::PackingAttr::get(b.getContext(), own.getLength(), own.getCapacity(), 0, 0,
-                                         own.getMargin(), false, false, false, own.getRanks(), b.getArrayAttr({}),
-                                         b.getArrayAttr({})));
+                                         own.getMargin(), false, false, false, own.getRanks(),
+                                         b.getArrayAttr({}), b.getArrayAttr({})));
   nn::kPackings.set(program, b.getArrayAttr(whole));
   SmallVector<StringRef> nodes = nn::nodeNames(cause.getLoc());
   nn::addNote(program->getParentOfType<ModuleOp>(),

@@ -1,8 +1,8 @@
 #include "Fusion/LibraryCalls.h"
 
 #include "Views/Layout.h"
-#include "nn/Numbers.h"
 #include "nn/Collectives.h"
+#include "nn/Numbers.h"
 
 using namespace mlir;
 
@@ -105,7 +105,7 @@ public:
   }
   DescribedCall describe(ScatterAddOp op) const { return lookup(op, op, /*scatters=*/true); }
 
-DescribedCall describe(CollectiveOp op) const {
+  DescribedCall describe(CollectiveOp op) const {
     CollectiveKind kind = op.getCall().getKind();
     bool hasParts = takesAllParts(kind) || givesAllParts(kind);
     return {pipe::CollectiveCallAttr::get(context, op.getCall(), hasParts ? shapeOf(op).front() : 1,
@@ -113,7 +113,8 @@ DescribedCall describe(CollectiveOp op) const {
   }
 
 private:
-  template <typename Op> DescribedCall gemm(Op op, bool bias, bool gelu) const {
+  template <typename Op>
+  DescribedCall gemm(Op op, bool bias, bool gelu) const {
     Shape levels = batchLevels(op->getOperands().take_front(2)).value();
     auto matricesOf = [&](Value operand) {
       Matrices matrices = asMatrices(operand).value();

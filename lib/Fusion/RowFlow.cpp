@@ -81,18 +81,21 @@ RowFlow followRows(pipe::ConvolutionAttr convolution, const BufferRows &along,
       input.drop_back() != output.drop_back())
     return kUnsound;
   if (convolution.getPass() != pipe::ConvolutionPass::FilterGradient)
-    rows.back() = rowsAlong(along, input[1],
+    rows.back() = rowsAlong(
+        along, input[1],
         (convolution.getPass() == pipe::ConvolutionPass::Forward ? output : input).back());
   return {Cut::Length};
 }
 
-RowFlow followRows(pipe::CollectiveCallAttr collective, const BufferRows &along, RowsOfBuffers &rows) {
+RowFlow followRows(pipe::CollectiveCallAttr collective, const BufferRows &along,
+                   RowsOfBuffers &rows) {
   nn::CollectiveAttr call = collective.getCall();
   int64_t part = collective.getElements(), spanned = along.stride * along.capacity;
   if (call.getJoins() == nn::Joins::None) {
     rows.back() = along;
     bool hasParts = nn::takesAllParts(call.getKind()) || nn::givesAllParts(call.getKind());
-    return part % spanned != 0 ? kUnsound : RowFlow{part == spanned && !hasParts ? Cut::Length : Cut::Uncut};
+    return part % spanned != 0 ? kUnsound
+                               : RowFlow{part == spanned && !hasParts ? Cut::Length : Cut::Uncut};
   }
   bool scatters = call.getJoins() == nn::Joins::Input;
   rows.back() = rowsAlong(along, scatters ? part : part * call.getRanks(), 1);

@@ -26,7 +26,8 @@ struct RowFlow {
 RowFlow followRows(pipe::KernelOp kernel, const BufferRows &along, RowsOfBuffers &rows);
 RowFlow followRows(pipe::GemmAttr gemm, const BufferRows &along, RowsOfBuffers &rows);
 RowFlow followRows(pipe::ConvolutionAttr convolution, const BufferRows &along, RowsOfBuffers &rows);
-RowFlow followRows(pipe::CollectiveCallAttr collective, const BufferRows &along, RowsOfBuffers &rows);
+RowFlow followRows(pipe::CollectiveCallAttr collective, const BufferRows &along,
+                   RowsOfBuffers &rows);
 RowFlow followRows(pipe::LookupAttr lookup, const BufferRows &along, RowsOfBuffers &rows);
 
 } // namespace gpipe

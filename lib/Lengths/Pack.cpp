@@ -28,7 +28,8 @@ int64_t chunkRowsFor(const Region &region, int64_t rows, int64_t tensorRanks) {
     most =
         std::max({most, shapeOf(head.getLhs()).back() / 2, kFewestLogits / shapeOf(head).back()});
   int64_t chunks = region.heads.empty() || region.mixes ? 1 : llvm::divideCeilSigned(rows, most);
-  return static_cast<int64_t>(llvm::alignTo(llvm::divideCeilSigned(rows, chunks), kRowQuantum * tensorRanks));
+  return static_cast<int64_t>(
+      llvm::alignTo(llvm::divideCeilSigned(rows, chunks), kRowQuantum * tensorRanks));
 }
 
 /// Says in the IR that a cross-entropy ignores the rows without a label.
@@ -47,7 +48,8 @@ void showIgnoredRows(ModelOp model) {
 class Packer {
 public:
   Packer(ModelOp model, int64_t tensorRanks, int64_t contextRanks)
-      : model(model), tensorRanks(tensorRanks), contextRanks(contextRanks), samples(model.getMicroBatchSizeAttr().getInt()), demands(model) {}
+      : model(model), tensorRanks(tensorRanks), contextRanks(contextRanks),
+        samples(model.getMicroBatchSizeAttr().getInt()), demands(model) {}
 
   void run() {
     for (Operation *op : llvm::to_vector(llvm::make_pointer_range(*model.getBody())))
@@ -73,14 +75,15 @@ private:
                                 own.getIsLocal(), own.getLeaks()));
     int64_t most = samples * (region.length + 2 * region.margin);
     // Each rank of the context axis has whole chunks.
-    chunkRows[number] = chunkRowsFor(region, llvm::divideCeilSigned(most, contextRanks), tensorRanks);
+    chunkRows[number] =
+        chunkRowsFor(region, llvm::divideCeilSigned(most, contextRanks), tensorRanks);
     int64_t chunk = chunkRows[number] * contextRanks;
     mlir::Builder b(model);
-    auto packing = PackingAttr::get(model.getContext(), region.length,
-                                    llvm::divideCeilSigned(most, chunk) * chunk, region.before,
-                                    region.after, region.margin, !region.mixes, region.fromStart,
-                                    region.hasSteps, tensorRanks * contextRanks, b.getArrayAttr(region.needs.getArrayRef()),
-                                    b.getArrayAttr(keys.getArrayRef()));
+    auto packing = PackingAttr::get(
+        model.getContext(), region.length, llvm::divideCeilSigned(most, chunk) * chunk,
+        region.before, region.after, region.margin, !region.mixes, region.fromStart,
+        region.hasSteps, tensorRanks * contextRanks, b.getArrayAttr(region.needs.getArrayRef()),
+        b.getArrayAttr(keys.getArrayRef()));
     packings.push_back(packing);
     return rows.try_emplace(number, model, static_cast<int>(packings.size()) - 1, packing)
         .first->second;

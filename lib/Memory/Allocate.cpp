@@ -50,8 +50,9 @@ class RankAllocator {
 public:
   RankAllocator(pipe::RankOp rank, pipe::ProgramOp program, const pipe::ProgramIndex &index,
                 const Store &store, const SymbolTable &routines)
-      : rank(rank), index(index), store(store), routines(routines), microBatches(program.getMicroBatches()),
-        isOwner(program == store.owner), frames(GPIPE_FIXED_FRAMES) {
+      : rank(rank), index(index), store(store), routines(routines),
+        microBatches(program.getMicroBatches()), isOwner(program == store.owner),
+        frames(GPIPE_FIXED_FRAMES) {
     for (Operation &op : *program.getBody()) {
       if (auto fragment = dyn_cast<FragmentOp>(op);
           fragment && fragment.getRank() == rank.getRank())

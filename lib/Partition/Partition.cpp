@@ -129,7 +129,8 @@ private:
 
   std::set<int> holdersOfWeights(LaunchOp update) {
     std::set<int> holders;
-    SmallVector<Value> weights = llvm::filter_to_vector(update.getInputs(), [](Value x) { return x.getDefiningOp<pipe::UseOp>() != nullptr; });
+    SmallVector<Value> weights = llvm::filter_to_vector(
+        update.getInputs(), [](Value x) { return x.getDefiningOp<pipe::UseOp>() != nullptr; });
     while (!weights.empty())
       for (Operation *user : weights.pop_back_val().getUsers())
         if (Draft *draft = homeOf(user))

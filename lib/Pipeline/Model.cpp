@@ -37,8 +37,8 @@ Model::Model(const CompileOptions &options, bool mainOnly)
 }
 
 ModuleOp Model::lower(const CompileOptions &options, const Choices &choices) {
-  OwningOpRef<ModuleOp> &known =
-      lowered[{choices.pieces(), choices.microBatchSize, options.precision, choices.target, choices.divisions()}];
+  OwningOpRef<ModuleOp> &known = lowered[{choices.pieces(), choices.microBatchSize,
+                                          options.precision, choices.target, choices.divisions()}];
   try {
     if (!known)
       known = lowerAnew(options, choices, nullptr);
@@ -79,8 +79,8 @@ OwningOpRef<ModuleOp> Model::lowerAnew(const CompileOptions &options, const Choi
     for (StringRef name : {names::kInfer, names::kEval})
       module->lookupSymbol(name)->erase();
   canSplitOps = !findNonlinearGradient(*module);
- words = countWords(*module);
- run(*module, passesUpToKernels(settled, infoOf(choices.target)), dump);
+  words = countWords(*module);
+  run(*module, passesUpToKernels(settled, infoOf(choices.target)), dump);
   return module;
 }
 
@@ -94,7 +94,7 @@ void Model::apply(Attempt &attempt, const CompileOptions &given) {
     CompileOptions chosen = withChoices(given, choices);
     chosen.target = infoOf(choices.target).name;
     chosen.stages = attempt.planner->ranks().size();
-    
+
     chosen.shardOptimizer = attempt.planner->ranks().replicas.shardOptimizer;
     chosen.batch = choices.batch;
     dump->add(*attempt.module, "pipe-plan", formatPassOptions(chosen));

@@ -61,7 +61,8 @@ private:
   std::string firstError;
   mlir::ScopedDiagnosticHandler keepFirstError;
   /// By the micro-batches of a step, their size, precision, the target, and how ops are divided.
-  std::map<std::tuple<int64_t, int64_t, std::string, Target, Divisions>, mlir::OwningOpRef<mlir::ModuleOp>>
+  std::map<std::tuple<int64_t, int64_t, std::string, Target, Divisions>,
+           mlir::OwningOpRef<mlir::ModuleOp>>
       lowered;
 };
 

@@ -85,7 +85,9 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   passes.push_back(createDecomposePass());
   passes.push_back(createCSEPass());
   passes.push_back(createLegalizeViewsPass());
-  passes.push_back(createPrecisionPass({options.precision.empty() ? "f32" : options.precision, options.shardWeights && options.reducePrecision == "bf16"}));
+  passes.push_back(
+      createPrecisionPass({options.precision.empty() ? "f32" : options.precision,
+                           options.shardWeights && options.reducePrecision == "bf16"}));
   passes.push_back(createFusePass());
   passes.push_back(createBoundRowsPass());
   return passes;

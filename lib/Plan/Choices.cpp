@@ -51,7 +51,8 @@ void Choices::divideAs(const CompileOptions &options) {
   shardsWeights = options.shardWeights;
   splitsVocabulary = options.splitVocabulary;
   if (splitsVocabulary && options.optimizer == "lamb" && !options.loss.empty())
-    throw UsageError("--optimizer lamb needs each weight's norm on one stage, so it cannot take --split-vocabulary");
+    throw UsageError("--optimizer lamb needs each weight's norm on one stage, so it cannot take "
+                     "--split-vocabulary");
 }
 
 CompileOptions withChoices(CompileOptions options, const Choices &choices) {
@@ -69,7 +70,8 @@ int ranksOfStage(const CompileOptions &options) {
   for (int size : {options.replicas, options.tensorParallel, options.contextParallel})
     ranks *= std::max(size, 1);
   if (ranks > kMostRanks)
-    throw UsageError("--replicas, --tensor-parallel and --context-parallel make more than ", kMostRanks, " ranks");
+    throw UsageError("--replicas, --tensor-parallel and --context-parallel make more than ",
+                     kMostRanks, " ranks");
   return static_cast<int>(ranks);
 }
 
@@ -103,7 +105,8 @@ Choices choose(const CompileOptions &options, const std::optional<Cluster> &clus
     choices.stages =
         std::max((cluster ? cluster->size() : countDevices(choices.target)) / width, 1);
   if (int64_t{choices.stages} * width > kMostRanks)
-    throw UsageError(choices.stages, " stages by ", width, width == choices.replicas ? " replicas" : " ranks", " are more than ",
+    throw UsageError(choices.stages, " stages by ", width,
+                     width == choices.replicas ? " replicas" : " ranks", " are more than ",
                      kMostRanks, " ranks");
 
   choices.microBatchSize = chooseMicroBatchSize(options, facts, choices, split == Split::ForStages);

@@ -42,7 +42,6 @@ struct Choices {
   }
   int ranksOfStage() const { return replicas * tensor * context; }
 
-
   /// The samples and the micro-batches of one replica.
   int64_t share() const { return (batch + replicas - 1) / replicas; }
   int64_t microBatches() const { return (share() + microBatchSize - 1) / microBatchSize; }

@@ -9,7 +9,8 @@ namespace {
 
 class CollectivePricer {
 public:
-  CollectivePricer(KernelGraph &graph, ArrayRef<Operation *> ops, const SymbolTable &routines, const Ranks &ranks)
+  CollectivePricer(KernelGraph &graph, ArrayRef<Operation *> ops, const SymbolTable &routines,
+                   const Ranks &ranks)
       : graph(graph), ops(ops), routines(routines), ranks(ranks), prices(ops.size()) {}
 
   void run() {
@@ -19,13 +20,14 @@ public:
         continue;
       graph.hasCollectives |= kernel.kind != RunKind::Update;
       kernel.isCollective = pipe::isAsynchronous(launch, routines);
-price = priceOf(launch);
-for (double &time : kernel.time)
+      price = priceOf(launch);
+      for (double &time : kernel.time)
         time = price.us + (kernel.isCollective ? 0 : time);
     }
     if (!graph.hasCollectives)
       return;
-    std::vector<double> forward = exposedIn(RunKind::Forward, false), backward = exposedIn(RunKind::Backward, false),
+    std::vector<double> forward = exposedIn(RunKind::Forward, false),
+                        backward = exposedIn(RunKind::Backward, false),
                         split = exposedIn(RunKind::Backward, true);
     for (auto [number, op, kernel] : llvm::enumerate(ops, graph.kernels)) {
       auto launch = dyn_cast<pipe::LaunchOp>(op);
@@ -51,17 +53,21 @@ private:
     Price price;
     if (auto loop = routines.lookup<pipe::LoopOp>(launch.getRoutine())) {
       for (auto inner : loop.getOps<pipe::LaunchOp>())
-        price.us += pipe::isAsynchronous(inner, routines) ? static_cast<double>(loop.getStepCount()) * priceOf(inner).us : 0;
+        price.us += pipe::isAsynchronous(inner, routines)
+                        ? static_cast<double>(loop.getStepCount()) * priceOf(inner).us
+                        : 0;
     } else {
       for (int rank = 0; rank < ranks.size(); ++rank)
         price.us = std::max(price.us, timeOn(rank, launch));
-      price.lasting = costOfOverlap(ranks, 0, nn::forRuntime(pipe::collectiveOf(launch, routines).getGroup()));
+      price.lasting =
+          costOfOverlap(ranks, 0, nn::forRuntime(pipe::collectiveOf(launch, routines).getGroup()));
     }
     return byRoutine[launch.getRoutineAttr()] = price;
   }
 
   double timeOn(int rank, pipe::LaunchOp launch) const {
-    constexpr std::array kByKind{Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather, Collective::AllToAll};
+    constexpr std::array kByKind{Collective::AllReduce, Collective::ReduceScatter,
+                                 Collective::AllGather, Collective::AllToAll};
     nn::CollectiveAttr call = pipe::collectiveOf(launch, routines);
     gpipe_group group = nn::forRuntime(call.getGroup());
     int64_t bytes = std::max(nn::bytesOf(launch.getOperand(0)), nn::bytesOf(launch.getResult(0)));
@@ -70,7 +76,8 @@ private:
     ArrayRef<int> devices = ranks.groups[rank][group];
     double slowest = 0;
     for (auto [from, to] : llvm::zip(devices, devices.drop_front()))
-      slowest = std::max(slowest, ranks.cluster.link(from, to).transferUs(static_cast<double>(bytes)));
+      slowest =
+          std::max(slowest, ranks.cluster.link(from, to).transferUs(static_cast<double>(bytes)));
     return slowest;
   }
 
@@ -78,15 +85,19 @@ private:
   std::vector<double> exposedIn(RunKind pass, bool splitsBackward) const {
     llvm::SetVector<int> members;
     for (auto [number, kernel] : llvm::enumerate(graph.kernels)) {
-      if (kernel.kind != pass || kernel.unit < 0 || (splitsBackward && kernel.isWeightGradient && kernel.isLibraryCall))
+      if (kernel.kind != pass || kernel.unit < 0 ||
+          (splitsBackward && kernel.isWeightGradient && kernel.isLibraryCall))
         continue;
       for (int input : kernel.inputs)
-        if (int producer = graph.buffers[input].producer; producer >= 0 && graph.kernels[producer].unit < 0)
+        if (int producer = graph.buffers[input].producer;
+            producer >= 0 && graph.kernels[producer].unit < 0)
           members.insert(producer);
       members.insert(static_cast<int>(number));
     }
     auto times = llvm::map_to_vector(members, [&](int x) { return graph.kernels[x].time.front(); });
-    std::vector<double> waits = exposedTimes(overlapItemsOf(llvm::map_to_vector(members, [&](int x) { return ops[x]; }), routines), times);
+    std::vector<double> waits = exposedTimes(
+        overlapItemsOf(llvm::map_to_vector(members, [&](int x) { return ops[x]; }), routines),
+        times);
     std::vector<double> exposed(ops.size());
     for (auto [number, wait] : llvm::zip_equal(members, waits))
       exposed[number] = wait + prices[number].lasting * std::max(prices[number].us - wait, 0.0);
@@ -104,7 +115,8 @@ private:
 
 } // namespace
 
-void priceCollectives(KernelGraph &graph, ArrayRef<Operation *> ops, const SymbolTable &routines, const Ranks &ranks) {
+void priceCollectives(KernelGraph &graph, ArrayRef<Operation *> ops, const SymbolTable &routines,
+                      const Ranks &ranks) {
   if (ranks.replicas.ranks() > 1)
     CollectivePricer(graph, ops, routines, ranks).run();
 }

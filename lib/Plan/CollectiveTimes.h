@@ -9,6 +9,7 @@
 namespace gpipe {
 
 /// Sets the times of those kernels of `graph`. `ops` are by kernel.
-void priceCollectives(KernelGraph &graph, llvm::ArrayRef<mlir::Operation *> ops, const mlir::SymbolTable &routines, const Ranks &ranks);
+void priceCollectives(KernelGraph &graph, llvm::ArrayRef<mlir::Operation *> ops,
+                      const mlir::SymbolTable &routines, const Ranks &ranks);
 
 } // namespace gpipe

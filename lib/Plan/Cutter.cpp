@@ -41,7 +41,8 @@ auto renumberKinds(std::vector<Chunk> &chunks, KeyOf keyOf) {
 
 Cutter::Cutter(const KernelGraph &graph, const Ranks &ranks, int microBatches,
                const PlanConstraints &constraints)
-    : graph(graph), ranks(ranks), constraints(constraints), microBatches(microBatches), roles(rolesOfUnits(graph)) {
+    : graph(graph), ranks(ranks), constraints(constraints), microBatches(microBatches),
+      roles(rolesOfUnits(graph)) {
   std::vector<double> noTime(graph.kernels.empty() ? std::ranges::max(ranks.kinds) + 1
                                                    : graph.kernels.front().time.size());
   units.nodes.assign(graph.units, {.time = noTime});
@@ -101,11 +102,14 @@ std::optional<Partition> Cutter::solve(const PartitionProblem &problem) const {
   std::vector<int> ofNodes = std::exchange(partition->chunkOf, {});
   auto next = ofNodes.begin();
   for (UnitRole role : roles)
-    partition->chunkOf.push_back(role.chunkIn({ranks.size(), static_cast<int>(problem.chunks.size())}, role.kind == UnitRole::Body ? *next++ : 0));
+    partition->chunkOf.push_back(
+        role.chunkIn({ranks.size(), static_cast<int>(problem.chunks.size())},
+                     role.kind == UnitRole::Body ? *next++ : 0));
   return partition;
 }
 
-PartitionCheck Cutter::check(const PartitionProblem &problem, const std::vector<int> &chunkOf) const {
+PartitionCheck Cutter::check(const PartitionProblem &problem,
+                             const std::vector<int> &chunkOf) const {
   std::vector<int> ofNodes;
   ofNodes.reserve(body.size());
   for (int unit : body)
@@ -205,7 +209,7 @@ void Cutter::addRepeatedWork() {
 }
 
 PartitionProblem Cutter::unconstrained(const std::vector<int> &all) const {
- std::vector<int> placement = bodyOf({all, false, graph.splitsVocabulary}).placement;
+  std::vector<int> placement = bodyOf({all, false, graph.splitsVocabulary}).placement;
   PartitionProblem problem{.graph = units,
                            .memory = std::vector(ranks.size(), kUnlimited),
                            .fillsEveryChunk = true,
@@ -227,7 +231,8 @@ PartitionProblem Cutter::forTime(const std::vector<int> &placement) const {
   for (size_t node = 0; node < body.size() && !constraints.pinnedRanks.empty(); ++node)
     problem.graph.nodes[node].pinnedRank = constraints.pinnedRanks[body[node]];
   for (int unit : constraints.cuts)
-    if (auto node = std::ranges::lower_bound(body, unit); node != body.begin() && node != body.end())
+    if (auto node = std::ranges::lower_bound(body, unit);
+        node != body.begin() && node != body.end())
       problem.graph.cutsBefore.push_back(static_cast<int>(node - body.begin()));
   return problem;
 }
@@ -235,7 +240,9 @@ PartitionProblem Cutter::forTime(const std::vector<int> &placement) const {
 PartitionProblem Cutter::forTimeWithin(const std::vector<int> &placement,
                                        const Demands &demands) const {
   PartitionProblem problem = forTime(placement);
-  for (size_t chunk = 0; chunk < problem.chunks.size(); ++chunk) problem.chunks[chunk].inFlight = demands.inFlight[chunk + (graph.splitsVocabulary ? ranks.size() : 0)];
+  for (size_t chunk = 0; chunk < problem.chunks.size(); ++chunk)
+    problem.chunks[chunk].inFlight =
+        demands.inFlight[chunk + (graph.splitsVocabulary ? ranks.size() : 0)];
 
   // A rank that recomputes is a slower kind of device. Rounding keeps the kinds few.
   constexpr double kSteps = 32;

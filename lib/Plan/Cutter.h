@@ -3,9 +3,9 @@
 #pragma once
 
 #include "Plan/Planner.h"
-#include "Solver/Solver.h"
 #include "Plan/VocabularyUnits.h"
 #include "Solver/Checker.h"
+#include "Solver/Solver.h"
 
 namespace gpipe {
 
@@ -33,7 +33,10 @@ public:
   PartitionProblem forMemory(const std::vector<int> &placement, const Demands &demands,
                              const std::vector<double> &room) const;
 
-/// A problem has only the body, and these have a chunk for every unit.
+  /// Those of the body.
+  int unitsToCut() const { return static_cast<int>(body.size()); }
+
+  /// A problem has only the body, and these have a chunk for every unit.
   std::optional<Partition> solve(const PartitionProblem &problem) const;
   PartitionCheck check(const PartitionProblem &problem, const std::vector<int> &chunkOf) const;
 
@@ -47,9 +50,9 @@ private:
   const PlanConstraints &constraints;
   int microBatches;
   std::vector<UnitRole> roles;
-/// The unit of each node.
-std::vector<int> body;
-/// With times by kind of device, and all activations held.
+  /// The unit of each node.
+  std::vector<int> body;
+  /// With times by kind of device, and all activations held.
   CostGraph units;
   std::vector<std::vector<double>> forwardTimes;
 };

@@ -150,7 +150,8 @@ private:
   llvm::SmallVector<int> readersOfGlobal(const KernelGraph::Buffer &global) const {
     llvm::SmallVector<int> readers(global.readers.begin(), global.readers.end());
     for (int reader : global.readers)
-      if (const KernelGraph::Kernel &kernel = graph.kernels[reader]; kernel.unit < 0 && kernel.kind != RunKind::Update)
+      if (const KernelGraph::Kernel &kernel = graph.kernels[reader];
+          kernel.unit < 0 && kernel.kind != RunKind::Update)
         for (int result : kernel.results)
           llvm::append_range(readers, graph.buffers[result].readers);
     return readers;
@@ -198,7 +199,8 @@ private:
     }
     ++length;
 
-    double time = kernel.time[ranks.kinds[rank]] + (kind == RunKind::Forward ? 0 : kernel.moreInBackwardUs) +
+    double time = kernel.time[ranks.kinds[rank]] +
+                  (kind == RunKind::Forward ? 0 : kernel.moreInBackwardUs) +
                   (assignment.form.splitsBackward ? kernel.moreIfSplitUs : 0);
     workspaces[rank] = std::max(workspaces[rank], kernel.workspaceBytes);
     if (kind == RunKind::Update) {
@@ -344,7 +346,8 @@ private:
         backwardUs[fragment.rank] += costs.pipeline.duration(fragment.chunk, fragment.kind);
     for (int rank = 0; rank < ranks.size(); ++rank) {
       Estimate::Rank &own = costs.ranks[rank];
-      own.collectiveUs = exposedCollectiveUs(ranks, rank, own.traffic, own.forwardUs, backwardUs[rank]);
+      own.collectiveUs =
+          exposedCollectiveUs(ranks, rank, own.traffic, own.forwardUs, backwardUs[rank]);
       if (ranks.replicas.reduceInBf16 && graph.trains) // The buckets' rounded copies.
         costs.pipeline.residentBytes[rank] += own.traffic.accumulatorBytes[GPIPE_DATA_GROUP] / 2;
       costs.pipeline.updates[rank] += own.collectiveUs;

@@ -31,13 +31,22 @@ std::vector<FlagChange> listChanges(const CompileOptions &options, const Attempt
       closest.choices.target != Target::Cpu)
     changes.push_back({"optimizer state on the host (--offload-optimizer)",
                        [](auto &x) { x.offloadOptimizer = true; }});
-  bool hasCopies = closest.choices.replicas * closest.choices.context > 1 && !closest.choices.shardsWeights;
- if (trains && !closest.planner->ranks().replicas.shardOptimizer && options.optimizer != "sgd" && hasCopies)
+  bool hasCopies =
+      closest.choices.replicas * closest.choices.context > 1 && !closest.choices.shardsWeights;
+  if (trains && !closest.planner->ranks().replicas.shardOptimizer && options.optimizer != "sgd" &&
+      hasCopies)
     changes.push_back({"optimizer state divided among the replicas (--shard-optimizer)",
                        [](auto &x) { x.shardOptimizer = true; }});
   if (hasCopies)
-    changes.push_back({"weights divided among the replicas (--shard-weights)", [](auto &x) { x.shardWeights = true; }});
+    changes.push_back({"weights divided among the replicas (--shard-weights)",
+                       [](auto &x) { x.shardWeights = true; }});
   return changes;
+}
+
+std::string describeSplits(const Choices &choices) {
+  return concat(choices.tensor > 1 ? concat(", tensor parallel ", choices.tensor) : "",
+                choices.context > 1 ? concat(", context parallel ", choices.context) : "",
+                choices.shardsWeights ? ", sharded weights" : "");
 }
 
 bool anyPlanFits(PlannableModel &model, PlanRequest request) {
@@ -75,16 +84,16 @@ std::string explainNoFit(PlannableModel &model, const PlanRequest &request,
   Plan plan = closest.planner->findLeanest();
   bool recomputes = llvm::is_contained(plan.runsAgain, true);
   std::string oversized = closest.planner->describeOversizedKernel();
-  std::string text =
-      concat("no plan fits. In the closest, with micro-batches of ", closest.choices.microBatchSize,
-             recomputes ? " and recomputation" : "", ", ", closest.planner->describeShortfall(plan),
-             ". ", oversized, oversized.empty() ? "" : " ");
+  std::string text = concat(
+      "no plan fits. In the closest, with micro-batches of ", closest.choices.microBatchSize,
+      describeSplits(closest.choices), recomputes ? " and recomputation" : "", ", ",
+      closest.planner->describeShortfall(plan), ". ", oversized, oversized.empty() ? "" : " ");
   if (request.saved || request.actions)
     return text + "Without the file of its plan or schedule, the planner would search for one.";
 
   PlanRequest base = request;
- base.options = withChoices(base.options, closest.choices);
- base.options.shardOptimizer = closest.planner->ranks().replicas.shardOptimizer;
+  base.options = withChoices(base.options, closest.choices);
+  base.options.shardOptimizer = closest.planner->ranks().replicas.shardOptimizer;
   base.options.batch = closest.choices.batch;
   base.options.microBatches = closest.choices.microBatches();
   base.options.stages = closest.planner->ranks().size();
@@ -107,15 +116,19 @@ std::string explainNoFit(PlannableModel &model, const PlanRequest &request,
       enough.push_back(change.words);
   }
   // More stages cannot help a kernel that is too large, and these can.
-  for (auto [axis, degree] : {std::pair{"tensor", &CompileOptions::tensorParallel}, {"context", &CompileOptions::contextParallel}})
-    for (int factor = 2; factor <= kMostFactor && model.canSplitOps && enough.empty(); factor *= 2) {
+  for (auto [axis, degree] : {std::pair{"tensor", &CompileOptions::tensorParallel},
+                              {"context", &CompileOptions::contextParallel}})
+    for (int factor = 2; factor <= kMostFactor && model.canSplitOps && enough.empty();
+         factor *= 2) {
       PlanRequest wider = base;
       wider.options.memoryBytes = *llvm::min_element(closest.planner->ranks().memory);
       wider.options.*degree = std::max(base.options.*degree, 1) * factor;
       if (anyPlanFits(model, wider))
-        enough.push_back(concat("ops split over more ranks (--", axis, "-parallel ", wider.options.*degree, ", each with as much memory)"));
+        enough.push_back(concat("ops split over more ranks (--", axis, "-parallel ",
+                                wider.options.*degree, ", each with as much memory)"));
     }
-  if (!enough.empty()) return concat(text, "It would fit with ", enough.size() > 1 ? "any of: " : "",
+  if (!enough.empty())
+    return concat(text, "It would fit with ", enough.size() > 1 ? "any of: " : "",
                   join(enough, std::identity{}), ".");
   if (!combined.empty() && (anyPlanFits(model, all) || addStages(all, combined)))
     return concat(text, "It would fit with all of: ", join(combined, std::identity{}), ".");

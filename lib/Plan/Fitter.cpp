@@ -61,9 +61,11 @@ Fitter::Trial Fitter::evaluate(std::vector<int> cuts) const {
     costs.pipeline.roomBytes.push_back(
         usesRoom ? static_cast<int64_t>(kRoom * static_cast<double>(cap)) : 0);
   if (!constraints.actions || (form.splitsVocabulary && !graph.trains))
-    plan.schedule = buildSchedule(graph.trains ? name : "forward", form, microBatches, costs.pipeline);
+    plan.schedule =
+        buildSchedule(graph.trains ? name : "forward", form, microBatches, costs.pipeline);
   else if (form.splitsVocabulary)
-    plan.schedule = withVocabulary(*constraints.actions, bodyOf(costs.pipeline, VocabularyChunks::of(form.placement)));
+    plan.schedule = withVocabulary(*constraints.actions,
+                                   bodyOf(costs.pipeline, VocabularyChunks::of(form.placement)));
   else
     plan.schedule = *constraints.actions;
   if (hasRuns)
@@ -91,11 +93,11 @@ Fitter::Trial Fitter::simulated(Plan plan, Estimate costs) const {
   for (int rank = 0; rank < ranks.size(); ++rank) {
     const Estimate::Rank &own = costs.ranks[rank];
     for (int member = 0; member < ranks.replicas.ranks(); ++member)
-      loads[memberOf(mesh, rankAt(mesh, {rank}), GPIPE_STAGE_GROUP, member)] = {simulation.busyUs[rank],
-                                                      own.sharedUs * setting->microBatches,
-                                                      static_cast<double>(own.accumulatorBytes)};
-    plan.estimates.push_back(
-        {simulation.peakBytes[rank], simulation.busyUs[rank] - own.collectiveUs, own.traffic.buckets});
+      loads[memberOf(mesh, rankAt(mesh, {rank}), GPIPE_STAGE_GROUP, member)] = {
+          simulation.busyUs[rank], own.sharedUs * setting->microBatches,
+          static_cast<double>(own.accumulatorBytes)};
+    plan.estimates.push_back({simulation.peakBytes[rank],
+                              simulation.busyUs[rank] - own.collectiveUs, own.traffic.buckets});
     simulation.peakBytes[rank] += unseen[rank];
     plan.collectiveUs.push_back(own.collectiveUs);
   }
@@ -218,8 +220,8 @@ void Fitter::minimizeMemory() {
   for (int round = 0; round < kMostRounds; ++round) {
     Cutter::Demands demands = demandsOf(trial);
     std::vector<double> room(unseen.size(), 1);
-    PartitionCheck counted =
-        setting->cutter.check(setting->cutter.forMemory(form.placement, demands, room), tried.back());
+    PartitionCheck counted = setting->cutter.check(
+        setting->cutter.forMemory(form.placement, demands, room), tried.back());
     double bytes = 0, shares = 0;
     for (int rank = 0; rank < std::ssize(room); ++rank) {
       bytes += static_cast<double>(trial.plan.peakBytes[rank]);

@@ -14,13 +14,17 @@ static void addKernels(const KernelGraph &graph, Footprint &footprint) {
       footprint.updateUs += us;
       continue;
     }
-    (kernel.isCollective ? footprint.collectiveUs : (kernel.kind == RunKind::Forward ? footprint.forwardUs : footprint.backwardUs)) += us;
+    (kernel.isCollective
+         ? footprint.collectiveUs
+         : (kernel.kind == RunKind::Forward ? footprint.forwardUs : footprint.backwardUs)) += us;
     if (kernel.unit >= 0)
       unitTimes[kernel.unit] += us;
     int64_t bytes = kernel.workspaceBytes;
     for (const std::vector<int> *buffers : {&kernel.inputs, &kernel.results})
       for (int buffer : *buffers)
-        bytes += graph.buffers[buffer].role == KernelGraph::Buffer::Role::Value ? graph.buffers[buffer].bytes : 0;
+        bytes += graph.buffers[buffer].role == KernelGraph::Buffer::Role::Value
+                     ? graph.buffers[buffer].bytes
+                     : 0;
     footprint.scratchBytes = std::max(footprint.scratchBytes, static_cast<double>(bytes));
   }
   footprint.heaviestUnitUs = std::ranges::max(unitTimes);
@@ -33,7 +37,8 @@ static void addBuffers(const KernelGraph &graph, Footprint &footprint) {
   for (int number = 0; number < std::ssize(graph.buffers); ++number) {
     const KernelGraph::Buffer &buffer = graph.buffers[number];
     auto isReadIn = [&](RunKind kind) {
-      return std::ranges::any_of(buffer.readers, [&](int reader) { return graph.kernels[reader].kind == kind; });
+      return std::ranges::any_of(buffer.readers,
+                                 [&](int reader) { return graph.kernels[reader].kind == kind; });
     };
     auto bytes = static_cast<double>(buffer.bytes);
     if (buffer.role == Accumulator) {
@@ -42,7 +47,8 @@ static void addBuffers(const KernelGraph &graph, Footprint &footprint) {
       bool isUsed = isReadIn(RunKind::Forward) || isReadIn(RunKind::Backward);
       (isUsed ? footprint.weightBytes : footprint.stateBytes) += bytes;
       footprint.trainedBytes += isUsed && isReadIn(RunKind::Update) ? bytes : 0;
-    } else if (int unit = graph.unitOf(number); unit >= 0 && graph.kernels[buffer.producer].kind == RunKind::Forward) {
+    } else if (int unit = graph.unitOf(number);
+               unit >= 0 && graph.kernels[buffer.producer].kind == RunKind::Forward) {
       footprint.keptBytes += isReadIn(RunKind::Backward) ? bytes : 0;
       int last = unit;
       for (int reader : buffer.readers)
@@ -52,7 +58,8 @@ static void addBuffers(const KernelGraph &graph, Footprint &footprint) {
     }
   }
   std::partial_sum(crossing.begin(), crossing.end(), crossing.begin());
-  footprint.cutBytes = std::ranges::min(std::span(crossing).subspan(graph.units / 4, std::max(graph.units / 2, 1)));
+  footprint.cutBytes =
+      std::ranges::min(std::span(crossing).subspan(graph.units / 4, std::max(graph.units / 2, 1)));
 }
 
 Footprint footprintOf(const KernelGraph &graph) {

@@ -26,8 +26,8 @@ struct KernelGraph {
     std::vector<int> readers;
     /// For an accumulator: the ranks that add to it.
     gpipe_group contributors = GPIPE_DATA_GROUP;
-/// For a weight of a split vocabulary, its part.
-int part = -1;
+    /// For a weight of a split vocabulary, its part.
+    int part = -1;
   };
 
   struct Kernel {
@@ -46,7 +46,7 @@ int part = -1;
     bool isShared = false;
     /// Whether it is a loss in chunks, which would cost its gradient again if it were recomputed.
     bool isChunkedLoss = false;
-bool isCollective = false;
+    bool isCollective = false;
     /// A collective's `time` is what other work does not hide. These add to it: for a gather of a
     /// weight, in the backward pass; for another, where weight gradients run apart.
     double moreInBackwardUs = 0, moreIfSplitUs = 0;
@@ -60,7 +60,7 @@ bool isCollective = false;
   bool trains = false;
   /// Whether passes launch collectives, which then share a stream with the transfers.
   bool hasCollectives = false;
-bool splitsVocabulary = false;
+  bool splitsVocabulary = false;
 
   /// The unit whose kernel writes a buffer, or -1.
   int unitOf(int buffer) const {

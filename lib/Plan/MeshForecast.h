@@ -1,4 +1,5 @@
-// Forecasts a mesh's step from a few footprints, in a small part of the time that planning it takes.
+// Forecasts a mesh's step from a few footprints, in a small part of the time that planning it
+// takes.
 
 #pragma once
 
@@ -23,8 +24,10 @@ public:
   };
 
   /// `microBatches` are those of all replicas, at the size of the footprints.
-  MeshForecaster(const Cluster &cluster, int64_t memoryBytes, bool reducesInBf16, int64_t microBatches, const Footprint &whole)
-      : cluster(cluster), memoryBytes(memoryBytes), reducesInBf16(reducesInBf16), microBatches(microBatches), whole(whole) {}
+  MeshForecaster(const Cluster &cluster, int64_t memoryBytes, bool reducesInBf16,
+                 int64_t microBatches, const Footprint &whole)
+      : cluster(cluster), memoryBytes(memoryBytes), reducesInBf16(reducesInBf16),
+        microBatches(microBatches), whole(whole) {}
 
   /// A mesh that splits ops on an axis needs its probe.
   Forecast forecast(const Mesh &mesh) const;

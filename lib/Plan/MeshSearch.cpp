@@ -11,13 +11,18 @@ namespace {
 
 using Sharding = Mesh::Sharding;
 
-/// With no more forward kernels than this on all devices together, every mesh of stages and replicas
-/// alone is planned, at every size.
+/// With no more forward kernels than this on all devices together, every mesh of stages and
+/// replicas alone is planned, at every size.
 constexpr int kMostUnitsForAll = 2000;
 /// Bounds the time of the search: the forward kernels of all the meshes that are planned.
 constexpr int kMostPlannedUnits = 12'000, kLeastPlans = 3, kMostPlans = 12;
 /// How far a forecast may be above the step of a plan, and its memory above a cap that is enough.
 constexpr double kForecastSlack = 1.08, kFullnessSlack = 1.05;
+/// A split vocabulary is tried where each stage would have so many kernels, enough for the body
+/// too.
+constexpr int kUnitsBesideAPart = 12;
+/// About the most that another size of micro-batch gains.
+constexpr double kSizeGain = 1.2;
 
 /// Whatever describes a pipeline asks for one, on all the devices.
 bool leavesMeshOpen(const PlanRequest &request) {
@@ -27,12 +32,13 @@ bool leavesMeshOpen(const PlanRequest &request) {
          options.pins.empty() && options.cuts.empty();
 }
 
-bool splitsOps(const Mesh &mesh) { return mesh.tensor > 1 || mesh.context > 1; }
-
 /// Each of these changes the order of sums or adds collectives to the passes, so it must gain 1%.
 double handicapOf(const Mesh &mesh) {
-  return 1 + 0.01 * ((mesh.tensor > 1) + (mesh.context > 1) + (mesh.sharding == Sharding::Weights) + mesh.splitsVocabulary);
+  return 1 + 0.01 * ((mesh.tensor > 1) + (mesh.context > 1) + (mesh.sharding == Sharding::Weights) +
+                     mesh.splitsVocabulary);
 }
+
+bool isPlain(const Mesh &mesh) { return handicapOf(mesh) == 1; }
 
 /// The divisors of `count`, or the `given` one.
 std::vector<int> sizesWithin(int count, int given) {
@@ -46,18 +52,20 @@ std::vector<int> sizesWithin(int count, int given) {
 class MeshSearch {
 public:
   MeshSearch(PlannableModel &model, const PlanRequest &request)
-      : model(model), request(request), options(request.options), devices(request.cluster->size()), batch(chooseBatch(options, model.batch)),
+      : model(model), request(request), options(request.options), devices(request.cluster->size()),
+        batch(chooseBatch(options, model.batch)),
         size(llvm::divideCeilSigned(batch, kMicroBatchesForStage * devices)) {}
 
   Attempt run() && {
     keepsBatchWhole = model.batch.fixed && options.batch == 0;
     keepsBatchWhole = keepsBatchWhole || !splitsFreely(model, withMesh({}, size));
     search();
-    if (!best && size > 1 && !keepsBatchWhole) {
+    if (!best && (size > 1 || !hasSplitOps)) {
       size = 1;
+      hasSplitOps = true;
       search();
     }
-    if (!best && (triesAll || !leanest))
+    if (!best && !leanest)
       return searchSizes(model, request);
     if (!best)
       return searchSizes(model, withMesh(*leanest, size));
@@ -65,7 +73,9 @@ public:
       best = searchOtherSizes(model, withMesh(chosen, 0), std::move(*best));
     outcomes[chosen] = outcomeOf(chosen, *best);
     for (const auto &[mesh, forecast] : forecasts)
-      outcomes.try_emplace(mesh, mesh, mayFit(mesh) ? std::optional(expectedUs(mesh)) : std::nullopt, MeshOutcome::Forecast);
+      outcomes.try_emplace(mesh, mesh,
+                           mayFit(mesh) ? std::optional(expectedUs(mesh)) : std::nullopt,
+                           MeshOutcome::Forecast);
     llvm::append_range(best->search.meshes, llvm::make_second_range(outcomes));
     best->search.mesh = chosen;
     return std::move(*best);
@@ -77,7 +87,9 @@ private:
     PlanRequest result = request;
     CompileOptions &own = result.options;
     // The planner takes fewer stages where there are too few kernels, unless their number is given.
-    own.stages = mesh.stages * mesh.copies() * mesh.tensor == devices && !mesh.splitsVocabulary ? 0 : mesh.stages;
+    own.stages = mesh.stages * mesh.copies() * mesh.tensor == devices && !mesh.splitsVocabulary
+                     ? 0
+                     : mesh.stages;
     own.replicas = mesh.replicas;
     own.tensorParallel = mesh.tensor;
     own.contextParallel = mesh.context;
@@ -88,17 +100,22 @@ private:
       return result;
     own.batch = batch;
     if (size > 0)
-      own.microBatches = std::min(llvm::divideCeilSigned(batch, size * mesh.replicas), kMostMicroBatches);
+      own.microBatches =
+          std::min(llvm::divideCeilSigned(batch, size * mesh.replicas), kMostMicroBatches);
     return result;
   }
 
   /// One stage, which is lowered and priced, but not planned.
-  Attempt probe(const Mesh &mesh) { return searchSizes(model, withMesh(mesh, size), /*stepToBeat=*/0); }
+  Attempt probe(const Mesh &mesh) {
+    return searchSizes(model, withMesh(mesh, size), /*stepToBeat=*/0);
+  }
 
   /// Adds those that differ in what they shard, and in the vocabulary.
   void addVariants(Mesh mesh, std::vector<Mesh> &meshes) const {
     bool trains = !options.loss.empty(), hasCopies = mesh.copies() > 1;
-    Sharding least = options.shardWeights ? Sharding::Weights : (options.shardOptimizer ? Sharding::Optimizer : Sharding::None);
+    Sharding least = options.shardWeights
+                         ? Sharding::Weights
+                         : (options.shardOptimizer ? Sharding::Optimizer : Sharding::None);
     for (Sharding sharding : {Sharding::None, Sharding::Optimizer, Sharding::Weights}) {
       if (hasCopies && trains ? sharding < least : sharding != least)
         continue;
@@ -106,13 +123,16 @@ private:
       mesh.splitsVocabulary = options.splitVocabulary;
       meshes.push_back(mesh);
       mesh.splitsVocabulary = true;
-      if (!options.splitVocabulary && trains && options.optimizer != "lamb" && mesh.stages > 1 && mesh.stages <= std::min<int64_t>(model.words, units / 4))
+      if (!options.splitVocabulary && trains && options.optimizer != "lamb" && mesh.stages > 1 &&
+          mesh.stages <= std::min<int64_t>(model.words, units / kUnitsBesideAPart))
         meshes.push_back(mesh);
     }
   }
 
   std::vector<Mesh> listMeshes(bool withSplitOps) const {
-    auto degrees = [&](int count, int given) { return sizesWithin(count, given == 0 && !withSplitOps ? 1 : given); };
+    auto degrees = [&](int count, int given) {
+      return sizesWithin(count, given == 0 && !withSplitOps ? 1 : given);
+    };
     std::vector<Mesh> meshes;
     for (int tensor : degrees(devices, options.tensorParallel))
       for (int context : degrees(devices / tensor, options.contextParallel))
@@ -127,13 +147,15 @@ private:
     Attempt whole = probe({});
     units = whole.planner->units();
     triesAll = units * devices <= kMostUnitsForAll;
-    MeshForecaster forecaster(*request.cluster, options.memoryBytes, options.reducePrecision == "bf16",
-                              llvm::divideCeilSigned(batch, whole.choices.microBatchSize), whole.planner->footprint());
+    MeshForecaster forecaster(
+        *request.cluster, options.memoryBytes, options.reducePrecision == "bf16",
+        llvm::divideCeilSigned(batch, whole.choices.microBatchSize), whole.planner->footprint());
     auto forecast = [&](const std::vector<Mesh> &meshes) {
       // An axis is probed at the largest of its sizes that stays within a host.
       auto probeAxis = [&](MeshForecaster::Probe &axis, int Mesh::*degree) {
         for (const Mesh &mesh : meshes)
-          if (mesh.*degree > axis.ranks && (axis.ranks == 1 || request.cluster->hostOf(mesh.*degree - 1) == 0)) {
+          if (mesh.*degree > axis.ranks &&
+              (axis.ranks == 1 || request.cluster->hostOf(mesh.*degree - 1) == 0)) {
             axis.ranks = mesh.*degree;
             axis.footprint = {};
           }
@@ -150,7 +172,8 @@ private:
     bool leavesLittle = llvm::any_of(llvm::make_second_range(forecasts), [&](Forecast x) {
       return x.fullness < 1 / kFullnessSlack && x.stepUs < kForecastSlack * forecaster.idealUs();
     });
-    if (model.canSplitOps && !leavesLittle)
+    hasSplitOps |= !leavesLittle;
+    if (model.canSplitOps && hasSplitOps)
       forecast(listMeshes(/*withSplitOps=*/true));
   }
 
@@ -183,14 +206,18 @@ private:
   }
 
   void plan(const Mesh &mesh) {
-    Attempt attempt = searchSizes(model, withMesh(mesh, size), triesAll ? kAnyStep : stepToBeat(mesh));
+    Attempt attempt =
+        searchSizes(model, withMesh(mesh, size), triesAll ? kAnyStep : stepToBeat(mesh));
     std::optional<double> stepUs = outcomeOf(mesh, attempt).stepUs;
     std::pair ops(mesh.tensor, mesh.context);
     if (!stepUs)
-      tooFull[ops] = std::min(forecasts.at(mesh).fullness, tooFull.try_emplace(ops, kFullnessSlack).first->second);
+      tooFull[ops] = std::min(forecasts.at(mesh).fullness,
+                              tooFull.try_emplace(ops, kFullnessSlack).first->second);
     else
-      corrections[ops] = std::min(*stepUs / forecasts.at(mesh).stepUs, corrections.try_emplace(ops, kAnyStep).first->second);
-    if (triesAll && !keepsBatchWhole)
+      corrections[ops] = std::min(*stepUs / forecasts.at(mesh).stepUs,
+                                  corrections.try_emplace(ops, kAnyStep).first->second);
+    if (triesAll && !keepsBatchWhole &&
+        (isPlain(mesh) || stepUs.value_or(kAnyStep) < kSizeGain * stepToBeat(mesh)))
       attempt = searchOtherSizes(model, withMesh(mesh, 0), std::move(attempt));
     outcomes[mesh] = outcomeOf(mesh, attempt);
     if (attempt.fits() && attempt.search.best.stepUs < stepToBeat(mesh) * (1 - 1e-9)) {
@@ -204,7 +231,8 @@ private:
     double least = kAnyStep;
     for (const auto &[mesh, forecast] : forecasts)
       if (double us = expectedUs(mesh) * handicapOf(mesh);
-          us < least && !outcomes.contains(mesh) && mayFit(mesh) && expectedUs(mesh) < kForecastSlack * stepToBeat(mesh))
+          us < least && !outcomes.contains(mesh) && mayFit(mesh) &&
+          expectedUs(mesh) < kForecastSlack * stepToBeat(mesh))
         std::tie(next, least) = std::pair(mesh, us);
     return next;
   }
@@ -216,12 +244,15 @@ private:
     if (forecasts.empty())
       return;
     for (const auto &[mesh, forecast] : forecasts)
-      if (triesAll && !splitsOps(mesh) && mesh.sharding != Sharding::Weights && !mesh.splitsVocabulary)
+      if (triesAll && isPlain(mesh))
         plan(mesh);
-    for (int plans = std::clamp(kMostPlannedUnits / units, kLeastPlans, kMostPlans); plans > 0; --plans)
+    for (int plans = std::clamp(kMostPlannedUnits / units, kLeastPlans, kMostPlans); plans > 0;
+         --plans)
       if (std::optional<Mesh> next = mostPromising())
         plan(*next);
-    leanest = std::ranges::min_element(forecasts, {}, [](const auto &x) { return x.second.fullness; })->first;
+    leanest = std::ranges::min_element(forecasts, {}, [](const auto &x) {
+                return x.second.fullness;
+              })->first;
     if (!best && !outcomes.contains(*leanest))
       plan(*leanest);
   }
@@ -233,9 +264,12 @@ private:
   /// The size is that of the micro-batches with which meshes are compared.
   int64_t batch, size;
   bool keepsBatchWhole = false, triesAll = false;
+  /// Whether meshes that split ops are considered.
+  bool hasSplitOps = false;
   std::map<Mesh, Forecast> forecasts;
   std::map<Mesh, MeshOutcome> outcomes;
-  /// By tensor and context degree: a planned step over its forecast, and a fullness that did not fit.
+  /// By tensor and context degree: a planned step over its forecast, and a fullness that did not
+  /// fit.
   std::map<std::pair<int, int>, double> corrections, tooFull;
   std::optional<Mesh> leanest;
   Mesh chosen;

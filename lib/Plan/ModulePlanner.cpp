@@ -7,9 +7,9 @@
 #include "Plan/Pins.h"
 #include "Plan/Reasons.h"
 #include "Plan/Record.h"
+#include "Schedule/Vocabulary.h"
 #include "Support/Format.h"
 #include "formats/Error.h"
-#include "Schedule/Vocabulary.h"
 
 #include "mlir/Pass/PassManager.h"
 
@@ -64,7 +64,12 @@ public:
   Implementation(ModuleOp module, PlanRequest given, const Choices &choices)
       : module(module), main(findMain(module)), request(std::move(given)), options(request.options),
         choices(choices), target(infoOf(choices.target)),
-        replicas{choices.replicas, options.shardOptimizer && !choices.shardsWeights, options.reducePrecision == "bf16", /*adjacent=*/false, choices.tensor, choices.context},
+        replicas{choices.replicas,
+                 options.shardOptimizer && !choices.shardsWeights,
+                 options.reducePrecision == "bf16",
+                 /*adjacent=*/false,
+                 choices.tensor,
+                 choices.context},
         times(module, options.profile),
         mappings(listMappings(countRanks(main, choices.stages, /*atMost=*/options.stages == 0))),
         mainGraph(read(main)), ranks(chooseMapping()), constraints(constrain()) {}
@@ -113,7 +118,8 @@ public:
   ProgramGraph read(pipe::ProgramOp program) {
     return {program,
             times,
-            {kinds, microBatches(), target, options.offloadOptimizer, replicas.optimizerShards(), mappings.front()}};
+            {kinds, microBatches(), target, options.offloadOptimizer, replicas.optimizerShards(),
+             mappings.front()}};
   }
 
   void recordNotes() {
@@ -221,7 +227,8 @@ private:
           : isPlain      ? formOf("1f1b", ranks.size()).placement
                          : formOf(options.schedule, ranks.size(), options.chunks).placement;
       result.chunks = options.schedule == "auto" ? 1 : options.chunks;
- if (mainGraph.graph.splitsVocabulary) placement = withVocabulary(ScheduleForm{placement}).placement;
+      if (mainGraph.graph.splitsVocabulary)
+        placement = withVocabulary(ScheduleForm{placement}).placement;
       llvm::append_range(notes, followSavedPlan(mainGraph, *request.saved, placement, result));
     }
     return result;
@@ -276,7 +283,8 @@ void ModulePlanner::record(PlanSearch search) {
                   describeShortfall(findLeanest()));
   }
   self.record(self.module, search.best);
-  recordSearch(self.main, self.mainGraph.graph, search, {explainLinks(self.ranks), self.mappingReason});
+  recordSearch(self.main, self.mainGraph.graph, search,
+               {explainLinks(self.ranks), self.mappingReason});
   self.recordNotes();
 }
 

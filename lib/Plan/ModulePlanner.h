@@ -3,9 +3,9 @@
 #pragma once
 
 #include "Passes.h"
+#include "Plan/Footprint.h"
 #include "Plan/Planner.h"
 #include "Plan/Requests.h"
-#include "Plan/Footprint.h"
 
 #include "mlir/IR/BuiltinOps.h"
 
@@ -44,7 +44,7 @@ public:
 
   const Ranks &ranks() const;
   int units() const;
- Footprint footprint() const;
+  Footprint footprint() const;
 
 private:
   class Implementation;

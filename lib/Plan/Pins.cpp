@@ -1,8 +1,8 @@
 #include "Plan/Pins.h"
 
+#include "Plan/VocabularyUnits.h"
 #include "Support/Globs.h"
 #include "formats/Error.h"
-#include "Plan/VocabularyUnits.h"
 
 #include "llvm/ADT/StringSet.h"
 

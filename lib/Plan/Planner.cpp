@@ -208,7 +208,8 @@ private:
     auto forms = listFormsOfBody(plainOnly);
     for (auto &[name, form] : forms) {
       form = graph.splitsVocabulary ? withVocabulary(form) : form;
-      if (!constraints.chunkOf.empty() && std::ranges::max(constraints.chunkOf) >= std::ssize(form.placement))
+      if (!constraints.chunkOf.empty() &&
+          std::ranges::max(constraints.chunkOf) >= std::ssize(form.placement))
         throw Error("the saved plan has more chunks than its schedule");
     }
     return forms;
@@ -224,8 +225,8 @@ private:
       return {{name, checked(formOf(name, ranks.size(), constraints.chunks))}};
     if (constraints.chunks > 1)
       checked(formOf("interleaved", ranks.size(), constraints.chunks));
-    else if (ranks.size() == 1 || plainOnly)
-      return {{"1f1b", formOf("1f1b", ranks.size())}};
+    else if (ranks.size() == 1 || plainOnly || setting.cutter.unitsToCut() < ranks.size())
+      return {{"1f1b", checked(formOf("1f1b", ranks.size()))}};
 
     // What the user says of cuts is about whole stages, unless they ask for chunks too.
     bool isPinned = !constraints.pinnedRanks.empty() || !constraints.cuts.empty();
@@ -237,7 +238,7 @@ private:
       bool takesAny = std::string_view(candidate) == "interleaved" && chunks > 1;
       if (takesAny)
         form = formOf(candidate, ranks.size(), chunks);
-      if (std::ssize(form.placement) <= graph.units &&
+      if (std::ssize(form.placement) <= setting.cutter.unitsToCut() &&
           (chunks == 0 || std::ssize(form.placement) == int64_t{chunks} * ranks.size()))
         forms.emplace_back(candidate, std::move(form));
     }
@@ -245,9 +246,9 @@ private:
   }
 
   ScheduleForm checked(ScheduleForm form) const {
-    if (std::ssize(form.placement) > graph.units)
+    if (int units = setting.cutter.unitsToCut(); std::ssize(form.placement) > units)
       throw Error("the model cannot fill ", form.placement.size(), " chunks: it compiles to ",
-                  graph.units, graph.units == 1 ? " kernel" : " kernels",
+                  units, units == 1 ? " kernel" : " kernels",
                   ", and each chunk needs one; use fewer --stages or --chunks, or --schedule 1f1b");
     return form;
   }
@@ -274,7 +275,8 @@ private:
       return constraints.chunkOf;
     if (constraints.pinnedRanks.empty() && constraints.cuts.empty())
       return solveUnconstrained(placement).chunkOf;
-    if (std::optional<Partition> partition = setting.cutter.solve(setting.cutter.forTime(placement)))
+    if (std::optional<Partition> partition =
+            setting.cutter.solve(setting.cutter.forTime(placement)))
       return partition->chunkOf;
     throw Error("no partition into ", placement.size(),
                 " pieces obeys --pin and --cut: a node "
@@ -344,8 +346,8 @@ double estimateStepUs(const KernelGraph &graph, const Ranks &ranks, int microBat
   PlanConstraints none;
   PlanSetting setting{graph, ranks, microBatches, none};
   ScheduleForm form = formOf("1f1b", ranks.size());
- form = graph.splitsVocabulary ? withVocabulary(form) : form;
- Partition cuts = solveFreely(setting.cutter, form.placement);
+  form = graph.splitsVocabulary ? withVocabulary(form) : form;
+  Partition cuts = solveFreely(setting.cutter, form.placement);
   return Fitter(setting, "1f1b", form, Recompute::Never, cuts.chunkOf).plan().stepUs;
 }
 

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "Plan/KernelGraph.h"
+#include "Plan/Mesh.h"
 #include "Plan/Ranks.h"
 #include "pipe/Pipe.h"
-#include "Plan/Mesh.h"
 
 #include <functional>
 #include <limits>
@@ -92,15 +92,13 @@ struct PlanSearch {
     int64_t microBatchSize = 0;
   };
 
-  
-
   /// If nothing fits, one that does not. `findLeanestPlan` says what would.
   Plan best;
   std::vector<Candidate> candidates;
   /// For the caller to fill in.
   std::vector<MeshOutcome> meshes;
- /// The one of those that has `best`.
- Mesh mesh;
+  /// The one of those that has `best`.
+  Mesh mesh;
 };
 
 /// Each rank's bytes once a plan is really applied. The planner's own sums leave out gaps in the

@@ -2,13 +2,13 @@
 
 #include "Cost/Cpu/CpuCost.h"
 #include "Memory/Inputs.h"
+#include "Plan/CollectiveTimes.h"
+#include "Plan/VocabularyUnits.h"
 #include "Routines/Workspace.h"
 #include "Schedule/Timeline.h"
 #include "Sharding/UpdateKernels.h"
 #include "Support/Offsets.h"
 #include "nn/Collectives.h"
-#include "Plan/CollectiveTimes.h"
-#include "Plan/VocabularyUnits.h"
 
 #include <map>
 
@@ -48,7 +48,8 @@ private:
       return false;
     return launch.getAccumulates() || llvm::any_of(launch.getInputs(), [&](Value input) {
              Operation *op = input.getDefiningOp();
-             if (auto gather = dyn_cast<LaunchOp>(op); gather && pipe::gathersGlobal(gather, symbols))
+             if (auto gather = dyn_cast<LaunchOp>(op);
+                 gather && pipe::gathersGlobal(gather, symbols))
                op = gather.getOperand(0).getDefiningOp();
              auto use = dyn_cast<pipe::UseOp>(op);
              return isa<nn::InputOp>(op) || unitOf.contains(op) ||
@@ -98,13 +99,16 @@ Buffer describeBuffer(OpResult value, pipe::GlobalOp global, const ProgramGraph:
   if (buffer.role == Buffer::Role::Accumulator)
     buffer.contributors = nn::forRuntime(pipe::contributorsTo(op, hasTensorAxis));
   if (nn::ShareAttr words = global ? nn::shareOf(global, nn::Group::Self) : nullptr)
-    buffer.part = static_cast<int>(llvm::divideNearest(words.getFirst() * setting.ranks.size(), words.getSize()));
-  int shards = global && pipe::contributorsTo(global, hasTensorAxis) == nn::Group::Data ? setting.optimizerShards : 1;
+    buffer.part = static_cast<int>(
+        llvm::divideNearest(words.getFirst() * setting.ranks.size(), words.getSize()));
+  int shards = global && pipe::contributorsTo(global, hasTensorAxis) == nn::Group::Data
+                   ? setting.optimizerShards
+                   : 1;
   if (global && setting.offloadsOptimizer && global.getRole() == nn::WeightRole::OptimizerState)
     buffer.bytes = 0;
   else if (global && llvm::all_of(value.getUsers(), isUpdate)) // State, or a master copy.
-    buffer.bytes = alignBuffer(shardElementsOf(nn::sizeOf(value), shards) *
-                               nn::bytesOf(nn::elementOf(value)));
+    buffer.bytes =
+        alignBuffer(shardElementsOf(nn::sizeOf(value), shards) * nn::bytesOf(nn::elementOf(value)));
   if (auto input = dyn_cast<nn::InputOp>(op); input && setting.target.copiesInputs())
     buffer.stagedBytes = stagedBytes(input, setting.microBatches);
   return buffer;
@@ -147,7 +151,7 @@ ProgramGraph::ProgramGraph(pipe::ProgramOp program, LaunchTimes &times, const Se
       pipe::GlobalOp global = use ? use.lookUp(symbols) : nullptr;
       graph.buffers.push_back(describeBuffer(result, global, setting));
       graph.splitsVocabulary |= graph.buffers.back().part >= 0;
-tensors.push_back(global ? global.getTensorNameAttr() : nullptr);
+      tensors.push_back(global ? global.getTensorNameAttr() : nullptr);
     }
 
     KernelGraph::Kernel kernel{.time = std::vector<double>(setting.devices.size())};
@@ -182,7 +186,7 @@ tensors.push_back(global ? global.getTensorNameAttr() : nullptr);
     ops.push_back(&op);
   }
   keepGradientsInOrder(graph);
-priceCollectives(graph, ops, symbols, setting.ranks);
+  priceCollectives(graph, ops, symbols, setting.ranks);
 }
 
 } // namespace gpipe

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "Plan/KernelGraph.h"
-#include "Routines/LaunchTimes.h"
 #include "Plan/Ranks.h"
+#include "Routines/LaunchTimes.h"
 
 namespace gpipe {
 

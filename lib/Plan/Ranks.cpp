@@ -1,7 +1,7 @@
 #include "Plan/Ranks.h"
 
-#include "gpipe/contract.h"
 #include "Sharding/Buckets.h"
+#include "gpipe/contract.h"
 
 #include <algorithm>
 #include <bit>
@@ -29,22 +29,28 @@ int64_t bytesForPeer(const Cluster &cluster, int number, int peer) {
 int64_t ncclBytes(const Ranks &ranks, int rank, int member) {
   int number = ranks.deviceNumbers[rank][member];
   int64_t messages = 0, collectives = 0;
-  for (size_t peer = 0; peer < ranks.deviceNumbers.size() && messages < runtime::kCommunicatorBytes; ++peer)
+  for (size_t peer = 0; peer < ranks.deviceNumbers.size() && messages < runtime::kCommunicatorBytes;
+       ++peer)
     if (int other = ranks.deviceNumbers[peer][member]; other != number)
       messages += bytesForPeer(ranks.cluster, number, other);
   gpipe_mesh mesh = ranks.replicas.meshWith(static_cast<int>(ranks.deviceNumbers.size()));
-  for (gpipe_group group : {GPIPE_DATA_GROUP, GPIPE_TENSOR_GROUP, GPIPE_CONTEXT_GROUP, GPIPE_STAGE_GROUP}) {
+  for (gpipe_group group :
+       {GPIPE_DATA_GROUP, GPIPE_TENSOR_GROUP, GPIPE_CONTEXT_GROUP, GPIPE_STAGE_GROUP}) {
     int size = sizeOfGroup(mesh, group), position = positionIn(mesh, number, group);
     int64_t widest = 0;
     for (int neighbour : {(position + 1) % size, (position + size - 1) % size})
       if (firstLike(mesh, group) == group && size > 1)
-        widest = std::max(widest, bytesForPeer(ranks.cluster, number, memberOf(mesh, number, group, neighbour)));
-    collectives += group == GPIPE_STAGE_GROUP ? std::min(widest, runtime::kStageChannels * runtime::kChannelBytes) : widest;
+        widest = std::max(
+            widest, bytesForPeer(ranks.cluster, number, memberOf(mesh, number, group, neighbour)));
+    collectives += group == GPIPE_STAGE_GROUP
+                       ? std::min(widest, runtime::kStageChannels * runtime::kChannelBytes)
+                       : widest;
   }
   return std::min(messages, runtime::kCommunicatorBytes) + runtime::kPeersAtFullWidth * collectives;
 }
 
-std::vector<int> widestGroup(const Cluster &cluster, const gpipe_mesh &mesh, int stage, gpipe_group group) {
+std::vector<int> widestGroup(const Cluster &cluster, const gpipe_mesh &mesh, int stage,
+                             gpipe_group group) {
   std::vector<int> widest;
   size_t most = 0;
   for (int member = 0; member < sizeOfGroup(mesh, GPIPE_STAGE_GROUP); ++member) {
@@ -54,7 +60,8 @@ std::vector<int> widestGroup(const Cluster &cluster, const gpipe_mesh &mesh, int
     std::vector<int> devices;
     std::set<int> hosts;
     for (int position = 0; position < sizeOfGroup(mesh, group); ++position)
-      hosts.insert(cluster.hostOf(devices.emplace_back(memberOf(mesh, first, group, position) % cluster.size())));
+      hosts.insert(cluster.hostOf(
+          devices.emplace_back(memberOf(mesh, first, group, position) % cluster.size())));
     if (hosts.size() > most)
       std::tie(most, widest) = std::pair(hosts.size(), devices);
   }
@@ -95,9 +102,11 @@ Ranks placeRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryB
   gpipe_mesh mesh = replicas.meshWith(stages);
   for (int rank = 0; rank < stages; ++rank) {
     for (int member = 0; member < replicas.ranks(); ++member)
-      ranks.deviceNumbers[rank].push_back(memberOf(mesh, rankAt(mesh, {rank}), GPIPE_STAGE_GROUP, member) % ranks.cluster.size());
+      ranks.deviceNumbers[rank].push_back(
+          memberOf(mesh, rankAt(mesh, {rank}), GPIPE_STAGE_GROUP, member) % ranks.cluster.size());
     for (int group = GPIPE_DATA_GROUP; group < GPIPE_GROUPS; ++group)
-      ranks.groups[rank][group] = widestGroup(ranks.cluster, mesh, rank, static_cast<gpipe_group>(group));
+      ranks.groups[rank][group] =
+          widestGroup(ranks.cluster, mesh, rank, static_cast<gpipe_group>(group));
   }
   for (int rank = 0; rank < stages; ++rank) {
     int64_t share = std::numeric_limits<int64_t>::max();
@@ -115,7 +124,8 @@ Ranks placeRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryB
 bool orderOfAxesMatters(const Ranks &ranks) {
   const std::vector<Host> &hosts = ranks.cluster.hosts();
   return ranks.size() > 1 && ranks.replicas.count > 1 &&
-         hosts.front().groups.front().count < std::min(ranks.cluster.size(), ranks.size() * ranks.replicas.ranks()) ;
+         hosts.front().groups.front().count <
+             std::min(ranks.cluster.size(), ranks.size() * ranks.replicas.ranks());
 }
 
 double costOfOverlap(const Ranks &ranks, int rank, gpipe_group group) {
@@ -124,16 +134,19 @@ double costOfOverlap(const Ranks &ranks, int rank, gpipe_group group) {
   if (device.isCpu)
     return 1;
   const std::vector<int> &members = ranks.groups[rank][group];
-  double channels = static_cast<double>(bytesForPeer(ranks.cluster, members[0], members[1]) / runtime::kChannelBytes);
+  double channels = static_cast<double>(bytesForPeer(ranks.cluster, members[0], members[1]) /
+                                        runtime::kChannelBytes);
   return std::min(channels / device.gpu.sms, 1.0);
 }
 
-double exposedCollectiveUs(const Ranks &ranks, int rank, const StepTraffic &traffic, double forwardUs, double backwardUs) {
+double exposedCollectiveUs(const Ranks &ranks, int rank, const StepTraffic &traffic,
+                           double forwardUs, double backwardUs) {
   const Replicas &replicas = ranks.replicas;
   auto timeOf = [&](gpipe_group group, Collective collective, int64_t bytes) {
     return bytes == 0 ? 0 : ranks.collectiveUs(rank, group, collective, bytes);
   };
-  int64_t divisor = replicas.reduceInBf16 ? 2 : 1, gradientBytes = traffic.accumulatorBytes[GPIPE_DATA_GROUP] / divisor;
+  int64_t divisor = replicas.reduceInBf16 ? 2 : 1,
+          gradientBytes = traffic.accumulatorBytes[GPIPE_DATA_GROUP] / divisor;
   double us = 0;
   for (gpipe_group group : {GPIPE_TENSOR_GROUP, GPIPE_STAGE_GROUP})
     us += timeOf(group, Collective::AllReduce, traffic.accumulatorBytes[group] / divisor);
@@ -145,13 +158,19 @@ double exposedCollectiveUs(const Ranks &ranks, int rank, const StepTraffic &traf
     double hiddenUs = (pieces - 1) * room * std::min(eachUs, besideUs / pieces);
     return pieces * eachUs - hiddenUs * (1 - costOfOverlap(ranks, rank, GPIPE_DATA_GROUP));
   };
-  Collective reduction = replicas.shardOptimizer ? Collective::ReduceScatter : Collective::AllReduce;
-  us += exposed(traffic.buckets, timeOf(GPIPE_DATA_GROUP, reduction, gradientBytes / traffic.buckets), backwardUs);
+  Collective reduction =
+      replicas.shardOptimizer ? Collective::ReduceScatter : Collective::AllReduce;
+  us += exposed(traffic.buckets,
+                timeOf(GPIPE_DATA_GROUP, reduction, gradientBytes / traffic.buckets), backwardUs);
   if (!replicas.shardOptimizer)
     return us;
-  auto gathers = static_cast<int>(std::clamp<int64_t>(traffic.weightBytes / kLeastBucketBytes, 1, kGathers));
+  auto gathers =
+      static_cast<int>(std::clamp<int64_t>(traffic.weightBytes / kLeastBucketBytes, 1, kGathers));
   // They all come before the forward pass's own collectives.
-  return us + exposed(gathers, timeOf(GPIPE_DATA_GROUP, Collective::AllGather, traffic.weightBytes / gathers), room < 1 ? 0 : forwardUs);
+  return us +
+         exposed(gathers,
+                 timeOf(GPIPE_DATA_GROUP, Collective::AllGather, traffic.weightBytes / gathers),
+                 room < 1 ? 0 : forwardUs);
 }
 
 } // namespace gpipe

@@ -22,9 +22,12 @@ struct Replicas {
   int optimizerShards() const { return shardOptimizer ? copies() : 1; }
   /// The tensor axis has the most traffic, and the context axis the next, so they come first.
   gpipe_mesh meshWith(int stages) const {
-    gpipe_mesh mesh = withOuterAxis(withOuterAxis(singleRank(), GPIPE_TENSOR_AXIS, tensor), GPIPE_CONTEXT_AXIS, context);
-    mesh = withOuterAxis(mesh, adjacent ? GPIPE_DATA_AXIS : GPIPE_STAGE_AXIS, adjacent ? count : stages);
-    return withOuterAxis(mesh, adjacent ? GPIPE_STAGE_AXIS : GPIPE_DATA_AXIS, adjacent ? stages : count);
+    gpipe_mesh mesh = withOuterAxis(withOuterAxis(singleRank(), GPIPE_TENSOR_AXIS, tensor),
+                                    GPIPE_CONTEXT_AXIS, context);
+    mesh = withOuterAxis(mesh, adjacent ? GPIPE_DATA_AXIS : GPIPE_STAGE_AXIS,
+                         adjacent ? count : stages);
+    return withOuterAxis(mesh, adjacent ? GPIPE_STAGE_AXIS : GPIPE_DATA_AXIS,
+                         adjacent ? stages : count);
   }
 };
 
@@ -69,9 +72,11 @@ struct StepTraffic {
 };
 
 /// What that adds to a step. Buckets may overlap `backwardUs`, and gathers of weights `forwardUs`.
-double exposedCollectiveUs(const Ranks &ranks, int rank, const StepTraffic &traffic, double forwardUs, double backwardUs);
+double exposedCollectiveUs(const Ranks &ranks, int rank, const StepTraffic &traffic,
+                           double forwardUs, double backwardUs);
 
-/// The share of a collective's time that it costs even while kernels run, as it takes SMs from them.
+/// The share of a collective's time that it costs even while kernels run, as it takes SMs from
+/// them.
 double costOfOverlap(const Ranks &ranks, int rank, gpipe_group group);
 
 } // namespace gpipe

@@ -15,7 +15,7 @@ constexpr double kNoFit = std::numeric_limits<double>::infinity();
 struct Step {
   double us = kNoFit;
   MeshOutcome::Basis basis = MeshOutcome::Planned;
- auto operator<=>(const Step &) const = default;
+  auto operator<=>(const Step &) const = default;
 };
 
 template <typename Key>
@@ -23,7 +23,9 @@ using Steps = std::map<Key, Step>;
 
 template <typename Key>
 void note(Steps<Key> &steps, const Key &key, const PlanSearch::Candidate &candidate) {
-  steps[key] = std::min(steps[key], Step{candidate.stepUs.value_or(kNoFit), candidate.isBound ? MeshOutcome::LowerBound : MeshOutcome::Planned});
+  steps[key] = std::min(steps[key],
+                        Step{candidate.stepUs.value_or(kNoFit),
+                             candidate.isBound ? MeshOutcome::LowerBound : MeshOutcome::Planned});
 }
 
 /// As in "the step is predicted 4.0% longer with a, at least 9.1% with b; c does not fit."
@@ -38,12 +40,12 @@ std::string compare(const Steps<Key> &steps, const Key &chosen, double stepUs) {
     else if (key != chosen)
       rivals.emplace_back(step, key);
   tooLarge.resize(std::min(tooLarge.size(), 2 * kRivalsShown));
-std::ranges::sort(rivals);
+  std::ranges::sort(rivals);
   rivals.resize(std::min(rivals.size(), kRivalsShown));
   for (const auto &[step, key] : rivals)
-    slower.push_back(std::format("{}{:.1f}% {}with {}", std::array{"", "at least ", "about "}[step.basis],
-                                 std::max(step.us / stepUs - 1, 0.0) * 100,
-                                 slower.empty() ? "longer " : "", key));
+    slower.push_back(std::format(
+        "{}{:.1f}% {}with {}", std::array{"", "at least ", "about "}[step.basis],
+        std::max(step.us / stepUs - 1, 0.0) * 100, slower.empty() ? "longer " : "", key));
   std::string text = slower.empty() ? "" : "the step is predicted " + join(slower, std::identity{});
   if (!tooLarge.empty())
     text += concat(text.empty() ? "" : "; ", join(tooLarge, std::identity{}),
@@ -66,15 +68,29 @@ std::vector<std::string> explainMesh(const PlanSearch &search) {
   auto pipeline = [](const Mesh &mesh) { return concat(mesh.stages, " by ", mesh.replicas); };
   explain("Stages by replicas, " + pipeline(own), pipeline, true);
   if (own.sharding != Mesh::Sharding::None)
-    explain(own.sharding == Mesh::Sharding::Weights ? "Weights are sharded" : "Optimizer state is sharded", [](const Mesh &mesh) -> std::string {
-      return std::array{"whole state", "sharded state", "sharded weights"}[static_cast<int>(mesh.sharding)];
-    }, true);
+    explain(
+        own.sharding == Mesh::Sharding::Weights ? "Weights are sharded"
+                                                : "Optimizer state is sharded",
+        [](const Mesh &mesh) -> std::string {
+          return std::array{"whole state", "sharded state",
+                            "sharded weights"}[static_cast<int>(mesh.sharding)];
+        },
+        true);
   if (own.tensor > 1)
-    explain(concat("Tensor parallel ", own.tensor), [](const Mesh &mesh) { return mesh.tensor; }, false);
+    explain(
+        concat("Tensor parallel ", own.tensor), [](const Mesh &mesh) { return mesh.tensor; },
+        false);
   if (own.context > 1)
-    explain(concat("Context parallel ", own.context), [](const Mesh &mesh) { return mesh.context; }, false);
+    explain(
+        concat("Context parallel ", own.context), [](const Mesh &mesh) { return mesh.context; },
+        false);
   if (own.splitsVocabulary)
-    explain("The vocabulary is split", [](const Mesh &mesh) -> std::string { return mesh.splitsVocabulary ? "parts" : "a whole one"; }, true);
+    explain(
+        "The vocabulary is split",
+        [](const Mesh &mesh) -> std::string {
+          return mesh.splitsVocabulary ? "parts" : "a whole one";
+        },
+        true);
   return reasons;
 }
 
@@ -95,7 +111,7 @@ std::vector<std::string> explainChoice(const PlanSearch &search, int64_t microBa
   }
 
   std::vector<std::string> reasons = explainMesh(search);
-if (schedules.size() > 1)
+  if (schedules.size() > 1)
     reasons.push_back(
         concat("Schedule ", plan.name, ": ", compare(schedules, plan.name, plan.stepUs)));
   if (sizes.size() > 1)
@@ -112,12 +128,18 @@ if (schedules.size() > 1)
 
 std::string explainLinks(const Ranks &ranks) {
   std::vector<std::string> axes;
-  for (auto [name, group] : {std::pair{"tensor", GPIPE_TENSOR_GROUP}, {"context", GPIPE_CONTEXT_GROUP}})
+  for (auto [name, group] :
+       {std::pair{"tensor", GPIPE_TENSOR_GROUP}, {"context", GPIPE_CONTEXT_GROUP}})
     if (const std::vector<int> &devices = ranks.groups.front()[group]; devices.size() > 1)
-      axes.push_back(concat("the ", name, " axis ", ranks.cluster.hostOf(devices.front()) == ranks.cluster.hostOf(devices.back()) ? "stays within a host" : "spans hosts"));
+      axes.push_back(
+          concat("the ", name, " axis ",
+                 ranks.cluster.hostOf(devices.front()) == ranks.cluster.hostOf(devices.back())
+                     ? "stays within a host"
+                     : "spans hosts"));
   if (axes.empty() || ranks.cluster.hosts().size() == 1)
     return "";
-  return "Ranks that split ops have the most traffic, and so the nearest devices: " + join(axes, std::identity{}) + ".";
+  return "Ranks that split ops have the most traffic, and so the nearest devices: " +
+         join(axes, std::identity{}) + ".";
 }
 
 std::string explainMapping(bool adjacent, double stepUs, double otherwiseUs) {

@@ -30,7 +30,8 @@ void markLaunches(pipe::ProgramOp program, const KernelGraph &graph, const Ranks
     } else {
       int rank = assignment.form.placement[chunk];
       launch.setRank(rank);
-      launch.setCostUs(APFloat(kernel.time[ranks.kinds[rank]] + (assignment.form.splitsBackward ? kernel.moreIfSplitUs : 0)));
+      launch.setCostUs(APFloat(kernel.time[ranks.kinds[rank]] +
+                               (assignment.form.splitsBackward ? kernel.moreIfSplitUs : 0)));
       if (chunk != rank)
         launch.setChunk(chunk);
     }
@@ -80,7 +81,8 @@ void recordPlan(pipe::ProgramOp program, const KernelGraph &graph, const Ranks &
   program.setPlanAttr(pipe::PlanAttr::get(
       context, given.target, b.getDenseI32ArrayAttr(plan.assignment.form.placement),
       plan.assignment.recompute, sharesGradients && ranks.replicas.shardOptimizer,
-      sharesGradients && ranks.replicas.reduceInBf16, graph.trains && given.offloadsOptimizer, given.divisions.weightShards > 1, given.divisions.vocabularyParts > 1));
+      sharesGradients && ranks.replicas.reduceInBf16, graph.trains && given.offloadsOptimizer,
+      given.divisions.weightShards > 1, given.divisions.vocabularyParts > 1));
   program.setScheduleAttr(asAttribute(context, plan.name, plan.schedule));
   program.setDevicesAttr(b.getArrayAttr(devices));
   program.setLinksAttr(b.getArrayAttr(links));
@@ -99,9 +101,10 @@ void recordSearch(pipe::ProgramOp program, const KernelGraph &graph, const PlanS
       candidates.push_back(pipe::CandidateAttr::get(
           context, b.getStringAttr(tried.schedule), tried.recompute, tried.microBatchSize,
           tried.stepUs ? b.getF64FloatAttr(*tried.stepUs) : nullptr));
-  std::vector<std::string> reasons = explainChoice(
-      search, static_cast<int64_t>(program.getMicroBatchSize()));
- llvm::copy_if(mapping, std::back_inserter(reasons), [](const std::string &x) { return !x.empty(); });
+  std::vector<std::string> reasons =
+      explainChoice(search, static_cast<int64_t>(program.getMicroBatchSize()));
+  llvm::copy_if(mapping, std::back_inserter(reasons),
+                [](const std::string &x) { return !x.empty(); });
   program.setSearchAttr(
       pipe::SearchAttr::get(context, b.getArrayAttr(candidates),
                             b.getStrArrayAttr(llvm::to_vector_of<StringRef>(reasons)),

@@ -2,9 +2,9 @@
 
 #pragma once
 
+#include "Plan/Choices.h"
 #include "Plan/Planner.h"
 #include "pipe/Pipe.h"
-#include "Plan/Choices.h"
 
 namespace gpipe {
 

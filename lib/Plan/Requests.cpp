@@ -1,9 +1,9 @@
 #include "Plan/Requests.h"
 
+#include "Plan/Ranks.h"
 #include "formats/Error.h"
 #include "formats/Files.h"
 #include "formats/Mapping.h"
-#include "Plan/Ranks.h"
 
 #include <strings.h>
 
@@ -43,8 +43,11 @@ void readScheduleFile(PlanRequest &request) {
 /// The plan's GPUs, if the catalogue has them all.
 std::optional<Cluster> savedDevices(const SavedPlan &saved) {
   std::vector<std::pair<std::string, int>> runs;
-  gpipe_mesh mesh = Replicas{.count = saved.replicas, .adjacent = saved.replicasAdjacent.value_or(false),
-                             .tensor = saved.tensorParallel, .context = saved.contextParallel}.meshWith(static_cast<int>(saved.stages.size()));
+  gpipe_mesh mesh = Replicas{.count = saved.replicas,
+                             .adjacent = saved.replicasAdjacent.value_or(false),
+                             .tensor = saved.tensorParallel,
+                             .context = saved.contextParallel}
+                        .meshWith(static_cast<int>(saved.stages.size()));
   for (int number = 0; number < rankCount(mesh); ++number) {
     const std::string &device = saved.stages[coordinateOf(mesh, number)[GPIPE_STAGE_AXIS]].device;
     if (runs.empty() || runs.back().first != device) {
@@ -77,11 +80,14 @@ void readSavedPlan(PlanRequest &request, llvm::function_ref<bool(llvm::StringRef
   if (options.replicas != saved.replicas)
     saved.replicasAdjacent.reset();
   saved.replicas = options.replicas;
-  saved.tensorParallel = options.tensorParallel = options.tensorParallel > 0 ? options.tensorParallel : saved.tensorParallel;
-  saved.contextParallel = options.contextParallel = options.contextParallel > 0 ? options.contextParallel : saved.contextParallel;
+  saved.tensorParallel = options.tensorParallel =
+      options.tensorParallel > 0 ? options.tensorParallel : saved.tensorParallel;
+  saved.contextParallel = options.contextParallel =
+      options.contextParallel > 0 ? options.contextParallel : saved.contextParallel;
   options.shardWeights |= saved.shardsWeights;
   options.splitVocabulary |= saved.splitsVocabulary;
-  if (std::ssize(saved.stages) * saved.replicas > kMostRanks / saved.tensorParallel / saved.contextParallel)
+  if (std::ssize(saved.stages) * saved.replicas >
+      kMostRanks / saved.tensorParallel / saved.contextParallel)
     throw Error(quote(options.fromPlan.string()), " has more than ", kMostRanks, " ranks");
   options.shardOptimizer |= saved.shardsOptimizer;
   if (options.reducePrecision.empty())
@@ -102,7 +108,8 @@ void readSavedPlan(PlanRequest &request, llvm::function_ref<bool(llvm::StringRef
       readSchedule(request, saved.actions, options.fromPlan);
   }
   if (options.chunks == 0 && options.schedule == "interleaved" && saved.schedule == "interleaved")
-    options.chunks = static_cast<int>(saved.stages.front().chunks.size()) - (saved.splitsVocabulary && saved.stages.size() > 1 ? 2 : 0);
+    options.chunks = static_cast<int>(saved.stages.front().chunks.size()) -
+                     (saved.splitsVocabulary && saved.stages.size() > 1 ? 2 : 0);
   if (options.devices.empty() && options.target != "cpu")
     request.cluster = savedDevices(saved);
 }
@@ -125,9 +132,9 @@ std::vector<PlanRequest> listRequests(const CompileOptions &options, const Batch
   int mostStages = 0;
   for (const std::string &spec : options.devices) {
     const Cluster &cluster = requests.emplace_back(common).cluster.emplace(parseDevices(spec));
-    mostStages = std::max(mostStages, options.stages > 0
-                                          ? options.stages
-                                          : cluster.size() / ranksOfStage(common.options));
+    mostStages =
+        std::max(mostStages, options.stages > 0 ? options.stages
+                                                : cluster.size() / ranksOfStage(common.options));
   }
   for (PlanRequest &request : requests)
     request.options.batch = chooseBatch(request.options, batch, mostStages);

@@ -2,10 +2,10 @@
 
 #include "Support/Format.h"
 #include "Support/JsonFields.h"
+#include "Support/Options.h"
 #include "Support/PlanVersion.h"
 #include "formats/Error.h"
 #include "formats/Files.h"
-#include "Support/Options.h"
 
 #include <cmath>
 
@@ -63,10 +63,12 @@ public:
                    .replicasAdjacent = root.boolean("replicas_adjacent"),
                    .shardsOptimizer = root.boolean("shard_optimizer").value_or(false),
                    .reducePrecision = root.text("reduce_precision").value_or("f32"),
-        .tensorParallel = static_cast<int>(root.integer("tensor_parallel", 1, kMostRanks).value_or(1)),
-        .contextParallel = static_cast<int>(root.integer("context_parallel", 1, kMostRanks).value_or(1)),
-        .shardsWeights = root.boolean("shard_weights").value_or(false),
-        .splitsVocabulary = root.boolean("split_vocabulary").value_or(false)};
+                   .tensorParallel =
+                       static_cast<int>(root.integer("tensor_parallel", 1, kMostRanks).value_or(1)),
+                   .contextParallel = static_cast<int>(
+                       root.integer("context_parallel", 1, kMostRanks).value_or(1)),
+                   .shardsWeights = root.boolean("shard_weights").value_or(false),
+                   .splitsVocabulary = root.boolean("split_vocabulary").value_or(false)};
     if (plan.reducePrecision != "f32" && plan.reducePrecision != "bf16")
       root.fail("'reduce_precision' must be f32 or bf16");
     require(root, "stages");

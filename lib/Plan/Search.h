@@ -17,7 +17,8 @@ public:
   virtual mlir::ModuleOp lower(const CompileOptions &options, const Choices &choices) = 0;
 
   BatchFacts batch;
-  /// Known once it has been lowered: whether ranks can split its ops, and the words of its vocabulary.
+  /// Known once it has been lowered: whether ranks can split its ops, and the words of its
+  /// vocabulary.
   bool canSplitOps = false;
   int64_t words = 0;
 };

@@ -20,8 +20,9 @@ struct UnitRole {
 /// By unit. No unit reads one whose role comes later. Without a split vocabulary, all are the body.
 std::vector<UnitRole> rolesOfUnits(const KernelGraph &graph);
 
-/// Roles do not follow the order of the units, so a backward kernel that stems from a view may be in
-/// a unit whose gradients would flow forward. This moves it to the unit of a gradient that it reads.
+/// Roles do not follow the order of the units, so a backward kernel that stems from a view may be
+/// in a unit whose gradients would flow forward. This moves it to the unit of a gradient that it
+/// reads.
 void keepGradientsInOrder(KernelGraph &graph);
 
 } // namespace gpipe

@@ -116,13 +116,16 @@ private:
     plan.schedule = program.getScheduleAttr().getName();
     plan.recompute = nameOf(decided.getRecompute());
     if (StringRef(plan.schedule).ends_with_insensitive(".csv"))
-      plan.actions = formatScheduleCsv(decided.getSplitsVocabulary() ? bodyOf(plannedScheduleOf(program)) : plannedScheduleOf(program));
+      plan.actions =
+          formatScheduleCsv(decided.getSplitsVocabulary() ? bodyOf(plannedScheduleOf(program))
+                                                          : plannedScheduleOf(program));
     plan.batch = program.getBatchAttr().getInt();
     plan.microBatchSize = program.getMicroBatchSizeAttr().getInt();
     plan.microBatches = program.getMicroBatches();
     plan.replicas = program.getReplicaCount();
     gpipe_mesh mesh = program.getMeshAttr().forRuntime();
-    plan.replicasAdjacent = program.getStageCount() > 1 && plan.replicas > 1 && mesh.stride[GPIPE_DATA_AXIS] < mesh.stride[GPIPE_STAGE_AXIS];
+    plan.replicasAdjacent = program.getStageCount() > 1 && plan.replicas > 1 &&
+                            mesh.stride[GPIPE_DATA_AXIS] < mesh.stride[GPIPE_STAGE_AXIS];
     plan.tensorParallel = mesh.size[GPIPE_TENSOR_AXIS];
     plan.contextParallel = mesh.size[GPIPE_CONTEXT_AXIS];
     plan.shardsWeights = decided.getShardsWeights();
@@ -207,7 +210,8 @@ private:
       FloatAttr cost = launch.getCostUsAttr();
       double us = cost ? static_cast<double>(runs) * cost.getValueAsDouble() : 0;
       if (pipe::isAsynchronous(launch, symbols)) {
-        summary.collectiveBytes += runs * std::max(nn::bytesOf(launch.getOperand(0)), nn::bytesOf(launch.getResult(0)));
+        summary.collectiveBytes +=
+            runs * std::max(nn::bytesOf(launch.getOperand(0)), nn::bytesOf(launch.getResult(0)));
         summary.launchedCollectiveUs += us;
       }
       PlanSummary::OpGroup &group = groupOf(launch, fragment.getKind(), kindOf(routine));
@@ -240,8 +244,9 @@ private:
     SmallVector<StringRef> launchNodes = nn::nodeNames(launch.getLoc());
     std::string module = "(the optimizer)";
     if (fragment != FragmentKind::Update)
-      module = pipe::gathersGlobal(launch, symbols) ? "(the weights)" : launchNodes.empty() ? "(the loss, and others outside the graph)"
-                                   : names.patternOf(launchNodes.back());
+      module = pipe::gathersGlobal(launch, symbols) ? "(the weights)"
+               : launchNodes.empty()                ? "(the loss, and others outside the graph)"
+                                                    : names.patternOf(launchNodes.back());
     return groups.try_emplace({module, kind}, PlanSummary::OpGroup{module, kind.str()})
         .first->second;
   }

@@ -51,7 +51,8 @@ std::string describeDevices(const PlanSummary &plan) {
   std::vector<std::pair<int, std::string>> groups;
   for (const PlanSummary::Stage &stage : plan.stages) {
     auto found = llvm::find(llvm::make_second_range(groups), stage.device).getCurrent();
-    (found == groups.end() ? groups.emplace_back(0, stage.device) : *found).first += plan.ranksOfStage();
+    (found == groups.end() ? groups.emplace_back(0, stage.device) : *found).first +=
+        plan.ranksOfStage();
   }
   return join(groups, [](const auto &group) { return concat(group.first, "x", group.second); });
 }
@@ -64,9 +65,11 @@ std::string describePlan(const PlanSummary &plan) {
                              formatCount(std::ssize(plan.stages), "stage", "stages"), plan.batch,
                              formatCount(plan.microBatches, "micro-batch", "micro-batches"),
                              plan.microBatchSize, isReplicated ? " a replica" : "");
-  for (auto [axis, ranks] : {std::pair{"tensor", plan.tensorParallel}, {"context", plan.contextParallel}})
+  for (auto [axis, ranks] :
+       {std::pair{"tensor", plan.tensorParallel}, {"context", plan.contextParallel}})
     text += ranks > 1 ? concat(", ", axis, " parallel ", ranks) : "";
-  text += concat(plan.shardsWeights ? ", sharded weights" : "", plan.splitsVocabulary ? ", split vocabulary" : "");
+  text += concat(plan.shardsWeights ? ", sharded weights" : "",
+                 plan.splitsVocabulary ? ", split vocabulary" : "");
   if (plan.trains)
     text += ", schedule " + plan.schedule;
   if (plan.trains && !plan.recompute.empty())
@@ -108,12 +111,18 @@ std::vector<std::string> describeTraffic(const PlanSummary &plan) {
     mostOffloaded = std::max(mostOffloaded, stage.hostBytes);
   }
   std::vector<std::string> lines{
-      formatv("{0} makes {1}, which move {2}.", plan.ranksOfStage() > plan.replicas ? "In a step, one rank from each stage"
-                                                 : plan.replicas > 1 ? "A replica's step" : "A step",
+      formatv("{0} makes {1}, which move {2}.",
+              plan.ranksOfStage() > plan.replicas ? "In a step, one rank from each stage"
+              : plan.replicas > 1                 ? "A replica's step"
+                                                  : "A step",
               formatCount(launches, "launch", "launches"), formatSize(moved))};
-  if (const auto &busiest = *std::ranges::max_element(plan.stages, {}, &PlanSummary::Stage::launchedCollectiveUs); busiest.collectiveBytes > 0)
-    lines.push_back(formatv("A rank's passes have collectives of up to {0} in a step, which are predicted to hold it up for {1}.",
-                            formatSize(busiest.collectiveBytes), formatDuration(busiest.launchedCollectiveUs)));
+  if (const auto &busiest =
+          *std::ranges::max_element(plan.stages, {}, &PlanSummary::Stage::launchedCollectiveUs);
+      busiest.collectiveBytes > 0)
+    lines.push_back(formatv("A rank's passes have collectives of up to {0} in a step, which are "
+                            "predicted to hold it up for {1}.",
+                            formatSize(busiest.collectiveBytes),
+                            formatDuration(busiest.launchedCollectiveUs)));
   if (plan.replicas * plan.contextParallel > 1 && plan.trains && !plan.shardsWeights)
     lines.push_back(formatv(
         "Replicas {0} gradients in {1}{2}, which is predicted to hold a stage up for at most {3}.",
@@ -137,7 +146,9 @@ Comparison::Comparison(llvm::ArrayRef<Alternative> alternatives)
   if (llvm::any_of(alternatives,
                    [](const Alternative &x) { return x.plan && x.plan->replicas > 1; }))
     verdicts.emplace_back("After a schedule, x2 stands for two replicas.");
-  if (llvm::any_of(alternatives, [](const Alternative &x) { return x.plan && x.plan->ranksOfStage() > x.plan->replicas; }))
+  if (llvm::any_of(alternatives, [](const Alternative &x) {
+        return x.plan && x.plan->ranksOfStage() > x.plan->replicas;
+      }))
     verdicts.emplace_back("After a schedule, /2 stands for two ranks that share each op.");
   auto price = std::mem_fn(&Alternative::pricePerMillionSamples);
   bool hasPrices = llvm::any_of(alternatives, price);

@@ -95,8 +95,10 @@ Workload costOf(pipe::CollectiveCallAttr call, Type element) {
   int64_t elements = call.getOuter() * call.getElements();
   auto bytes = static_cast<double>(elements * nn::bytesOf(element));
   bool pads = call.getCall().getKind() == nn::CollectiveKind::PadPart;
-  return KernelWork{.points = elements, .bytesRead = bytes,
-                    .bytesWritten = bytes * static_cast<double>(pads ? call.getCall().getRanks() + 1 : 1)};
+  return KernelWork{.points = elements,
+                    .bytesRead = bytes,
+                    .bytesWritten =
+                        bytes * static_cast<double>(pads ? call.getCall().getRanks() + 1 : 1)};
 }
 
 /// The bytes of its buffer that a load or a store touches.

@@ -18,8 +18,8 @@ std::string modelKey(ModuleOp module) {
   std::set<std::string> tensors;
   for (auto global : module.getOps<pipe::GlobalOp>())
     if (global.getRole() != nn::WeightRole::OptimizerState)
-      tensors.insert(concat(global.getTensorName().str(), " ",
-                            nn::product(pipe::wholeShapeOf(global))));
+      tensors.insert(
+          concat(global.getTensorName().str(), " ", nn::product(pipe::wholeShapeOf(global))));
   return llvm::utohexstr(llvm::xxh3_64bits(llvm::join(tensors, "\n")), /*LowerCase=*/true);
 }
 

@@ -22,7 +22,9 @@ bool isAwaitedByItsFragment(CollectiveOp collective) {
   });
 }
 
-bool isGather(CollectiveOp collective) { return collective.getKind() == nn::CollectiveKind::AllGather; }
+bool isGather(CollectiveOp collective) {
+  return collective.getKind() == nn::CollectiveKind::AllGather;
+}
 
 class CollectiveOrder {
 public:
@@ -93,7 +95,10 @@ private:
       llvm::erase_if(gathers, [&](CollectiveOp gather) {
         int first = INT_MAX;
         for (Value shard : gather.getBuffers())
-          first = std::min(first, reads.lookup_or(pipe::definitionOf(shard).getDefiningOp<pipe::UseOp>().getGlobalAttr(), first));
+          first = std::min(
+              first,
+              reads.lookup_or(
+                  pipe::definitionOf(shard).getDefiningOp<pipe::UseOp>().getGlobalAttr(), first));
         if (first < INT_MAX)
           builder.create<pipe::FinishOp>(gather.getId(), /*within=*/false).setAfter(first);
         return first < INT_MAX;

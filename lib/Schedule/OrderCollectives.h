@@ -10,8 +10,9 @@ namespace gpipe {
 ///
 /// A rank has one communication stream, so a transfer that queued behind a bucket would hold up the
 /// whole pipeline. Buckets therefore start after the last of those, and as early as that allows.
-/// The order on every stream is then that of one list: the gathers of weights, the micro-batches' transfers, the buckets,
-/// the transfers of accumulators by their numbers, and the updates' collectives.
+/// The order on every stream is then that of one list: the gathers of weights, the micro-batches'
+/// transfers, the buckets, the transfers of accumulators by their numbers, and the updates'
+/// collectives.
 void orderCollectives(pipe::RankOp rank, const pipe::ProgramIndex &index);
 
 } // namespace gpipe

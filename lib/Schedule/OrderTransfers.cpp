@@ -50,7 +50,8 @@ LaunchEnds findLaunchEnds(pipe::ProgramOp program) {
     return all;
   SymbolTable routines(program->getParentOp());
   for (auto fragment : program.getOps<pipe::FragmentOp>()) {
-    if (fragment.getKind() == pipe::FragmentKind::Update || !pipe::waitsForOthers(fragment, routines))
+    if (fragment.getKind() == pipe::FragmentKind::Update ||
+        !pipe::waitsForOthers(fragment, routines))
       continue;
     std::vector<double> &ends = all[fragment];
     for (auto launch : fragment.getOps<pipe::LaunchOp>()) {
@@ -62,9 +63,10 @@ LaunchEnds findLaunchEnds(pipe::ProgramOp program) {
   return all;
 }
 
-/// A run's collectives queue behind the transfers that are posted. So such a run posts each when its
-/// peer should, and not before it starts.
-void insertActions(pipe::RankOp rank, ArrayRef<TransferAction> actions, const pipe::ProgramIndex &index, const LaunchEnds &launchEnds) {
+/// A run's collectives queue behind the transfers that are posted. So such a run posts each when
+/// its peer should, and not before it starts.
+void insertActions(pipe::RankOp rank, ArrayRef<TransferAction> actions,
+                   const pipe::ProgramIndex &index, const LaunchEnds &launchEnds) {
   ImplicitLocOpBuilder builder(rank.getLoc(), rank.getContext());
   SmallVector<pipe::RunOp> runs(rank.getOps<pipe::RunOp>());
   SmallVector<std::pair<pipe::PostOp, pipe::RunOp>> deferred;
@@ -81,7 +83,8 @@ void insertActions(pipe::RankOp rank, ArrayRef<TransferAction> actions, const pi
     auto ends = delay > 0 ? launchEnds.find(index.fragment(runs[before])) : launchEnds.end();
     if (ends == launchEnds.end())
       continue;
-    post.setAfter(static_cast<int>(llvm::upper_bound(ArrayRef(ends->second).drop_back(), delay) - ends->second.data()));
+    post.setAfter(static_cast<int>(llvm::upper_bound(ArrayRef(ends->second).drop_back(), delay) -
+                                   ends->second.data()));
     deferred.emplace_back(post, runs[before]);
   }
   for (auto [post, run] : deferred)

@@ -17,13 +17,16 @@ std::vector<OverlapItem> overlapItemsOf(ArrayRef<Operation *> ops, const SymbolT
     numbers.try_emplace(op, numbers.size());
     auto launch = dyn_cast<pipe::LaunchOp>(op);
     if (launch && pipe::isAsynchronous(launch, routines))
-      item.kind = pipe::gathersGlobal(launch, routines) ? OverlapItem::Gather : OverlapItem::Collective;
+      item.kind =
+          pipe::gathersGlobal(launch, routines) ? OverlapItem::Gather : OverlapItem::Collective;
     if (!launch || !launch.getAccumulates() || launch.getNumResults() > 1)
       continue;
     // Waiting keeps its operands alive, which only these two are worth.
     auto library = routines.lookup<pipe::LibraryOp>(launch.getRoutineAttr().getAttr());
-    if (library || llvm::any_of(item.inputs, [&](int x) { return items[x].kind == OverlapItem::Collective; }))
-      item = {OverlapItem::Accumulation, item.inputs, library ? library.getWork().contractionFlops : 0};
+    if (library ||
+        llvm::any_of(item.inputs, [&](int x) { return items[x].kind == OverlapItem::Collective; }))
+      item = {OverlapItem::Accumulation, item.inputs,
+              library ? library.getWork().contractionFlops : 0};
   }
   return items;
 }
@@ -43,7 +46,8 @@ struct OverlapCollectives : impl::OverlapCollectivesPassBase<OverlapCollectives>
     SymbolTable routines(getOperation());
     for (auto program : getOperation().getOps<pipe::ProgramOp>())
       for (auto fragment : program.getOps<pipe::FragmentOp>())
-        if (fragment.getKind() != pipe::FragmentKind::Update && pipe::waitsForOthers(fragment, routines))
+        if (fragment.getKind() != pipe::FragmentKind::Update &&
+            pipe::waitsForOthers(fragment, routines))
           reorder(*fragment.getBody(), routines);
   }
 };

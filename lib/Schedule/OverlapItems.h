@@ -8,6 +8,7 @@
 namespace gpipe {
 
 /// One for each of `ops`, which are in an order in which they can run.
-std::vector<OverlapItem> overlapItemsOf(llvm::ArrayRef<mlir::Operation *> ops, const mlir::SymbolTable &routines);
+std::vector<OverlapItem> overlapItemsOf(llvm::ArrayRef<mlir::Operation *> ops,
+                                        const mlir::SymbolTable &routines);
 
 } // namespace gpipe

@@ -3,8 +3,8 @@
 #include "Schedule/Patterns.h"
 #include "Schedule/Simulator.h"
 
-#include "formats/Error.h"
 #include "Schedule/Vocabulary.h"
+#include "formats/Error.h"
 
 #include <algorithm>
 #include <functional>

@@ -39,10 +39,10 @@ struct Schedule {
 
 /// What must be known of a schedule before the model can be cut for it.
 struct ScheduleForm {
- std::vector<int> placement;
- bool splitsBackward = false;
- /// Whether it has the chunks of `VocabularyChunks`.
- bool splitsVocabulary = false;
+  std::vector<int> placement;
+  bool splitsBackward = false;
+  /// Whether it has the chunks of `VocabularyChunks`.
+  bool splitsVocabulary = false;
 };
 
 /// Times are in microseconds.

@@ -24,7 +24,8 @@ bool hasFragment(pipe::ProgramOp program, FragmentKind kind) {
 }
 
 Schedule buildNamed(pipe::ProgramOp program, StringRef name) {
-  ScheduleForm form{program.getRanksOfChunks(), formOf(name, 1).splitsBackward, program.getPlanOrDefault().getSplitsVocabulary()};
+  ScheduleForm form{program.getRanksOfChunks(), formOf(name, 1).splitsBackward,
+                    program.getPlanOrDefault().getSplitsVocabulary()};
   bool trains = hasFragment(program, FragmentKind::Backward) ||
                 hasFragment(program, FragmentKind::WeightGradient);
   Schedule schedule =

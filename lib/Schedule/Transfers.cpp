@@ -167,7 +167,8 @@ private:
            ++next) {
         act(TransferAction::Post, *next);
         if (position < runs)
-          actions.back().delay = std::max((*next)->time - startOf(rank, position), 0.0) / ticksOf(1);
+          actions.back().delay =
+              std::max((*next)->time - startOf(rank, position), 0.0) / ticksOf(1);
         due[(*next)->source == rank ? std::max(position, (*next)->keeper) : (*next)->firstReader]
             .push_back(*next);
       }

@@ -12,8 +12,10 @@ namespace {
 class Weaver {
 public:
   Weaver(const Schedule &body, PipelineCosts costs)
-      : body(body), chunks{static_cast<int>(body.orders.size()), static_cast<int>(body.placement.size())},
-        last(microBatchesOf(body) - 1), firstStarts(last + 1), lastEnds(last + 1), backwardEnds(last + 1), timed(body.orders.size()) {
+      : body(body),
+        chunks{static_cast<int>(body.orders.size()), static_cast<int>(body.placement.size())},
+        last(microBatchesOf(body) - 1), firstStarts(last + 1), lastEnds(last + 1),
+        backwardEnds(last + 1), timed(body.orders.size()) {
     for (auto &durations : costs.durations)
       for (double &duration : durations)
         duration += 1; // A cause is then strictly earlier.
@@ -47,10 +49,12 @@ private:
 
   void addBodyRun(int rank, FragmentRun run, std::pair<double, double> span) {
     auto add = [&](int microBatch) {
-      timed[rank].push_back({{span.first, std::numeric_limits<int>::max()}, {run.kind, microBatch, chunks.ofBody(run.chunk)}});
+      timed[rank].push_back({{span.first, std::numeric_limits<int>::max()},
+                             {run.kind, microBatch, chunks.ofBody(run.chunk)}});
     };
     if (run.kind == RunKind::Forward) {
-      for (int early = run.microBatch == 0 ? 0 : run.microBatch + kLead; early <= std::min(run.microBatch + kLead, last); ++early)
+      for (int early = run.microBatch == 0 ? 0 : run.microBatch + kLead;
+           early <= std::min(run.microBatch + kLead, last); ++early)
         add(early);
       if (run.chunk == 0)
         firstStarts[run.microBatch] = span.first;
@@ -64,11 +68,14 @@ private:
   }
 
   void addVocabularyRuns(int microBatch) {
-    auto at = [&](const std::vector<double> &times, int offset) { return times[std::clamp(microBatch + offset, 0, last)]; };
+    auto at = [&](const std::vector<double> &times, int offset) {
+      return times[std::clamp(microBatch + offset, 0, last)];
+    };
     auto add = [&](int rank, RunKind kind, int chunk, double time, int turn) {
       timed[rank].push_back({{time, 2 * microBatch + turn}, {kind, microBatch, chunk}});
       if (kind == RunKind::Backward && body.splitsBackward)
-        timed[rank].push_back({{time, 2 * microBatch + turn}, {RunKind::WeightGradient, microBatch, chunk}});
+        timed[rank].push_back(
+            {{time, 2 * microBatch + turn}, {RunKind::WeightGradient, microBatch, chunk}});
     };
     // A head's backward run follows the next micro-batch's forward run.
     for (RunKind kind : {RunKind::Forward, RunKind::Backward})
@@ -112,15 +119,22 @@ ScheduleForm bodyOf(ScheduleForm form) {
   if (!form.splitsVocabulary)
     return form;
   VocabularyChunks chunks = VocabularyChunks::of(form.placement);
-  return {{form.placement.begin() + chunks.ofBody(0), form.placement.begin() + chunks.head(0)}, form.splitsBackward};
+  return {{form.placement.begin() + chunks.ofBody(0), form.placement.begin() + chunks.head(0)},
+          form.splitsBackward};
 }
 
 PipelineCosts bodyOf(const PipelineCosts &costs, VocabularyChunks chunks) {
-  PipelineCosts body{.durations = {costs.durations.begin() + chunks.ofBody(0), costs.durations.begin() + chunks.head(0)},
-                     .updates = costs.updates, .residentBytes = costs.residentBytes, .roomBytes = costs.roomBytes};
-  auto renumber = [&](int &chunk) { return (chunk -= chunks.ofBody(0)) >= 0 && chunk < chunks.body; };
+  PipelineCosts body{.durations = {costs.durations.begin() + chunks.ofBody(0),
+                                   costs.durations.begin() + chunks.head(0)},
+                     .updates = costs.updates,
+                     .residentBytes = costs.residentBytes,
+                     .roomBytes = costs.roomBytes};
+  auto renumber = [&](int &chunk) {
+    return (chunk -= chunks.ofBody(0)) >= 0 && chunk < chunks.body;
+  };
   for (PipelineCosts::Dependency dependency : costs.dependencies)
-    if (dependency.toKind != RunKind::Update && renumber(dependency.fromChunk) && renumber(dependency.to))
+    if (dependency.toKind != RunKind::Update && renumber(dependency.fromChunk) &&
+        renumber(dependency.to))
       body.dependencies.push_back(dependency);
   for (PipelineCosts::Holding holding : costs.holdings)
     if (renumber(holding.chunk))
@@ -130,11 +144,13 @@ PipelineCosts bodyOf(const PipelineCosts &costs, VocabularyChunks chunks) {
 
 Schedule bodyOf(const Schedule &schedule) {
   VocabularyChunks chunks = VocabularyChunks::of(schedule.placement);
-  Schedule body{bodyOf(ScheduleForm{schedule.placement, false, true}).placement, schedule.splitsBackward};
+  Schedule body{bodyOf(ScheduleForm{schedule.placement, false, true}).placement,
+                schedule.splitsBackward};
   for (const std::vector<FragmentRun> &order : schedule.orders) {
     std::vector<FragmentRun> &own = body.orders.emplace_back();
     for (FragmentRun run : order)
-      if (run.kind == RunKind::Update || ((run.chunk -= chunks.ofBody(0)) >= 0 && run.chunk < chunks.body))
+      if (run.kind == RunKind::Update ||
+          ((run.chunk -= chunks.ofBody(0)) >= 0 && run.chunk < chunks.body))
         own.push_back(run);
   }
   return body;

@@ -6,8 +6,8 @@
 
 namespace gpipe {
 
-/// The numbers of all chunks: a lookup for each part of the vocabulary, the body's chunks, a head for
-/// each part, and one for the loss, which combines the heads.
+/// The numbers of all chunks: a lookup for each part of the vocabulary, the body's chunks, a head
+/// for each part, and one for the loss, which combines the heads.
 struct VocabularyChunks {
   /// Of a form that splits the vocabulary.
   static VocabularyChunks of(const std::vector<int> &placement);

@@ -15,9 +15,9 @@ inline int64_t fullBucketBytes(int64_t totalBytes, int ranks) {
   // The last bucket has no launch left to hide behind, so it should be a small part of its stage's.
   // At the most it has the link's full rate.
   // That takes more as a ring grows, since each of its steps moves one rank's part.
-  constexpr int64_t kLeastBuckets = 4, 
-                    kMostBytes = int64_t{25} << 20U;
-  return std::clamp(totalBytes / kLeastBuckets, kLeastBucketBytes, kMostBytes * std::max(ranks / 8, 1));
+  constexpr int64_t kLeastBuckets = 4, kMostBytes = int64_t{25} << 20U;
+  return std::clamp(totalBytes / kLeastBuckets, kLeastBucketBytes,
+                    kMostBytes * std::max(ranks / 8, 1));
 }
 
 /// The weights of a sharded optimizer come in about so many gathers. The forward pass waits for the

@@ -31,14 +31,14 @@ struct Bucket {
 };
 
 /// Adds the collective where `builder` stands, and empties the bucket.
-void close(Bucket &bucket, ImplicitLocOpBuilder &builder, CollectiveKind kind, bool rounds, nn::Group group) {
+void close(Bucket &bucket, ImplicitLocOpBuilder &builder, CollectiveKind kind, bool rounds,
+           nn::Group group) {
   if (bucket.buffers.empty())
     return;
   Type packed;
   if (rounds)
     packed = RankedTensorType::get({bucket.bytes / int64_t{sizeof(float)}}, builder.getBF16Type());
-  auto collective =
-      builder.create<pipe::CollectiveOp>(packed, 0, kind, group, bucket.buffers);
+  auto collective = builder.create<pipe::CollectiveOp>(packed, 0, kind, group, bucket.buffers);
   for (Value buffer : bucket.buffers)
     if (auto shard = buffer.getDefiningOp<pipe::ShardOp>(); shard && collective.isBucket())
       shard->moveBefore(collective);
@@ -90,7 +90,8 @@ void gatherWeights(pipe::FragmentOp update) {
           if (auto use = input.getDefiningOp<pipe::UseOp>())
             order.try_emplace(use.getGlobalAttr(), order.size());
       });
-  auto shards = llvm::filter_to_vector(update.getOps<pipe::ShardOp>(), [](pipe::ShardOp x) { return !x.getAlone(); });
+  auto shards = llvm::filter_to_vector(update.getOps<pipe::ShardOp>(),
+                                       [](pipe::ShardOp x) { return !x.getAlone(); });
   std::ranges::stable_sort(shards, {}, [&](pipe::ShardOp x) {
     return order.lookup(x.getWhole().getDefiningOp<pipe::UseOp>().getGlobalAttr());
   });

@@ -43,7 +43,8 @@ SmallVector<SmallVector<LaunchOp>> findUpdates(FragmentOp fragment) {
 bool isGradient(Value value) {
   OpResult sum = pipe::definitionOf(pipe::sentAs(value));
   auto launch = sum.getDefiningOp<LaunchOp>();
-  return pipe::isAccumulated(sum) && launch.getGradientOf() && pipe::contributorsTo(launch) == nn::Group::Data;
+  return pipe::isAccumulated(sum) && launch.getGradientOf() &&
+         pipe::contributorsTo(launch) == nn::Group::Data;
 }
 
 /// Gives a fragment's or a transfer's result another type, on every rank that it reaches.
@@ -169,8 +170,8 @@ private:
     auto fragment = cast<FragmentOp>(sum.getDefiningOp()->getParentOp());
     Operation *yield = fragment.getBody()->getTerminator();
     builder.setInsertionPoint(yield);
-    Value shard = builder.create<pipe::ShardOp>(nn::typeOf(sum).clone({size}), sum,
-                                                nn::Group::Data, /*alone=*/false);
+    Value shard = builder.create<pipe::ShardOp>(nn::typeOf(sum).clone({size}), sum, nn::Group::Data,
+                                                /*alone=*/false);
     for (OpOperand &yielded : yield->getOpOperands())
       if (yielded.get() == sum) {
         yielded.set(shard);

@@ -13,7 +13,8 @@ namespace {
 using Scope = std::vector<int>;
 using Table = std::vector<double>;
 
-/// A variable that has left the problem, with its best value for each entry of a table over `scope`.
+/// A variable that has left the problem, with its best value for each entry of a table over
+/// `scope`.
 struct Decision {
   int variable;
   Scope scope;
@@ -22,7 +23,8 @@ struct Decision {
 
 class Eliminator {
 public:
-  Eliminator(const std::vector<size_t> &sizes, const std::map<Scope, Table> &given) : sizes(&sizes), scopes(sizes.size()), neighbours(sizes.size()) {
+  Eliminator(const std::vector<size_t> &sizes, const std::map<Scope, Table> &given)
+      : sizes(&sizes), scopes(sizes.size()), neighbours(sizes.size()) {
     for (const auto &[scope, table] : given)
       add(scope, table);
     for (int variable = 0; variable < std::ssize(sizes); ++variable)
@@ -35,7 +37,8 @@ public:
     while (!left.empty()) {
       auto [count, variable] = *left.begin();
       const std::set<int> &others = neighbours[variable];
-      if (count > 2 && (left.rbegin()->first > kMostNeighbours || entriesOf({others.begin(), others.end()}) > kLargestTable))
+      if (count > 2 && (left.rbegin()->first > kMostNeighbours ||
+                        entriesOf({others.begin(), others.end()}) > kLargestTable))
         return true;
       if ((*sizes)[variable] == 1)
         fix(variable, 0);
@@ -61,7 +64,9 @@ public:
 
 private:
   /// By their neighbours. One that has no choice is as good as none.
-  std::pair<size_t, int> keyOf(int variable) const { return {(*sizes)[variable] == 1 ? 0 : neighbours[variable].size(), variable}; }
+  std::pair<size_t, int> keyOf(int variable) const {
+    return {(*sizes)[variable] == 1 ? 0 : neighbours[variable].size(), variable};
+  }
 
   size_t entriesOf(const Scope &scope) const {
     size_t entries = 1;
@@ -199,9 +204,12 @@ int PairwiseProblem::addVariable(std::vector<double> costs) {
   return number;
 }
 
-void PairwiseProblem::addCost(int first, int second, const std::function<double(size_t, size_t)> &cost) {
+void PairwiseProblem::addCost(int first, int second,
+                              const std::function<double(size_t, size_t)> &cost) {
   size_t rows = sizes[first], columns = sizes[second];
-  Table &table = tables.try_emplace({std::min(first, second), std::max(first, second)}, rows * columns).first->second;
+  Table &table =
+      tables.try_emplace({std::min(first, second), std::max(first, second)}, rows * columns)
+          .first->second;
   for (size_t row = 0; row < rows; ++row)
     for (size_t column = 0; column < columns; ++column)
       table[first < second ? row * columns + column : column * rows + row] += cost(row, column);

@@ -8,9 +8,10 @@
 
 namespace gpipe {
 
-/// Variable elimination is exact, and quick wherever few values are live at once: in chains, residual
-/// blocks and nested skips. A variable that many others depend on, such as a mask for all layers, is
-/// guessed instead: as the value that suits them best, or as its first if that ends better.
+/// Variable elimination is exact, and quick wherever few values are live at once: in chains,
+/// residual blocks and nested skips. A variable that many others depend on, such as a mask for all
+/// layers, is guessed instead: as the value that suits them best, or as its first if that ends
+/// better.
 class PairwiseProblem {
 public:
   /// Returns its number. `costs` has one for each value that it may take.

@@ -38,7 +38,8 @@ nn::Shape shapeWith(mlir::Value tensor, Distribution split, int64_t count);
 struct RankAxis {
   /// An even split has one form, whose size is the ranks.
   Distribution split(int64_t unit, int64_t size) const {
-    return size % ranks == 0 ? Distribution{unit * (size / ranks), ranks} : Distribution{unit, size};
+    return size % ranks == 0 ? Distribution{unit * (size / ranks), ranks}
+                             : Distribution{unit, size};
   }
   Distribution along(mlir::Value tensor, int64_t axis) const {
     return split(nn::innerSize(tensor, axis), nn::shapeOf(tensor)[axis]);

@@ -30,10 +30,13 @@ struct Halo {
     }
     drift = written * stride - read;
     before = padding - std::min<int64_t>((ranks - 1) * drift, 0);
-    after = std::max<int64_t>(std::max<int64_t>((ranks - 1) * drift, 0) - padding + length() - read, 0);
+    after =
+        std::max<int64_t>(std::max<int64_t>((ranks - 1) * drift, 0) - padding + length() - read, 0);
   }
 
-  bool isPossible() const { return std::max(before, after) <= read && (!isTransposed || drift == 0); }
+  bool isPossible() const {
+    return std::max(before, after) <= read && (!isTransposed || drift == 0);
+  }
   /// That of the windows of a rank's results.
   int64_t length() const { return (written - 1) * stride + reach + 1; }
 
@@ -49,7 +52,8 @@ struct Halo {
 Value withHalo(Resharder &ranks, Value part, int64_t along, const Halo &halo) {
   nn::Builder &b = ranks.b;
   auto edge = [&](CollectiveKind kind, int64_t start, int64_t size) {
-    return b.collective(kind, ranks.axis.group, ranks.axis.ranks, b.slice(part, along, start, size));
+    return b.collective(kind, ranks.axis.group, ranks.axis.ranks,
+                        b.slice(part, along, start, size));
   };
   SmallVector<Value> pieces;
   if (halo.before > 0)
@@ -66,11 +70,13 @@ Value coveredBy(Resharder &ranks, Operation *op, Value extended, int64_t along, 
   Type element = b.builder.getI64Type();
   auto from = [&](ArrayRef<int64_t> shape, int64_t axis, int64_t perRank, int64_t first) {
     return b.add(b.positions(shape, axis, element),
-                 b.add(b.mul(ranks.position(element), static_cast<double>(perRank)), static_cast<double>(first)));
+                 b.add(b.mul(ranks.position(element), static_cast<double>(perRank)),
+                       static_cast<double>(first)));
   };
   int64_t start = halo.before - halo.padding;
-  Value covered = halo.drift == 0 ? b.slice(extended, along, start, halo.length())
-                                  : b.gather(extended, from(halo.length(), 0, halo.drift, start), along);
+  Value covered = halo.drift == 0
+                      ? b.slice(extended, along, start, halo.length())
+                      : b.gather(extended, from(halo.length(), 0, halo.drift, start), along);
   auto pool = dyn_cast<PoolOp>(op);
   if (!pool || pool.getKind() == Reduction::Sum)
     return covered;
@@ -78,8 +84,9 @@ Value coveredBy(Resharder &ranks, Operation *op, Value extended, int64_t along, 
   Shape column(rankOf(covered), 1);
   column[along] = halo.length();
   Value position = from(column, along, halo.written * halo.stride, -halo.padding);
-  Value isInside = b.binary(BinaryKind::And, b.compare(Predicate::Ge, position, 0),
-                            b.compare(Predicate::Lt, position, static_cast<double>(shapeOf(pool.getInput())[along])));
+  Value isInside = b.binary(
+      BinaryKind::And, b.compare(Predicate::Ge, position, 0),
+      b.compare(Predicate::Lt, position, static_cast<double>(shapeOf(pool.getInput())[along])));
   return b.select(isInside, covered, b.fullLike(covered, -std::numeric_limits<double>::infinity()));
 }
 
@@ -88,7 +95,8 @@ Value coveredBy(Resharder &ranks, Operation *op, Value extended, int64_t along, 
 std::optional<Strategy> splitWindow(Operation *op, int slot, int64_t along, const RankAxis &axis) {
   Value image = op->getOperand(0), result = op->getResult(0);
   if (!windowOf(op) || slot > 0 || along == 0 || along + 1 == rankOf(result) ||
-      std::min(shapeOf(image)[along], shapeOf(result)[along]) < axis.ranks || !Halo(op, along, axis.ranks).isPossible())
+      std::min(shapeOf(image)[along], shapeOf(result)[along]) < axis.ranks ||
+      !Halo(op, along, axis.ranks).isPossible())
     return std::nullopt;
   Strategy strategy(op);
   strategy.operands.front() = axis.along(image, along);
@@ -104,15 +112,17 @@ int64_t haloElements(Operation *op, const Strategy &strategy, const RankAxis &ax
   return sizeOf(image) / shapeOf(image)[along] * (halo.before + halo.after);
 }
 
-Value buildWindow(Resharder &ranks, Operation *op, const Strategy &strategy, SmallVector<Value> operands) {
+Value buildWindow(Resharder &ranks, Operation *op, const Strategy &strategy,
+                  SmallVector<Value> operands) {
   int64_t along = axisOf(op->getResult(0), strategy.result).value();
   Halo halo(op, along, ranks.axis.ranks);
-  Value extended = withHalo(ranks, ranks.fillPadding(operands.front(), strategy.operands.front()), along, halo);
+  Value extended = withHalo(ranks, operands.front(), along, halo);
   operands.front() = halo.isTransposed ? extended : coveredBy(ranks, op, extended, along, halo);
   Shape shape = ranks.axis.localShape(op->getResult(0), strategy.result);
   int64_t start = halo.isTransposed ? halo.before * halo.stride + halo.padding : 0;
   if (halo.isTransposed)
-    shape[along] = std::max((shapeOf(extended)[along] - 1) * halo.stride + halo.reach + 1, start + halo.written);
+    shape[along] = std::max((shapeOf(extended)[along] - 1) * halo.stride + halo.reach + 1,
+                            start + halo.written);
   WindowAttr window = windowOf(op);
   Shape padding(window.getPadding());
   padding[along - 1] = 0;
@@ -120,7 +130,8 @@ Value buildWindow(Resharder &ranks, Operation *op, const Strategy &strategy, Sma
   copy->setOperands(operands);
   copy->getResult(0).setType(typeOf(op->getResult(0)).clone(shape));
   TypeSwitch<Operation *>(copy).Case<ConvOp, ConvInputGradOp, PoolOp>([&](auto own) {
-    own.setWindowAttr(WindowAttr::get(op->getContext(), window.getSize(), window.getStrides(), window.getDilations(), padding));
+    own.setWindowAttr(WindowAttr::get(op->getContext(), window.getSize(), window.getStrides(),
+                                      window.getDilations(), padding));
   });
   return ranks.b.slice(copy->getResult(0), along, start, halo.written);
 }

@@ -11,14 +11,16 @@ Provenance::Provenance(ModelOp model) : loops(*model.getBody()) {
   ArrayAttr packings = kPackings.of(model);
   for (Operation &op : *model.getBody()) {
     classify(&op);
-    if (std::optional<Rows> own = packings && op.getNumResults() > 0 ? rowsOfResult(&op, packings) : std::nullopt)
+    if (std::optional<Rows> own =
+            packings && op.getNumResults() > 0 ? rowsOfResult(&op, packings) : std::nullopt)
       rows[op.getResult(0)] = *own;
   }
 }
 
 void Provenance::classify(Operation *op) {
   auto reads = [&](const DenseSet<Operation *> &ops) {
-    return llvm::any_of(op->getOperands(), [&](Value x) { return ops.contains(x.getDefiningOp()); });
+    return llvm::any_of(op->getOperands(),
+                        [&](Value x) { return ops.contains(x.getDefiningOp()); });
   };
   if (isa<WeightOp, LoopEdge>(op) || reads(fromWeights))
     fromWeights.insert(op);
@@ -29,7 +31,8 @@ void Provenance::classify(Operation *op) {
   bool isCheap = !fromData.contains(op) || (!fromWeights.contains(op) && !isContraction(op));
   bool hasOnlyResults = op->getNumResults() > 0 && !isa<AccumulateOp, CustomGradientOp>(op);
   if (formulas.contains(op) ||
-      (isCheap && hasOnlyResults && llvm::all_of(op->getOperands(), [&](Value x) { return isOnDemand(x); })))
+      (isCheap && hasOnlyResults &&
+       llvm::all_of(op->getOperands(), [&](Value x) { return isOnDemand(x); })))
     onDemand.insert(op);
 }
 
@@ -46,11 +49,14 @@ std::optional<Provenance::Rows> Provenance::rowsOfResult(Operation *op, ArrayAtt
     auto [stride, sets] = own->second;
     if (auto collective = dyn_cast<CollectiveOp>(op)) {
       CollectiveAttr call = collective.getCall();
-      return Rows{call.getJoins() == Joins::Input ? stride / call.getRanks()
-                  : call.getJoins() == Joins::Result ? stride * call.getRanks() : stride, sets};
+      return Rows{call.getJoins() == Joins::Input    ? stride / call.getRanks()
+                  : call.getJoins() == Joins::Result ? stride * call.getRanks()
+                                                     : stride,
+                  sets};
     }
     if (isa<AttentionOp, ConvOp>(op))
-      return operand.getOperandNumber() == 0 ? std::optional(Rows{sizeOf(result) / sets, sets}) : std::nullopt;
+      return operand.getOperandNumber() == 0 ? std::optional(Rows{sizeOf(result) / sets, sets})
+                                             : std::nullopt;
     if (std::optional<int64_t> moved = strideInResult(operand, stride, sets))
       return Rows{*moved, sets};
   }

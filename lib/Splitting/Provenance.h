@@ -15,10 +15,11 @@ public:
   /// come from weights alone, or cheaply from the data alone, or are a custom gradient's formulas.
   bool isOnDemand(mlir::Operation *op) const { return onDemand.contains(op); }
   bool isOnDemand(mlir::Value value) const { return isOnDemand(value.getDefiningOp()); }
-  bool followsWeights(mlir::Value value) const { return fromWeights.contains(value.getDefiningOp()); }
+  bool followsWeights(mlir::Value value) const {
+    return fromWeights.contains(value.getDefiningOp());
+  }
   bool isInLoop(mlir::Operation *op) const { return loops.of(op) != nullptr; }
 
-  
   /// Whether a split divides the packed rows of `value`. Each rank then has an equal share of the
   /// live ones, so they must be its outermost axis.
   bool dividesRows(mlir::Value value, Distribution split) const;

@@ -25,11 +25,13 @@ bool areDisjoint(Distribution x, Distribution y) {
 
 } // namespace
 
-double costOfResharding(int64_t elements, Distribution from, Distribution to, const RankAxis &axis) {
+double costOfResharding(int64_t elements, Distribution from, Distribution to,
+                        const RankAxis &axis) {
   auto size = static_cast<double>(elements), ranks = static_cast<double>(axis.ranks);
   double sent = size * (ranks - 1) / ranks, copied = kKernelCost * size;
   auto reordering = [&](Distribution split) {
-    return axis.pads(split) || piecesOf(elements, split) * split.period() < elements ? 2 * copied : 0;
+    return axis.pads(split) || piecesOf(elements, split) * split.period() < elements ? 2 * copied
+                                                                                     : 0;
   };
   if (from == to)
     return 0;
@@ -42,23 +44,31 @@ double costOfResharding(int64_t elements, Distribution from, Distribution to, co
     return kCallCost + (to.isSplit() ? sent + reordering(to) : 2 * sent);
   if (to.isSplit() && areDisjoint(from, to))
     return kCallCost + (sent + 4 * copied) / ranks;
-  return kCallCost + sent + reordering(from) + costOfResharding(elements, Distribution::whole(), to, axis);
+  return kCallCost + sent + reordering(from) +
+         costOfResharding(elements, Distribution::whole(), to, axis);
 }
 
 Value Resharder::collective(CollectiveKind kind, Value input, Joins joins) {
-  return b.collective(CollectiveAttr::get(input.getContext(), kind, axis.group, axis.ranks, Reduction::Sum, joins), input);
+  return b.collective(
+      CollectiveAttr::get(input.getContext(), kind, axis.group, axis.ranks, Reduction::Sum, joins),
+      input);
 }
 
 Value Resharder::allReduce(Value local, Reduction reduction) {
-  return b.collective(CollectiveAttr::get(local.getContext(), CollectiveKind::AllReduce, axis.group, axis.ranks, reduction, Joins::None), local);
+  return b.collective(CollectiveAttr::get(local.getContext(), CollectiveKind::AllReduce, axis.group,
+                                          axis.ranks, reduction, Joins::None),
+                      local);
 }
 
 Value Resharder::toParts(Value tensor, Distribution split, int64_t pieces) {
   int64_t outer = sizeOf(tensor) / split.period(), count = axis.countOf(split);
   if (axis.pads(split))
-    tensor = b.pad(b.reshape(tensor, {outer, split.size, split.unit}), 1, 0, count * axis.ranks - split.size);
+    tensor = b.pad(b.reshape(tensor, {outer, split.size, split.unit}), 1, 0,
+                   count * axis.ranks - split.size);
   Value parts = b.reshape(tensor, {outer, axis.ranks, count * split.unit});
-  return pieces == outer ? parts : b.reshape(b.moveAxis(parts, 1, 0), {1, axis.ranks, outer * count * split.unit});
+  return pieces == outer
+             ? parts
+             : b.reshape(b.moveAxis(parts, 1, 0), {1, axis.ranks, outer * count * split.unit});
 }
 
 Value Resharder::fromParts(Value parts, Distribution split, int64_t elements) {
@@ -76,9 +86,11 @@ Value Resharder::exchange(Value local, Held from, Held to) {
     return split.unit > other.unit ? split.scaled(axis.countOf(other), other.size) : split;
   };
   Distribution source = from.distribution, target = to.distribution;
-  Value parts = collective(CollectiveKind::AllToAll, toParts(local, within(target, source), 1),
-                           to.dividesRows ? Joins::Input : (from.dividesRows ? Joins::Result : Joins::None));
-  return fromParts(parts, within(source, target), shapeOf(parts).back() / axis.countOf(source) * source.size);
+  Value parts =
+      collective(CollectiveKind::AllToAll, toParts(local, within(target, source), 1),
+                 to.dividesRows ? Joins::Input : (from.dividesRows ? Joins::Result : Joins::None));
+  return fromParts(parts, within(source, target),
+                   shapeOf(parts).back() / axis.countOf(source) * source.size);
 }
 
 Value Resharder::reshard(Value local, Value tensor, Held from, Held to) {
@@ -93,12 +105,15 @@ Value Resharder::reshard(Value local, Value tensor, Held from, Held to) {
   if (source.isSplit() && target.isSplit()) {
     result = exchange(local, from, to);
   } else if (target.isSplit()) {
-    result = collective(source.isPartial ? ReduceScatter : TakePart, toParts(local, target, piecesOf(elements, target)),
+    result = collective(source.isPartial ? ReduceScatter : TakePart,
+                        toParts(local, target, piecesOf(elements, target)),
                         to.dividesRows ? Joins::Input : Joins::None);
   } else if (source.isSplit()) {
     int64_t pieces = piecesOf(elements, source);
-    result = fromParts(collective(target.isPartial ? PadPart : AllGather, b.reshape(local, {pieces, 1, sizeOf(local) / pieces}),
-                                  from.dividesRows ? Joins::Result : Joins::None), source, elements);
+    result = fromParts(collective(target.isPartial ? PadPart : AllGather,
+                                  b.reshape(local, {pieces, 1, sizeOf(local) / pieces}),
+                                  from.dividesRows ? Joins::Result : Joins::None),
+                       source, elements);
   } else if (source.isPartial) {
     result = allReduce(local);
   } else {
@@ -111,20 +126,26 @@ Value Resharder::position(Type element) {
   // Any stage may need it, so it belongs to no node.
   llvm::SaveAndRestore location(b.location, b.builder.getUnknownLoc());
   if (!ownPosition)
-    ownPosition = b.reshape(collective(CollectiveKind::TakePart, b.positions({1, axis.ranks, 1}, 1, b.builder.getI32Type()), Joins::None), {});
+    ownPosition = b.reshape(collective(CollectiveKind::TakePart,
+                                       b.positions({1, axis.ranks, 1}, 1, b.builder.getI32Type()),
+                                       Joins::None),
+                            {});
   return b.cast(ownPosition, element);
 }
 
 Value Resharder::positionsIn(Value part, Distribution split, Type element) {
   int64_t count = axis.countOf(split);
-  Value own = b.add(b.positions({1, count, 1}, 1, element), b.mul(position(element), static_cast<double>(count)));
-  return b.reshape(b.broadcast(own, {sizeOf(part) / count / split.unit, count, split.unit}), shapeOf(part));
+  Value own = b.add(b.positions({1, count, 1}, 1, element),
+                    b.mul(position(element), static_cast<double>(count)));
+  return b.reshape(b.broadcast(own, {sizeOf(part) / count / split.unit, count, split.unit}),
+                   shapeOf(part));
 }
 
 Value Resharder::fillPadding(Value part, Distribution split, double filler) {
   if (!axis.pads(split))
     return part;
-  Value isReal = b.compare(Predicate::Lt, positionsIn(part, split, b.builder.getI32Type()), static_cast<double>(split.size));
+  Value isReal = b.compare(Predicate::Lt, positionsIn(part, split, b.builder.getI32Type()),
+                           static_cast<double>(split.size));
   return b.select(isReal, part, b.fullLike(part, filler));
 }
 

@@ -18,19 +18,23 @@ namespace {
 class WeightSharder {
 public:
   WeightSharder(WeightOp weight, int64_t ranks)
-      : weight(weight), ranks(ranks), elements(sizeOf(weight)), count(llvm::divideCeilSigned(elements, ranks)) {}
+      : weight(weight), ranks(ranks), elements(sizeOf(weight)),
+        count(llvm::divideCeilSigned(elements, ranks)) {}
 
   void run() {
     nn::Builder b(weight);
     shard = cast<WeightOp>(b.builder.clone(*weight));
     shard.getResult().setType(typeOf(weight).clone({count}));
-    noteShare(shard, weight, ShareAttr::get(weight.getContext(), 1, elements, count, 0, Group::Data, ranks));
+    noteShare(shard, weight,
+              ShareAttr::get(weight.getContext(), 1, elements, count, 0, Group::Data, ranks));
     for (Operation *user : llvm::to_vector(weight->getUsers()))
       if (auto descend = dyn_cast<DescendOp>(user))
         descend->setOperands({shard, shardOfGradient(descend.getGradient())});
     b.location = b.builder.getUnknownLoc();
-    Value all = b.collective(CollectiveKind::AllGather, Group::Data, ranks, b.reshape(shard, {1, 1, count}));
-    weight.replaceAllUsesWith(b.reshape(b.slice(b.reshape(all, ranks * count), 0, 0, elements), shapeOf(weight)));
+    Value all = b.collective(CollectiveKind::AllGather, Group::Data, ranks,
+                             b.reshape(shard, {1, 1, count}));
+    weight.replaceAllUsesWith(
+        b.reshape(b.slice(b.reshape(all, ranks * count), 0, 0, elements), shapeOf(weight)));
   }
 
 private:
@@ -39,12 +43,16 @@ private:
     Operation *op = gradient.getDefiningOp();
     nn::Builder b(op);
     if (isElementwise(op))
-      return b.reapply(op, llvm::map_to_vector(op->getOperands(), [&](Value x) { return shardOfGradient(x); }));
+      return b.reapply(
+          op, llvm::map_to_vector(op->getOperands(), [&](Value x) { return shardOfGradient(x); }));
     auto whole = dyn_cast<AccumulateOp>(op);
     if (!whole)
       return b.broadcast(b.reshape(viewedTensor(gradient), 1), count);
-    Value terms = b.reshape(b.pad(b.reshape(whole.getInput(), elements), 0, 0, ranks * count - elements), {1, ranks, count});
-    Value own = b.reshape(b.collective(CollectiveKind::ReduceScatter, Group::Data, ranks, terms), count);
+    Value terms =
+        b.reshape(b.pad(b.reshape(whole.getInput(), elements), 0, 0, ranks * count - elements),
+                  {1, ranks, count});
+    Value own =
+        b.reshape(b.collective(CollectiveKind::ReduceScatter, Group::Data, ranks, terms), count);
     auto sum = b.create<AccumulateOp>(own.getType(), own, whole.getGradientOfAttr());
     kHolding.set(sum, kHolding.of(shard));
     return sum;

@@ -6,9 +6,9 @@
 #include "Splitting/Halos.h"
 #include "Splitting/SplitRows.h"
 #include "Splitting/SplitSearch.h"
+#include "Splitting/Splittable.h"
 #include "nn/Collectives.h"
 #include "nn/Numbers.h"
-#include "Splitting/Splittable.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -24,8 +24,9 @@ namespace {
 class ModelSplitter {
 public:
   ModelSplitter(ModelOp model, RankAxis axis, StoredWeights &stored)
-      : model(model), axis(axis), trains(model.getSymName() == StringRef(names::kTrain)), provenance(model),
-        search(model, provenance, axis, stored), b(model.getBody(), model.getLoc()), ranks(b, axis) {}
+      : model(model), axis(axis), trains(model.getSymName() == StringRef(names::kTrain)),
+        provenance(model), search(model, provenance, axis, stored),
+        b(model.getBody(), model.getLoc()), ranks(b, axis) {}
 
   void run() {
     auto originals = llvm::to_vector(llvm::make_pointer_range(*model.getBody()));
@@ -50,7 +51,8 @@ private:
         wanted.push_back(search.strategyOf(use.getOwner()).operands[use.getOperandNumber()]);
     // A sum is scattered before it is gathered, and parts come cheapest from the whole.
     bool isPartial = versions[value].front().first.isPartial;
-    std::ranges::sort(wanted, {}, [&](Distribution x) { return std::pair(x.isSplit() != isPartial, x); });
+    std::ranges::sort(wanted, {},
+                      [&](Distribution x) { return std::pair(x.isSplit() != isPartial, x); });
     for (Distribution held : wanted)
       get(value, held);
   }
@@ -63,7 +65,8 @@ private:
     });
     if (source == wanted)
       return local;
-    llvm::SaveAndRestore location(b.location, isSource(value.getDefiningOp()) ? b.builder.getUnknownLoc() : value.getLoc());
+    llvm::SaveAndRestore location(
+        b.location, isSource(value.getDefiningOp()) ? b.builder.getUnknownLoc() : value.getLoc());
     Value result = ranks.reshard(local, value, {source, provenance.dividesRows(value, source)},
                                  {wanted, provenance.dividesRows(value, wanted)});
     versions[value].emplace_back(wanted, result);
@@ -93,18 +96,22 @@ private:
     if (isa<IotaOp>(op)) {
       Shape shape{sizeOf(whole) / held.period(), count * held.unit};
       Value first = b.mul(ranks.position(elementOf(whole)), static_cast<double>(shape[1]));
-      Value starts = b.add(b.mul(b.positions({shape[0], 1}, 0, elementOf(whole)), static_cast<double>(held.period())), first);
+      Value starts = b.add(b.mul(b.positions({shape[0], 1}, 0, elementOf(whole)),
+                                 static_cast<double>(held.period())),
+                           first);
       return b.reshape(b.add(starts, b.positions(shape, 1, elementOf(whole))), type.getShape());
     }
     auto part = cast<WeightOp>(b.builder.clone(*op));
     part.getResult().setType(type);
-    noteShare(part, cast<WeightOp>(op), ShareAttr::get(op->getContext(), held.unit, held.size, count, 0, axis.group, axis.ranks));
+    noteShare(
+        part, cast<WeightOp>(op),
+        ShareAttr::get(op->getContext(), held.unit, held.size, count, 0, axis.group, axis.ranks));
     return part;
   }
 
   /// Padding must add nothing to a sum over the split axis, in the op or in a gradient of it.
   bool sumsOverPadding(Operation *op, const Strategy &strategy, ValueRange operands) const {
-    if (strategy.result.isPartial)
+    if (strategy.result.isPartial || strategy.method == Strategy::Method::Halo)
       return true;
     for (auto [operand, held, local] : llvm::zip(op->getOperands(), strategy.operands, operands))
       if (trains && isFloat(operand) && provenance.followsWeights(operand) &&
@@ -121,7 +128,8 @@ private:
     for (auto [operand, held] : llvm::zip(op->getOperands(), strategy.operands))
       operands.push_back(get(operand, held));
     llvm::SaveAndRestore location(b.location, op->getLoc());
-    bool masks = strategy.method != Rows && strategy.method != Entries && sumsOverPadding(op, strategy, operands);
+    bool masks = strategy.method != Rows && strategy.method != Entries &&
+                 sumsOverPadding(op, strategy, operands);
     // A weight's padding is zero, and stays so if it gets no gradient. Indices must be in range.
     for (auto [operand, held] : llvm::zip(operands, strategy.operands))
       if (isWeight(operand) ? trains && !isView(op) && !isLibraryCall(op)
@@ -134,21 +142,24 @@ private:
       versions[result].emplace_back(strategy.result, local);
   }
 
-  SmallVector<Value> buildOn(Operation *op, const Strategy &strategy, const SmallVector<Value> &operands) {
+  SmallVector<Value> buildOn(Operation *op, const Strategy &strategy,
+                             const SmallVector<Value> &operands) {
     if (strategy.method == Strategy::Method::Halo)
       return {buildWindow(ranks, op, strategy, operands)};
     if (auto attention = dyn_cast<AttentionOp>(op); attention && strategy.result.isSplit())
       return {buildAttention(ranks, attention, strategy, operands)};
     if (strategy.method != Strategy::Method::Local)
       return {buildAcrossRanks(ranks, op, strategy, operands, trains)};
-    Operation *copy = cloneOnParts(b.builder, op, strategy, operands, axis.countOf(strategy.result));
+    Operation *copy =
+        cloneOnParts(b.builder, op, strategy, operands, axis.countOf(strategy.result));
     if (IntegerAttr chunk = kChunkRows.of(copy)) {
       int64_t rows = shapeOf(copy->getResult(0)).front();
       if (rows <= chunk.getInt() || rows % chunk.getInt() != 0)
         kChunkRows.removeFrom(copy);
     }
     // A sum over one position is none, and fusion counts on that being folded.
- if (isView(copy) || isa<ReduceOp>(copy)) return {b.fold(copy)};
+    if (isView(copy) || isa<ReduceOp>(copy))
+      return {b.fold(copy)};
     return copy->getResults();
   }
 
@@ -162,8 +173,6 @@ private:
   /// What a rank has of each of the original values, in each distribution so far.
   DenseMap<Value, SmallVector<std::pair<Distribution, Value>, 2>> versions;
 };
-
-
 
 /// Each reader then makes just its own part, and none ties the others' choices to its own.
 void unshareBroadcasts(ModelOp model) {
@@ -183,7 +192,9 @@ struct SplitOps : impl::SplitOpsPassBase<SplitOps> {
     if (ranks < 2)
       return;
     if (CustomGradientOp op = findNonlinearGradient(getOperation()))
-      throw Error("--", axis.getValue(), "-parallel cannot split the model, since the custom gradient at ", join(nodeNames(op.getLoc()), quote), " is not linear in the gradient that it is given");
+      throw Error(
+          "--", axis.getValue(), "-parallel cannot split the model, since the custom gradient at ",
+          join(nodeNames(op.getLoc()), quote), " is not linear in the gradient that it is given");
     StoredWeights stored;
     getOperation().walk([&](AssignOp assign) {
       for (Value buffer : assign.getWeights())
@@ -191,11 +202,12 @@ struct SplitOps : impl::SplitOpsPassBase<SplitOps> {
     });
     // Training decides how the weights are stored.
     auto models = llvm::to_vector(getOperation().getOps<ModelOp>());
-    std::ranges::stable_partition(models, [](ModelOp x) { return x.getSymName() == StringRef(names::kTrain); });
+    std::ranges::stable_partition(
+        models, [](ModelOp x) { return x.getSymName() == StringRef(names::kTrain); });
     for (ModelOp model : models) {
- unshareBroadcasts(model);
- ModelSplitter(model, {*group, ranks}, stored).run();
-}
+      unshareBroadcasts(model);
+      ModelSplitter(model, {*group, ranks}, stored).run();
+    }
   }
 
   void runOnOperation() override {

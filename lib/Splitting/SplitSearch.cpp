@@ -13,7 +13,8 @@ namespace gpipe {
 namespace {
 
 /// Far above their true cost beside an element that crosses a link. Whoever asks for an axis wants
-/// the work divided, and on the tensor axis the weights too, even where a small model gains no time.
+/// the work divided, and on the tensor axis the weights too, even where a small model gains no
+/// time.
 constexpr double kProductCost = 0.25, kTableCost = 4;
 /// A table that is so many times smaller than the largest weight is not worth any traffic.
 constexpr double kSmallTable = 8;
@@ -24,7 +25,8 @@ constexpr size_t kMostDistributions = 24;
 double productsOf(Operation *op) {
   auto size = [](Value x) { return static_cast<double>(sizeOf(x)); };
   if (auto attention = dyn_cast<AttentionOp>(op))
-    return (size(attention.getQuery()) + size(attention.getResult())) * static_cast<double>(attention.getScores().getKeys());
+    return (size(attention.getQuery()) + size(attention.getResult())) *
+           static_cast<double>(attention.getScores().getKeys());
   if (isa<MatmulOp>(op))
     return size(op->getResult(0)) * static_cast<double>(shapeOf(op->getOperand(0)).back());
   if (!isa<ConvOp, ConvInputGradOp>(op))
@@ -34,12 +36,16 @@ double productsOf(Operation *op) {
 }
 
 /// Splits start from the axes of these ops' tensors, and reach the others by the rules.
-bool isSeed(Operation *op) { return isLibraryCall(op) || isa<ReduceOp, NormalizeOp, CrossEntropyOp>(op); }
+bool isSeed(Operation *op) {
+  return isLibraryCall(op) || isa<ReduceOp, NormalizeOp, CrossEntropyOp>(op);
+}
 
 } // namespace
 
-SplitSearch::SplitSearch(ModelOp model, const Provenance &provenance, RankAxis axis, StoredWeights &stored)
-    : model(model), provenance(provenance), axis(axis), stored(stored), finder(model, provenance, axis) {
+SplitSearch::SplitSearch(ModelOp model, const Provenance &provenance, RankAxis axis,
+                         StoredWeights &stored)
+    : model(model), provenance(provenance), axis(axis), stored(stored),
+      finder(model, provenance, axis) {
   for (auto weight : model.getOps<WeightOp>())
     largestWeight = std::max(largestWeight, static_cast<double>(sizeOf(weight)));
   findStrategies();
@@ -53,7 +59,8 @@ void SplitSearch::findStrategies() {
   auto note = [&](Value value, Distribution held) {
     if (held.isWhole() || provenance.isOnDemand(value) || !provenance.allows(value, held, axis))
       return;
-    if (auto &known = distributions[value]; known.size() < kMostDistributions && !llvm::is_contained(known, held))
+    if (auto &known = distributions[value];
+        known.size() < kMostDistributions && !llvm::is_contained(known, held))
       unvisited.emplace_back(value, known.emplace_back(held));
   };
   auto visit = [&](Operation *op, int slot, Distribution held) {
@@ -73,7 +80,8 @@ void SplitSearch::findStrategies() {
     if (!provenance.isOnDemand(&op))
       strategies[&op].push_back(StrategyFinder::unsplit(&op));
   for (Operation *op : llvm::to_vector(llvm::make_first_range(strategies)))
-    for (int slot = kResultSlot; isSeed(op) && slot < std::min<int>(static_cast<int>(op->getNumOperands()), 2); ++slot) {
+    for (int slot = kResultSlot;
+         isSeed(op) && slot < std::min<int>(static_cast<int>(op->getNumOperands()), 2); ++slot) {
       Value tensor = slot == kResultSlot ? op->getResult(0) : op->getOperand(slot);
       for (auto [along, size] : llvm::enumerate(shapeOf(tensor)))
         if (size >= axis.ranks || (size > 1 && along == 2 && isa<AttentionOp>(op))) {
@@ -97,7 +105,8 @@ SplitSearch::Supply SplitSearch::supplyOfSource(Value value, Distribution wanted
   if (wanted.isPartial ? uniform == 0 : uniform || value.getDefiningOp<IotaOp>())
     supply.source = wanted;
   if (weight && axis.group == Group::Tensor) {
-    supply.source = stored.lookup_or(keyOf(weight), wanted.isSplit() ? wanted : Distribution::whole());
+    supply.source =
+        stored.lookup_or(keyOf(weight), wanted.isSplit() ? wanted : Distribution::whole());
     supply.weights = static_cast<double>(sizeOf(value));
     supply.needed = supply.weights * (supply.source == wanted ? axis.shareOf(wanted) : 1);
   }
@@ -129,7 +138,8 @@ const SplitSearch::Supply &SplitSearch::supplyOf(Value value, Distribution wante
   best.cost += costOfResharding(sizeOf(value), Distribution::whole(), wanted, axis);
   for (const Strategy &strategy : finder.with(op, kResultSlot, wanted))
     if (Supply own = supplyBy(op, strategy);
-        isa<IncomingGradientOp>(op) || std::pair(own.needed, own.cost) <= std::pair(best.needed, best.cost))
+        isa<IncomingGradientOp>(op) ||
+        std::pair(own.needed, own.cost) <= std::pair(best.needed, best.cost))
       best = own;
   return supplies[key] = best;
 }
@@ -137,7 +147,10 @@ const SplitSearch::Supply &SplitSearch::supplyOf(Value value, Distribution wante
 double SplitSearch::costOf(Operation *op, const Strategy &strategy) {
   using enum Strategy::Method;
   double share = axis.shareOf(strategy.anySplit()), cost = kProductCost * productsOf(op) * share;
-  double elements = op->getNumResults() == 0 || isView(op) ? 0 : static_cast<double>(sizeOf(op->getResult(0))) * axis.shareOf(strategy.result);
+  double elements =
+      op->getNumResults() == 0 || isView(op)
+          ? 0
+          : static_cast<double>(sizeOf(op->getResult(0))) * axis.shareOf(strategy.result);
   for (auto [operand, held] : llvm::zip(op->getOperands(), strategy.operands)) {
     if (isa<ReduceOp, CrossEntropyOp, NormalizeOp, PoolOp>(op))
       elements += static_cast<double>(sizeOf(operand)) * axis.shareOf(held);
@@ -147,7 +160,9 @@ double SplitSearch::costOf(Operation *op, const Strategy &strategy) {
     cost += supply.cost;
     // A large table is split by its entries, as a head that is tied to it would have it.
     if (isa<GatherOp>(op) && supply.weights >= largestWeight / kSmallTable)
-      cost += kTableCost * (strategy.method == Entries ? supply.needed : supply.weights + static_cast<double>(sizeOf(op->getResult(0))));
+      cost += kTableCost * (strategy.method == Entries
+                                ? supply.needed
+                                : supply.weights + static_cast<double>(sizeOf(op->getResult(0))));
     if (supply.weights > 0 && !isa<AttentionOp>(op))
       cost += kProductCost * productsOf(op) * supply.needed / supply.weights;
   }
@@ -158,7 +173,8 @@ double SplitSearch::costOf(Operation *op, const Strategy &strategy) {
     cost += 2 * costOfResharding(rows, Distribution::partial(), Distribution::whole(), axis);
   }
   // Padding takes masks, and the other methods take further kernels.
-  return cost + kKernelCost * elements * (1 + axis.pads(strategy.anySplit()) + (strategy.method != Local));
+  return cost +
+         kKernelCost * elements * (1 + axis.pads(strategy.anySplit()) + (strategy.method != Local));
 }
 
 void SplitSearch::solve() {
@@ -173,7 +189,9 @@ void SplitSearch::solve() {
   }
   for (auto &[op, own] : strategies)
     for (Value value : op->getResults()) {
-      auto cost = [&](Distribution from, Distribution to) { return costOfResharding(sizeOf(value), from, to, axis); };
+      auto cost = [&](Distribution from, Distribution to) {
+        return costOfResharding(sizeOf(value), from, to, axis);
+      };
       int source = variables.at(op);
       auto made = llvm::map_to_vector(own, [](const Strategy &x) { return x.result; });
       // Readers share what it is resharded to, as the GEMMs for queries, keys and values do.
@@ -181,7 +199,8 @@ void SplitSearch::solve() {
         SmallVector<Distribution> shared{Distribution::whole()};
         shared.append(distributions.lookup(value));
         source = problem.addVariable(std::vector<double>(shared.size()));
-        problem.addCost(variables.at(op), source, [&](size_t x, size_t y) { return cost(made[x], shared[y]); });
+        problem.addCost(variables.at(op), source,
+                        [&](size_t x, size_t y) { return cost(made[x], shared[y]); });
         made = shared;
       }
       for (OpOperand &use : value.getUses())
@@ -201,9 +220,11 @@ bool SplitSearch::storeWeights() {
   std::ranges::stable_sort(readers, std::greater(), productsOf);
   bool agree = true;
   std::set<std::pair<const void *, Distribution>> seen;
-  std::function<void(Operation *, const Strategy &)> visit = [&](Operation *op, const Strategy &strategy) {
+  std::function<void(Operation *, const Strategy &)> visit = [&](Operation *op,
+                                                                 const Strategy &strategy) {
     for (auto [operand, held] : llvm::zip(op->getOperands(), strategy.operands)) {
-      if (!provenance.isOnDemand(operand) || !seen.emplace(operand.getAsOpaquePointer(), held).second)
+      if (!provenance.isOnDemand(operand) ||
+          !seen.emplace(operand.getAsOpaquePointer(), held).second)
         continue;
       const Supply &supply = supplyOf(operand, held);
       if (auto weight = operand.getDefiningOp<WeightOp>())

@@ -11,14 +11,17 @@ namespace gpipe {
 /// How ranks store each weight that has been decided, by its name and its `nn::kHolding`.
 using StoredWeights = llvm::DenseMap<std::pair<mlir::Attribute, mlir::Attribute>, Distribution>;
 
-inline StoredWeights::key_type keyOf(nn::WeightOp weight) { return {weight.getNameAttr(), nn::kHolding.of(weight)}; }
+inline StoredWeights::key_type keyOf(nn::WeightOp weight) {
+  return {weight.getNameAttr(), nn::kHolding.of(weight)};
+}
 
 /// Costs count elements and multiplications, not time. So equal degrees give equal strategies, and
 /// equal results, on any devices.
 class SplitSearch {
 public:
   /// Adds the model's weights to `stored`, and keeps to those that it has.
-  SplitSearch(nn::ModelOp model, const Provenance &provenance, RankAxis axis, StoredWeights &stored);
+  SplitSearch(nn::ModelOp model, const Provenance &provenance, RankAxis axis,
+              StoredWeights &stored);
 
   /// For an op that is not made on demand.
   const Strategy &strategyOf(mlir::Operation *op) const { return chosen.at(op); }
@@ -49,7 +52,7 @@ private:
   RankAxis axis;
   StoredWeights &stored;
   StrategyFinder finder;
-double largestWeight = 1;
+  double largestWeight = 1;
   llvm::MapVector<mlir::Operation *, llvm::SmallVector<Strategy, 0>> strategies;
   /// Beside whole, those in which an op makes or takes each value.
   llvm::DenseMap<mlir::Value, llvm::SmallVector<Distribution, 0>> distributions;

@@ -42,14 +42,17 @@ int64_t offsetAlong(Operation *op, int64_t axis) {
 }
 
 /// So the queries, keys and values of one GEMM are each split by head.
-std::optional<Strategy> movingPeriods(Operation *op, int64_t axis, int64_t period, Distribution split) {
+std::optional<Strategy> movingPeriods(Operation *op, int64_t axis, int64_t period,
+                                      Distribution split) {
   auto slice = dyn_cast<SliceOp>(op);
   auto hasWholePeriods = [&](Value x) { return shapeOf(x)[axis] % period == 0; };
   if (!isa<SliceOp, PadOp, ConcatOp>(op) || (slice && slice.getSteps()[axis] != 1) ||
       offsetAlong(op, axis) % period != 0 || !llvm::all_of(op->getOperands(), hasWholePeriods) ||
       !hasWholePeriods(op->getResult(0)))
     return std::nullopt;
-  auto in = [&](Value x) { return Distribution{period / split.size * innerSize(x, axis), split.size}; };
+  auto in = [&](Value x) {
+    return Distribution{period / split.size * innerSize(x, axis), split.size};
+  };
   Strategy strategy(op);
   llvm::transform(op->getOperands(), strategy.operands.begin(), in);
   strategy.result = in(op->getResult(0));
@@ -76,11 +79,13 @@ std::optional<Strategy> followRule(Operation *op, int slot, Distribution split) 
   if (!axis)
     return std::nullopt;
   DimensionRule rule = dimensionRuleOf(op);
-  const DimensionRule::Tensor &own = slot == kResultSlot ? rule.results.front() : rule.operands[slot];
+  const DimensionRule::Tensor &own =
+      slot == kResultSlot ? rule.results.front() : rule.operands[slot];
   for (int factor : own[*axis]) {
     auto [size, kind] = rule.factors[factor];
     int64_t unit = unitOfFactor(rule, own, factor);
-    if (split.unit % unit != 0 || unit * size % split.period() != 0 || kind == DimensionRule::Kind::Indivisible)
+    if (split.unit % unit != 0 || unit * size % split.period() != 0 ||
+        kind == DimensionRule::Kind::Indivisible)
       continue;
     auto in = [&](const DimensionRule::Tensor &other) {
       int64_t otherUnit = unitOfFactor(rule, other, factor);
@@ -88,13 +93,15 @@ std::optional<Strategy> followRule(Operation *op, int slot, Distribution split) 
     };
     Strategy strategy(op);
     llvm::transform(rule.operands, strategy.operands.begin(), in);
-    strategy.result = kind == DimensionRule::Kind::Contracted ? Distribution::partial() : in(rule.results.front());
+    strategy.result = kind == DimensionRule::Kind::Contracted ? Distribution::partial()
+                                                              : in(rule.results.front());
     return strategy;
   }
   return movingPeriods(op, *axis, split.period() / innerSize(tensor, *axis), split);
 }
 
-Operation *cloneOnParts(OpBuilder &builder, Operation *op, const Strategy &strategy, ValueRange operands, int64_t count) {
+Operation *cloneOnParts(OpBuilder &builder, Operation *op, const Strategy &strategy,
+                        ValueRange operands, int64_t count) {
   Operation *copy = builder.clone(*op);
   copy->setOperands(operands);
   Distribution split = strategy.result;
@@ -116,7 +123,9 @@ Operation *cloneOnParts(OpBuilder &builder, Operation *op, const Strategy &strat
   if (isa<ConvOp, ConvInputGradOp, ConvFilterGradOp>(op) &&
       llvm::all_of(strategy.operands, [](Distribution x) { return x.isSplit(); }))
     TypeSwitch<Operation *>(copy).Case<ConvOp, ConvInputGradOp, ConvFilterGradOp>(
-        [&](auto convolution) { convolution.setGroups(convolution.getGroups() / split.size * count); });
+        [&](auto convolution) {
+          convolution.setGroups(convolution.getGroups() / split.size * count);
+        });
   return copy;
 }
 
@@ -128,8 +137,8 @@ Strategy StrategyFinder::unsplit(Operation *op) {
 }
 
 SmallVector<Strategy, 1> StrategyFinder::with(Operation *op, int slot, Distribution held) const {
-  if (op->getNumResults() == 0 || isSource(op) || isa<AccumulateOp>(op) || provenance.isInLoop(op) ||
-      phaseOf(op) != Phase::Forward)
+  if (op->getNumResults() == 0 || isSource(op) || isa<AccumulateOp>(op) ||
+      provenance.isInLoop(op) || phaseOf(op) != Phase::Forward)
     return {};
   SmallVector<Strategy, 1> found;
   if (held.isSplit())
@@ -163,14 +172,17 @@ std::optional<Strategy> StrategyFinder::ofPartialSums(Operation *op, int slot) c
   return strategy;
 }
 
-SmallVector<Strategy, 1> StrategyFinder::ofSplit(Operation *op, int slot, Distribution split) const {
+SmallVector<Strategy, 1> StrategyFinder::ofSplit(Operation *op, int slot,
+                                                 Distribution split) const {
   if (auto attention = dyn_cast<AttentionOp>(op))
     return splitAttention(attention, slot, split, axis);
   if (auto custom = dyn_cast<CustomGradientOp>(op)) {
     auto hasItsShape = [&](Value x) { return shapeOf(x) == shapeOf(op->getResult(0)); };
-    bool isPointwise = custom.getNumResults() == 1 && llvm::all_of(custom.getOperands(), hasItsShape) &&
-                       llvm::all_of(custom.getFormulas(), [](Operation *x) { return isElementwise(x); });
-    return isPointwise ? SmallVector<Strategy, 1>{everywhere(op, split)} : SmallVector<Strategy, 1>();
+    bool isPointwise =
+        custom.getNumResults() == 1 && llvm::all_of(custom.getOperands(), hasItsShape) &&
+        llvm::all_of(custom.getFormulas(), [](Operation *x) { return isElementwise(x); });
+    return isPointwise ? SmallVector<Strategy, 1>{everywhere(op, split)}
+                       : SmallVector<Strategy, 1>();
   }
   std::optional<Strategy> strategy = followRule(op, slot, split);
   if (!strategy || (strategy->result.isPartial && takesExtreme(op)))
@@ -179,7 +191,8 @@ SmallVector<Strategy, 1> StrategyFinder::ofSplit(Operation *op, int slot, Distri
 }
 
 /// For an axis whose positions the op mixes.
-std::optional<Strategy> StrategyFinder::acrossRanks(Operation *op, int slot, Distribution split) const {
+std::optional<Strategy> StrategyFinder::acrossRanks(Operation *op, int slot,
+                                                    Distribution split) const {
   Value tensor = tensorAt(op, slot);
   std::optional<int64_t> along = axisOf(tensor, split);
   if (!along)
@@ -193,7 +206,10 @@ std::optional<Strategy> StrategyFinder::acrossRanks(Operation *op, int slot, Dis
   }
   // Ranks would share the gradient of tied extremes unequally, and could lose a NaN.
   if (takesExtreme(op))
-    return slot == 0 && (tensor.getDefiningOp<DetachOp>() || ModelOp(model).getSymName() == StringRef(names::kEval)) ? std::optional(strategy) : std::nullopt;
+    return slot == 0 && (tensor.getDefiningOp<DetachOp>() ||
+                         ModelOp(model).getSymName() == StringRef(names::kEval))
+               ? std::optional(strategy)
+               : std::nullopt;
   if (split != axis.along(tensor, *along) || provenance.dividesRows(tensor, split))
     return std::nullopt;
   if (axis.group == Group::Context)
@@ -201,7 +217,9 @@ std::optional<Strategy> StrategyFinder::acrossRanks(Operation *op, int slot, Dis
   strategy.result = Distribution::partial();
   if (isa<GatherOp>(op))
     strategy.method = Strategy::Method::Entries;
-  return slot == 0 && isa<GatherOp, CrossEntropyOp>(op) && !kTableExtent.isOn(op) ? std::optional(strategy) : std::nullopt;
+  return slot == 0 && isa<GatherOp, CrossEntropyOp>(op) && !kTableExtent.isOn(op)
+             ? std::optional(strategy)
+             : std::nullopt;
 }
 
 } // namespace gpipe

@@ -36,13 +36,13 @@ struct Strategy {
 /// An operand's number, or this for the first result.
 inline constexpr int kResultSlot = -1;
 
-/// Splits the op along the factor of its dimension rule that `split` of a slot lies in. Slices, pads
-/// and concatenations may also move whole periods of the split.
+/// Splits the op along the factor of its dimension rule that `split` of a slot lies in. Slices,
+/// pads and concatenations may also move whole periods of the split.
 std::optional<Strategy> followRule(mlir::Operation *op, int slot, Distribution split);
 
 /// Repeats `op` on parts of its operands, for a strategy by `followRule` and `count` positions.
-mlir::Operation *cloneOnParts(mlir::OpBuilder &builder, mlir::Operation *op, const Strategy &strategy,
-                              mlir::ValueRange operands, int64_t count);
+mlir::Operation *cloneOnParts(mlir::OpBuilder &builder, mlir::Operation *op,
+                              const Strategy &strategy, mlir::ValueRange operands, int64_t count);
 
 class StrategyFinder {
 public:

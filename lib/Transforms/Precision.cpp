@@ -35,9 +35,12 @@ bool isReadWide(Value tensor, bool narrowsGradients) {
   return llvm::any_of(readersOf(tensor), [&](OpOperand *reader) {
     Operation *op = reader->getOwner();
     bool passesOn = isa<CollectiveOp>(op) ||
-                    (isa<PadOp>(op) && llvm::any_of(readersOf(op->getResult(0)), [](OpOperand *x) { return isa<CollectiveOp>(x->getOwner()); }));
+                    (isa<PadOp>(op) && llvm::any_of(readersOf(op->getResult(0)), [](OpOperand *x) {
+                       return isa<CollectiveOp>(x->getOwner());
+                     }));
     if (passesOn)
-      return !(narrowsGradients && scattersGradient(op)) && isReadWide(op->getResult(0), narrowsGradients);
+      return !(narrowsGradients && scattersGradient(op)) &&
+             isReadWide(op->getResult(0), narrowsGradients);
     return isa<AccumulateOp, TotalOp, AdvanceOp, OutputOp>(op);
   });
 }
@@ -66,7 +69,8 @@ bool isOnlyReadRounded(Value tensor) {
     Operation *op = reader->getOwner();
     if (isa<CollectiveOp>(op))
       return isOnlyReadRounded(op->getResult(0));
-    return gainsFromRounding(op) && !isMaskOrStatistics(*reader) && !(isa<LinearOp>(op) && reader->getOperandNumber() == 2);
+    return gainsFromRounding(op) && !isMaskOrStatistics(*reader) &&
+           !(isa<LinearOp>(op) && reader->getOperandNumber() == 2);
   });
 }
 
@@ -93,7 +97,8 @@ void roundScatteredGradients(Block &body) {
 class Rounder {
 public:
   Rounder(Block &body, Type narrow, bool narrowsGradients)
-      : body(body), narrow(narrow), wide(Float32Type::get(narrow.getContext())), narrowsGradients(narrowsGradients) {}
+      : body(body), narrow(narrow), wide(Float32Type::get(narrow.getContext())),
+        narrowsGradients(narrowsGradients) {}
 
   void run() {
     auto ops = llvm::to_vector(llvm::make_pointer_range(body));
@@ -137,7 +142,8 @@ private:
 
   bool staysNarrow(Operation *op) const {
     Value result = op->getResult(0);
-    if (!isFloat(result) || magnifies(op) || phaseOf(op) == Phase::Update || isReadWide(result, narrowsGradients))
+    if (!isFloat(result) || magnifies(op) || phaseOf(op) == Phase::Update ||
+        isReadWide(result, narrowsGradients))
       return false;
     bool readsNarrow = false;
     for (Value operand : op->getOperands()) {
@@ -166,7 +172,9 @@ private:
       inputs = storageOf(op->getOperand(0));
     if (auto collective = dyn_cast<CollectiveOp>(op))
       inputs = storageOfCollective(collective);
-    Type results = isa<MatmulOp, LinearOp>(op) && isReadWide(op->getResult(0), narrowsGradients) ? wide : inputs;
+    Type results = isa<MatmulOp, LinearOp>(op) && isReadWide(op->getResult(0), narrowsGradients)
+                       ? wide
+                       : inputs;
     if (!isa<OutputOp>(op) && isa<FloatType>(results))
       setStorage(op, results);
 
@@ -243,7 +251,9 @@ struct Precision : impl::PrecisionPassBase<Precision> {
     Block &body = *getOperation().getBody();
     mlir::Builder types(&getContext());
     if (precision == "bf16" || precision == "f16") {
-      Rounder(body, precision == "f16" ? types.getF16Type() : types.getBF16Type(), reducesInBf16 && precision == "bf16").run();
+      Rounder(body, precision == "f16" ? types.getF16Type() : types.getBF16Type(),
+              reducesInBf16 && precision == "bf16")
+          .run();
     } else if (precision == "tf32") {
       for (Operation &op : body)
         if (gainsFromRounding(&op))

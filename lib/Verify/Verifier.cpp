@@ -173,8 +173,9 @@ private:
   void advance(int rank) {
     const std::vector<Action> &actions = ranks[rank].actions;
     for (int &position = states[rank].position; position < std::ssize(actions); ++position)
-      if (actions[position].verb == Action::Wait ? postOf(rank, position) >= headOf(rank)
-                                                 : queues(rank, position) && headOf(rank) < position)
+      if (actions[position].verb == Action::Wait
+              ? postOf(rank, position) >= headOf(rank)
+              : queues(rank, position) && headOf(rank) < position)
         return;
   }
 

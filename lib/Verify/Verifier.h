@@ -85,16 +85,17 @@ struct RankListing {
 ///  - each task happens once for each micro-batch, fragments in their order, and updates last;
 ///  - the messages between two ranks pair up in order, type and size;
 ///  - every list finishes, though a message needs both its ends at the head of their ranks' one
-/// communication stream, which the collectives of a run are on too (the error prints the wait cycle);
+/// communication stream, which the collectives of a run are on too (the error prints the wait
+/// cycle);
 ///  - each task starts after its inputs are written;
 ///  - nothing touches a collective's buffers while it is under way, and with several `replicas`,
 ///    each accumulator is reduced once, after its last term and before it is read; and
 ///  - no byte is reused while it is live.
 /// Tasks, buffers, peers and micro-batches must be named by numbers that exist.
 ///
-/// The `replicas`, here all ranks of a stage, run these same lists, and meet only in collectives. What one can do, all can do in step,
-/// so the proof follows just one, whose collectives complete when they reach the head of the
-/// stream.
+/// The `replicas`, here all ranks of a stage, run these same lists, and meet only in collectives.
+/// What one can do, all can do in step, so the proof follows just one, whose collectives complete
+/// when they reach the head of the stream.
 void verifyListings(const std::vector<RankListing> &ranks, int microBatches, int replicas = 1);
 
 } // namespace gpipe

@@ -61,7 +61,8 @@ void verifyGathers(pipe::RankOp rank, const pipe::ProgramIndex &index) {
       stale[globalOf(shard)] = INT_MAX;
   for (Operation &action : *rank.getBody()) {
     if (auto finish = dyn_cast<pipe::FinishOp>(action))
-      if (pipe::CollectiveOp gather = index.collectives[finish.getCollective()]; gather.getKind() == nn::CollectiveKind::AllGather)
+      if (pipe::CollectiveOp gather = index.collectives[finish.getCollective()];
+          gather.getKind() == nn::CollectiveKind::AllGather)
         for (Value shard : gather.getBuffers())
           stale[globalOf(shard)] = finish.getAfter().value_or(0);
     auto run = dyn_cast<pipe::RunOp>(action);
@@ -69,7 +70,8 @@ void verifyGathers(pipe::RankOp rank, const pipe::ProgramIndex &index) {
       continue;
     for (auto [global, launches] : pipe::firstReadsOf(index.fragment(run)))
       if (launches < stale.lookup(global))
-        throw Error("rank ", rank.getRank(), " reads @", cast<FlatSymbolRefAttr>(global).getValue().str(), " before it has gathered it");
+        throw Error("rank ", rank.getRank(), " reads @",
+                    cast<FlatSymbolRefAttr>(global).getValue().str(), " before it has gathered it");
     for (auto [global, launches] : llvm::to_vector(stale))
       if (launches < INT_MAX)
         stale.erase(global);

@@ -73,7 +73,8 @@ public:
       for (OpResult result : op.getResults())
         addBuffer(result, task, moment);
       finishAt(&op);
-      if (auto launch = dyn_cast<pipe::LaunchOp>(op); launch && pipe::isAsynchronous(launch, routines))
+      if (auto launch = dyn_cast<pipe::LaunchOp>(op);
+          launch && pipe::isAsynchronous(launch, routines))
         llvm::append_range(inUse[pipe::firstReaderOf(launch)], launch.getInputs());
     }
     finishAt(fragment.getBody()->getTerminator());
@@ -92,7 +93,8 @@ public:
   }
 
   RankListing finish(pipe::RankOp rank, const pipe::ProgramIndex &index) && {
-    auto add = [&](Action::Verb verb, Operation *subject, int microBatch, bool isWithin = false, bool isDeferred = false) {
+    auto add = [&](Action::Verb verb, Operation *subject, int microBatch, bool isWithin = false,
+                   bool isDeferred = false) {
       listing.actions.push_back({verb, tasks.at(subject), microBatch, isWithin, isDeferred});
     };
     int last = rank->getParentOfType<pipe::ProgramOp>().getMicroBatches() - 1;
@@ -100,11 +102,17 @@ public:
       TypeSwitch<Operation *>(&action)
           .Case(
               [&](pipe::RunOp run) { add(Action::Run, index.fragment(run), run.getMicroBatch()); })
-          .Case([&](pipe::PostOp op) { add(Action::Post, index.transfers[op.getTransfer()], op.getMicroBatch(), /*isWithin=*/false, op.getAfter().has_value()); })
-          .Case([&](pipe::WaitOp op) { add(Action::Wait, index.transfers[op.getTransfer()], op.getMicroBatch()); })
+          .Case([&](pipe::PostOp op) {
+            add(Action::Post, index.transfers[op.getTransfer()], op.getMicroBatch(),
+                /*isWithin=*/false, op.getAfter().has_value());
+          })
+          .Case([&](pipe::WaitOp op) {
+            add(Action::Wait, index.transfers[op.getTransfer()], op.getMicroBatch());
+          })
           .Case<pipe::StartOp, pipe::FinishOp>([&](auto op) {
             add(isa<pipe::StartOp>(action) ? Action::Post : Action::Wait,
-                index.collectives[op.getCollective()], last, op.getWithin(), op.getAfter().has_value());
+                index.collectives[op.getCollective()], last, op.getWithin(),
+                op.getAfter().has_value());
           });
 
     DenseIntElementsAttr table = rank.getFramesAttr();
@@ -148,7 +156,8 @@ private:
     int64_t start = listing.buffers[numberOf(bucket.getBuffers().front())].offset, end = start;
     for (Value accumulator : bucket.getBuffers()) {
       const Buffer &buffer = listing.buffers[numberOf(accumulator)];
-      if (pipe::contributorsTo(pipe::definitionOf(accumulator).getDefiningOp<pipe::LaunchOp>()) != bucket.getGroup())
+      if (pipe::contributorsTo(pipe::definitionOf(accumulator).getDefiningOp<pipe::LaunchOp>()) !=
+          bucket.getGroup())
         throw Error(name, " reduces an accumulator over other ranks than add to it");
       if (buffer.offset != end)
         throw Error("the accumulators of ", name, " do not follow each other in memory");
@@ -184,7 +193,8 @@ private:
     } else {
       buffer.kind = pipe::isAccumulated(result) ? Buffer::Accumulator : Buffer::Transient;
       buffer.isOwn = buffer.kind == Buffer::Accumulator &&
-                     op->getParentOfType<pipe::ProgramOp>().getRanksIn(pipe::contributorsTo(cast<pipe::LaunchOp>(op))) == 1;
+                     op->getParentOfType<pipe::ProgramOp>().getRanksIn(
+                         pipe::contributorsTo(cast<pipe::LaunchOp>(op))) == 1;
       buffer.writer = task;
       buffer.firstLaunch = buffer.lastLaunch = moment;
     }
@@ -242,7 +252,8 @@ struct Verify : impl::VerifyPassBase<Verify> {
     markAllAnalysesPreserved();
     for (auto program : module.getOps<pipe::ProgramOp>())
       check(program, [&] {
-        verifyListings(listRanks(program), program.getMicroBatches(), program.getRanksIn(nn::Group::Stage));
+        verifyListings(listRanks(program), program.getMicroBatches(),
+                       program.getRanksIn(nn::Group::Stage));
         verifyGlobals(program);
       });
     if (pipe::ProgramOp main = pipe::mainProgramOf(module); main && isSafe)

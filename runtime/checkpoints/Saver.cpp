@@ -4,9 +4,11 @@
 namespace gpipe::runtime {
 
 struct Saver::Files {
-  Files(const gpipe_pipeline &pipeline, Contents contents, std::unique_ptr<CheckpointWriter::Draft> begun)
+  Files(const gpipe_pipeline &pipeline, Contents contents,
+        std::unique_ptr<CheckpointWriter::Draft> begun)
       : writer(std::move(contents.writer)), draft(std::move(begun)),
-        weights(pipeline, GPIPE_TRAINED, std::move(contents.weights), draft ? &draft->weights : nullptr),
+        weights(pipeline, GPIPE_TRAINED, std::move(contents.weights),
+                draft ? &draft->weights : nullptr),
         optimizerState(pipeline, GPIPE_OPTIMIZER_STATE, std::move(contents.optimizerState),
                        draft ? &draft->optimizerState : nullptr) {}
 
@@ -37,7 +39,8 @@ void Saver::start(Contents contents, const std::function<void(const std::string 
 }
 
 std::string Saver::complete(Files &files) const {
-  Communicator *processes = Processes::current() ? communicators[Processes::current()->world().rank()].get() : nullptr;
+  Communicator *processes =
+      Processes::current() ? communicators[Processes::current()->world().rank()].get() : nullptr;
   auto gather = [&](const std::string &own) {
     return processes ? gatherTexts(*processes, own, /*forAll=*/false) : std::vector{own};
   };
@@ -53,15 +56,18 @@ std::string Saver::complete(Files &files) const {
     weights = files.weights.sync();
     optimizerState = files.optimizerState.sync();
   });
-  std::vector<std::string> failures = gather(failure), ofWeights = gather(weights), ofState = gather(optimizerState);
+  std::vector<std::string> failures = gather(failure), ofWeights = gather(weights),
+                           ofState = gather(optimizerState);
   std::erase(failures, "");
   if (!failures.empty())
     failure = failures.front();
   else if (files.draft)
     attempt([&] {
       Manifest &manifest = files.draft->manifest;
-      std::tie(manifest.weights.bytes, manifest.weights.checksum) = files.weights.summarize(ofWeights);
-      std::tie(manifest.optimizerState.bytes, manifest.optimizerState.checksum) = files.optimizerState.summarize(ofState);
+      std::tie(manifest.weights.bytes, manifest.weights.checksum) =
+          files.weights.summarize(ofWeights);
+      std::tie(manifest.optimizerState.bytes, manifest.optimizerState.checksum) =
+          files.optimizerState.summarize(ofState);
       files.writer->commit(std::move(files.draft));
     });
   return processes ? broadcastText(*processes, failure) : failure;

@@ -6,8 +6,8 @@
 #include "core/Executor.h"
 #include "formats/CheckpointWriter.h"
 
-#include <future>
 #include "comm/Processes.h"
+#include <future>
 
 namespace gpipe::runtime {
 

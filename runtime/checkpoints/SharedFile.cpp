@@ -21,13 +21,14 @@ void sendBytes(Communicator &ranks, const Bytes &bytes, int peer) {
 }
 
 Bytes receiveBytes(Communicator &ranks, size_t size, int peer) {
-  return Bytes::make(size, [&](std::byte *to) { ranks.run(Call::receive(to, size, DataType::U8, peer)); });
+  return Bytes::make(
+      size, [&](std::byte *to) { ranks.run(Call::receive(to, size, DataType::U8, peer)); });
 }
 
 } // namespace
 
-SharedFile::SharedFile(const gpipe_pipeline &pipeline, gpipe_role role, std::vector<LazyArray> others,
-                       const OutputFile *file)
+SharedFile::SharedFile(const gpipe_pipeline &pipeline, gpipe_role role,
+                       std::vector<LazyArray> others, const OutputFile *file)
     : pipeline(pipeline), holders(pipeline, role) {
   agreeOnTensors(std::move(others), file);
 }
@@ -44,13 +45,14 @@ void SharedFile::agreeOnTensors(std::vector<LazyArray> others, const OutputFile 
     for (const gpipe_resident *resident : holders.tensors())
       all.push_back({resident->tensor.name, typeInFiles(*resident)});
     for (LazyArray &array : others) {
- leadersOwn[array.name] = array.fetch;
- all.push_back(std::move(array));
-}
+      leadersOwn[array.name] = array.fetch;
+      all.push_back(std::move(array));
+    }
     auto header = std::make_shared<std::string>(safetensorsHeader(all));
     leadersOwn[""] = [header] { return Bytes{header, std::as_bytes(std::span(*header))}; };
     all.insert(all.begin(), {"", {{'u', 1}, {std::ssize(*header)}}});
-    for (const std::string &text : {fs::absolute(file->path()).string(), file->destination().string(), identityOf(file->path())})
+    for (const std::string &text : {fs::absolute(file->path()).string(),
+                                    file->destination().string(), identityOf(file->path())})
       packet.putText(text);
     for (const LazyArray &array : all) {
       packet.putText(array.name);
@@ -69,7 +71,8 @@ void SharedFile::agreeOnTensors(std::vector<LazyArray> others, const OutputFile 
 }
 
 /// Only the leader's host needs to have the folder.
-void SharedFile::findWriters(const std::string &path, const std::string &name, const std::string &identity) {
+void SharedFile::findWriters(const std::string &path, const std::string &name,
+                             const std::string &identity) {
   failTogether([&] {
     if (Descriptor opened{::open(path.c_str(), O_WRONLY | O_CLOEXEC)};
         isLeader() || (opened && identityOf(path) == identity))
@@ -127,10 +130,12 @@ Bytes SharedFile::fromLeader(const Slab &slab, int writer, Communicator &ranks) 
   return copy;
 }
 
-Bytes SharedFile::fromHolders(const Slab &slab, int writer, Communicator &ranks, RankMemory &memory) const {
+Bytes SharedFile::fromHolders(const Slab &slab, int writer, Communicator &ranks,
+                              RankMemory &memory) const {
   const gpipe_resident &tensor = *slab.tensor->resident;
   bool isTransposed = tensor.permutation.count > 0, writes = ranks.rank() == writer;
-  uint64_t first = isTransposed ? 0 : slab.first, count = isTransposed ? slab.tensor->size : slab.size;
+  uint64_t first = isTransposed ? 0 : slab.first,
+           count = isTransposed ? slab.tensor->size : slab.size;
   Bytes bytes = Bytes::make(writes ? count : 0, [&](std::byte *to) {
     for (auto [rank, resident] : holders.of(slab.tensor->name, writer)) {
       if (!writes && rank != ranks.rank())
@@ -139,7 +144,8 @@ Bytes SharedFile::fromHolders(const Slab &slab, int writer, Communicator &ranks,
       size_t from = held.placeOf(first), end = held.placeOf(first + count);
       if (from == end)
         continue;
-      Bytes own = rank == ranks.rank() ? memory.fetch(*resident, from, end) : receiveBytes(ranks, end - from, rank);
+      Bytes own = rank == ranks.rank() ? memory.fetch(*resident, from, end)
+                                       : receiveBytes(ranks, end - from, rank);
       if (writes)
         held.scatter(own.span, first, {to, count});
       else
@@ -184,7 +190,8 @@ std::pair<uint64_t, uint32_t> SharedFile::summarize(std::span<const std::string>
   size_t range = 0;
   for (const std::string &text : packed)
     for (PacketReader reader{text}; !reader.rest.empty(); ++range)
-      checksum = joinChecksums(checksum, reader.take<uint32_t>(), startOfRange(range + 1) - startOfRange(range));
+      checksum = joinChecksums(checksum, reader.take<uint32_t>(),
+                               startOfRange(range + 1) - startOfRange(range));
   return {size, checksum};
 }
 

@@ -4,11 +4,11 @@
 #include "formats/Error.h"
 
 #include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <list>
 #include <map>
 #include <mutex>
-#include <chrono>
 #include <thread>
 
 namespace gpipe::runtime {
@@ -52,7 +52,8 @@ public:
   }
 
   void await(const Countdown &countdown) {
-    // Ranks that split ops meet after every few kernels, and a core that has gone idle is slow to wake.
+    // Ranks that split ops meet after every few kernels, and a core that has gone idle is slow to
+    // wake.
     constexpr std::chrono::milliseconds kSpin(1);
     using Clock = std::chrono::steady_clock;
     for (auto end = Clock::now() + kSpin; *countdown > 0 && !hasFailed && Clock::now() < end;)

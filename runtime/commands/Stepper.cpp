@@ -34,8 +34,6 @@ void readKeys(const gpipe_port &port, uint64_t seed, const Feed &data, MicroBatc
   }
 }
 
-
-
 } // namespace
 
 Stepper::Stepper(const gpipe_program &program, const gpipe_pipeline &pipeline, Executor &executor,

@@ -2,9 +2,9 @@
 
 #pragma once
 
+#include "checkpoints/Saver.h"
 #include "commands/LossScale.h"
 #include "commands/Optimizer.h"
-#include "checkpoints/Saver.h"
 
 namespace gpipe::runtime {
 
@@ -63,8 +63,8 @@ public:
   /// loss is not finite.
   StepResult step(const Feed &data, bool keepsWeights);
 
-  /// Starts a checkpoint, which `saver` then completes. Adds the step, the seed, the settings and the
-  /// model to `state`. Only the leader has a `writer`. Throws if a weight is no longer finite.
+  /// Starts a checkpoint, which `saver` then completes. Adds the step, the seed, the settings and
+  /// the model to `state`. Only the leader has a `writer`. Throws if a weight is no longer finite.
   void save(Saver &saver, std::shared_ptr<CheckpointWriter> writer, RunState state);
   /// Takes up changes to the options.
   void configure(int64_t totalSteps);
@@ -84,7 +84,6 @@ private:
   double hyperparameter(std::string_view name, double accumulatorNorm, int64_t step) const;
   void readHyperparameter(const gpipe_port &port, double accumulatorNorm, const Feed &data,
                           MicroBatch microBatch, std::byte *tensor) const;
-  
 
   const gpipe_program &program;
   const gpipe_pipeline &pipeline;

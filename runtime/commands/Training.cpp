@@ -119,8 +119,8 @@ private:
   }
 
   void prepareToSave(const gpipe_program &program) {
-    writer = std::make_shared<CheckpointWriter>(training.checkpoint,
-                   training.checkpointsKept.value_or(CheckpointWriter::kUsuallyKept));
+    writer = std::make_shared<CheckpointWriter>(
+        training.checkpoint, training.checkpointsKept.value_or(CheckpointWriter::kUsuallyKept));
     if (training.overwrite)
       writer->replaceEarlier();
     else if (!resumedStep) // Another run may have ended there while this one was starting.

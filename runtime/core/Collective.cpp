@@ -1,7 +1,7 @@
 #include "core/Collective.h"
 
-#include "core/Program.h"
 #include "core/CollectiveQueue.h"
+#include "core/Program.h"
 
 namespace gpipe::runtime {
 
@@ -17,9 +17,10 @@ static Call callFor(gpipe_collective_kind kind, const gpipe_part &part, char *co
                                   : Call::reduceScatter(whole, own.data(), count, type);
 }
 
-Collective::Collective(const gpipe_collective &table, char *const *frames, const gpipe_mesh &mesh, int rank, size_t ticket)
-    : group(firstLike(mesh, table.group)), ticket(ticket), accumulators(locate(table.accumulators, frames, 0)),
-      packed(locate(table.packed, frames, 0)) {
+Collective::Collective(const gpipe_collective &table, char *const *frames, const gpipe_mesh &mesh,
+                       int rank, size_t ticket)
+    : group(firstLike(mesh, table.group)), ticket(ticket),
+      accumulators(locate(table.accumulators, frames, 0)), packed(locate(table.packed, frames, 0)) {
   for (const gpipe_part &part : items(table.parts))
     calls.push_back(callFor(table.kind, part, frames, positionIn(mesh, rank, table.group)));
 }

@@ -11,7 +11,8 @@ namespace gpipe::runtime {
 class Collective {
 public:
   /// `frames` are those of the last micro-batch.
-  Collective(const gpipe_collective &table, char *const *frames, const gpipe_mesh &mesh, int rank, size_t ticket);
+  Collective(const gpipe_collective &table, char *const *frames, const gpipe_mesh &mesh, int rank,
+             size_t ticket);
 
   void start(Device &device) const;
   void finish(Device &device) const;

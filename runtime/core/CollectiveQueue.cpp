@@ -87,8 +87,8 @@ void CollectiveQueue::start(const gpipe_routine &routine, gpipe_int rows, void *
   for (gpipe_int piece = 0; piece < call.outer; ++piece)
     work.add(call, pieceOf(0, piece, GPIPE_JOINS_INPUT), pieceOf(1, piece, GPIPE_JOINS_RESULT));
   if (!work.copies.empty())
- device.copy(work.copies);
- if (involvesOthers(call.kind)) {
+    device.copy(work.copies);
+  if (involvesOthers(call.kind)) {
     finish(kTickets - 1);
     size_t ticket = started++ % kTickets;
     device.launch(ticket, firstLike(mesh, call.group), calls[ticket] = std::move(work.calls));

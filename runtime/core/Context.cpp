@@ -48,10 +48,10 @@ void DryRun::writeOutput(int output, const void *buffer) {
   hasBatchedPorts |= pipeline.outputs.items[output].batch_axis >= 0;
 }
 
-Dispatcher::Dispatcher(RankMemory &memory, RoutineSet &routines, CollectiveQueue &collectives, const IoStaging &io,
-                       Cancellation &cancellation)
-    : routines(routines), collectives(collectives), device(memory.device()), io(io), cancellation(cancellation),
-      workspace(memory.takeTransient(routines.workspaceBytes())) {}
+Dispatcher::Dispatcher(RankMemory &memory, RoutineSet &routines, CollectiveQueue &collectives,
+                       const IoStaging &io, Cancellation &cancellation)
+    : routines(routines), collectives(collectives), device(memory.device()), io(io),
+      cancellation(cancellation), workspace(memory.takeTransient(routines.workspaceBytes())) {}
 
 void Dispatcher::issue(const FragmentRun &run, bool launches) {
   current = run;

@@ -57,8 +57,8 @@ private:
 /// Issues runs to a device, and checks for cancellation before each launch.
 class Dispatcher final : gpipe_context {
 public:
-  Dispatcher(RankMemory &memory, RoutineSet &routines, CollectiveQueue &collectives, const IoStaging &io,
-             Cancellation &cancellation);
+  Dispatcher(RankMemory &memory, RoutineSet &routines, CollectiveQueue &collectives,
+             const IoStaging &io, Cancellation &cancellation);
 
   /// Without `launches`, the run only reads its inputs and writes its outputs.
   void issue(const FragmentRun &run, bool launches = true);

@@ -155,7 +155,9 @@ public:
   virtual void post(size_t ticket, gpipe_group group, std::span<const Call> calls) = 0;
   /// The same for one that a pass launches, and so all of the group at about one time. It may be
   /// complete when this returns.
-  virtual void launch(size_t ticket, gpipe_group group, std::span<const Call> calls) { post(ticket, group, calls); }
+  virtual void launch(size_t ticket, gpipe_group group, std::span<const Call> calls) {
+    post(ticket, group, calls);
+  }
   /// Holds back later work until what was posted is complete.
   virtual void wait(size_t ticket) = 0;
   /// Calls `reached` with the time at which the work so far was complete: on this thread, in order,

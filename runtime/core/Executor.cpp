@@ -151,7 +151,8 @@ std::string Executor::findNonFiniteGradient() {
 
 /// The ranks of a collective must cut it alike. So if one process cannot read its data, all take
 /// every row for live. Each asks for its micro-batches in order.
-static std::function<Extents(MicroBatch)> agreeingOnExtents(const Feed &feed, const gpipe_pipeline &pipeline) {
+static std::function<Extents(MicroBatch)> agreeingOnExtents(const Feed &feed,
+                                                            const gpipe_pipeline &pipeline) {
   return [&feed, all = std::vector<Extents>(pipeline.micro_batches)](MicroBatch asked) mutable {
     size_t own = asked.number % all.size();
     try {

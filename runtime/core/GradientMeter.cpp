@@ -18,9 +18,10 @@ static size_t partsOf(const gpipe_gradient &gradient) {
 GradientMeter::GradientMeter(const gpipe_pipeline &pipeline, int rank, char *const *frames,
                              Platform &platform) {
   std::vector<gpipe_gradient> own;
-  std::ranges::copy_if(
-      items(tablesOf(pipeline, rank).gradients), std::back_inserter(own),
-      [&](const gpipe_gradient &gradient) { return positionIn(pipeline.mesh, rank, gradient.holders) == 0; });
+  std::ranges::copy_if(items(tablesOf(pipeline, rank).gradients), std::back_inserter(own),
+                       [&](const gpipe_gradient &gradient) {
+                         return positionIn(pipeline.mesh, rank, gradient.holders) == 0;
+                       });
   size_t termCount = 0, partCount = 0;
   for (const gpipe_gradient &gradient : own) {
     termCount += gradient.accumulators.count;
@@ -36,7 +37,8 @@ GradientMeter::GradientMeter(const gpipe_pipeline &pipeline, int rank, char *con
                          std::span(term, gradient.accumulators.count),
                          std::span(part, partsOf(gradient))});
     for (const gpipe_buffer &accumulator : items(gradient.accumulators))
-      *term++ = reinterpret_cast<const float *>(locate(accumulator, frames, shardOf(pipeline, rank)).data());
+      *term++ = reinterpret_cast<const float *>(
+          locate(accumulator, frames, shardOf(pipeline, rank)).data());
     part += partsOf(gradient);
   }
 }

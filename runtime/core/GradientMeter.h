@@ -14,7 +14,8 @@ using SquaredNorms = std::map<std::string_view, double>;
 
 class GradientMeter {
 public:
-  /// `frames` are those of the rank's update. Of the ranks that hold a part, only the first measures it.
+  /// `frames` are those of the rank's update. Of the ranks that hold a part, only the first
+  /// measures it.
   GradientMeter(const gpipe_pipeline &pipeline, int rank, char *const *frames, Platform &platform);
 
   void measure(Device &device) const;

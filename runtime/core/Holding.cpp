@@ -53,7 +53,8 @@ void Holding::add(const gpipe_share &share, size_t elementBytes, int position) {
   size_t unit = share.unit * elementBytes;
   gpipe_int first = share.first + position * share.count;
   shares.push_back({share.size * unit, first * unit,
-                    std::clamp<gpipe_int>(share.size - first, 0, share.count) * unit, share.count * unit});
+                    std::clamp<gpipe_int>(share.size - first, 0, share.count) * unit,
+                    share.count * unit});
 }
 
 size_t Holding::Share::placeOf(size_t offset) const {
@@ -66,18 +67,21 @@ size_t Holding::placeOf(size_t offset) const {
   return base + offset;
 }
 
-void Holding::scatter(std::span<const std::byte> own, size_t first, std::span<std::byte> range) const {
+void Holding::scatter(std::span<const std::byte> own, size_t first,
+                      std::span<std::byte> range) const {
   size_t start = placeOf(first);
   forEachStretch(first, first + range.size(), [&](size_t offset, size_t place, size_t size) {
     std::ranges::copy(own.subspan(place - start, size), range.subspan(offset - first).begin());
   });
 }
 
-void Holding::visitFrom(size_t level, size_t offset, size_t place, size_t size, const Visit &visit) const {
+void Holding::visitFrom(size_t level, size_t offset, size_t place, size_t size,
+                        const Visit &visit) const {
   if (level == shares.size())
     return visit(offset, base + place, size);
   const Share &share = shares[level];
-  for (size_t start = place / share.period * share.period; start < place + size; start += share.period) {
+  for (size_t start = place / share.period * share.period; start < place + size;
+       start += share.period) {
     size_t first = std::max(start + share.first, place);
     size_t end = std::min(start + share.first + share.size, place + size);
     if (first < end)
@@ -93,7 +97,8 @@ Holders::Holders(const gpipe_pipeline &pipeline, gpipe_role role) : mesh(pipelin
       std::vector<Holder> &known = stages[resident.tensor.name];
       if (known.empty())
         all.push_back(&resident);
-      if (std::ranges::none_of(known, [&](Holder x) { return startOf(*x.resident) == startOf(resident); }))
+      if (std::ranges::none_of(known,
+                               [&](Holder x) { return startOf(*x.resident) == startOf(resident); }))
         known.push_back({rankAt(mesh, {stage}), &resident});
     }
 }

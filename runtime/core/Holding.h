@@ -5,8 +5,8 @@
 #include "core/Program.h"
 
 #include <functional>
-#include <vector>
 #include <map>
+#include <vector>
 
 namespace gpipe::runtime {
 
@@ -31,7 +31,7 @@ public:
     visitFrom(0, first, first, end - first, visit);
   }
 
-/// Fills in what the rank has of `range`, the tensor's bytes from `first` on. `own` is its memory
+  /// Fills in what the rank has of `range`, the tensor's bytes from `first` on. `own` is its memory
   /// from their place on.
   void scatter(std::span<const std::byte> own, size_t first, std::span<std::byte> range) const;
 

@@ -15,8 +15,10 @@ IoStaging::PortBuffers::PortBuffers(const gpipe_port &port, const gpipe_pipeline
 
 IoStaging::IoStaging(const gpipe_pipeline &pipeline, int rank, const PortSet &ports,
                      Platform &platform, RankMemory &memory)
-    : pipeline(pipeline), replica(replicaOf(pipeline, rank)), device(memory.device()), isDirect(platform.isHost()),
-      handsOver(positionIn(pipeline.mesh, rank, GPIPE_TENSOR_GROUP) == 0 && positionIn(pipeline.mesh, rank, GPIPE_CONTEXT_GROUP) == 0) {
+    : pipeline(pipeline), replica(replicaOf(pipeline, rank)), device(memory.device()),
+      isDirect(platform.isHost()),
+      handsOver(positionIn(pipeline.mesh, rank, GPIPE_TENSOR_GROUP) == 0 &&
+                positionIn(pipeline.mesh, rank, GPIPE_CONTEXT_GROUP) == 0) {
   if (isDirect)
     return;
   for (int output : handsOver ? ports.outputs : std::set<int>())

@@ -103,7 +103,8 @@ void ProcessExchange::observe(const std::string &observations) {
 }
 
 Bytes ProcessExchange::broadcast(const Bytes &own, size_t size, int holder) {
-  return Bytes::make(size, [&](std::byte *bytes) { processes->run(Call::broadcast(own.data(), bytes, size, DataType::U8, holder));
+  return Bytes::make(size, [&](std::byte *bytes) {
+    processes->run(Call::broadcast(own.data(), bytes, size, DataType::U8, holder));
   });
 }
 

@@ -51,7 +51,6 @@ private:
   const Session *session;
   std::unique_ptr<Communicator> processes;
   Packet outbox;
-  
 };
 
 } // namespace gpipe::runtime

@@ -64,8 +64,7 @@ inline const char *nameOf(gpipe_fragment_kind kind) {
 }
 
 inline std::span<std::byte> locate(const gpipe_buffer &buffer, char *const *frames, int shard) {
-  char *start =
-      frames[buffer.frame] + buffer.offset + (buffer.is_shard ? shard * buffer.bytes : 0);
+  char *start = frames[buffer.frame] + buffer.offset + (buffer.is_shard ? shard * buffer.bytes : 0);
   return {reinterpret_cast<std::byte *>(start), static_cast<size_t>(buffer.bytes)};
 }
 

@@ -23,11 +23,13 @@ PortSet unionOf(std::vector<PortSet> sets) {
 Rank::Rank(const Session &session, RankMemory &memory, int number)
     : tables(tablesOf(session.pipeline, number)), session(session), memory(memory),
       device(memory.device()), program(session.program), pipeline(session.pipeline), number(number),
-      replica(replicaOf(pipeline, number)), shard(shardOf(pipeline, number)), extents(pipeline.micro_batches), arena(takeArena()),
+      replica(replicaOf(pipeline, number)), shard(shardOf(pipeline, number)),
+      extents(pipeline.micro_batches), arena(takeArena()),
       flags(session.platform.allocateHost((1 + program.routines.count) * sizeof(int))),
       frames(locateFrames()), portsOfFragments(findPorts()),
       io(pipeline, number, unionOf(portsOfFragments), session.platform, memory),
-      routines(program, items(tables.routines), device, launchedCollectives, std::bind_front(&Rank::prepareRoutine, this), !session.platform.isHost(),
+      routines(program, items(tables.routines), device, launchedCollectives,
+               std::bind_front(&Rank::prepareRoutine, this), !session.platform.isHost(),
                session.options.overridesPlan ? session.options.workspaceLimit : 0),
       dispatcher(memory, routines, launchedCollectives, io, *session.cancellation),
       startingActions(tables.actions.count) {
@@ -42,8 +44,8 @@ Rank::Rank(const Session &session, RankMemory &memory, int number)
       jointFragments.insert(fragment);
   size_t tickets = ticketOf(tables.transfers.count, 0);
   for (const gpipe_collective &collective : items(tables.collectives))
-    collectives.emplace_back(collective, framesOf(pipeline.micro_batches - 1),
-                             pipeline.mesh, number, tickets++);
+    collectives.emplace_back(collective, framesOf(pipeline.micro_batches - 1), pipeline.mesh,
+                             number, tickets++);
   device.reserveTickets(tickets);
   for (const gpipe_action &action : items(tables.actions)) {
     if (session.pausesBeforeUpdate() && isUpdate(tables, action)) {
@@ -199,7 +201,8 @@ void Rank::rehearse() {
 // NCCL would have to capture a collective on all its ranks at once, and could not name a stall.
 void Rank::recordRuns() {
   for (size_t index = 0; index < actions.size(); ++index)
-    if (const gpipe_action &action = tables.actions.items[index]; action.verb == GPIPE_RUN && !jointFragments.contains(action.subject))
+    if (const gpipe_action &action = tables.actions.items[index];
+        action.verb == GPIPE_RUN && !jointFragments.contains(action.subject))
       recordedRuns[index] =
           recordings.add(pieceOf(action), DryRun(program, pipeline, pieceOf(action)));
   chooseRecordings();
@@ -243,12 +246,12 @@ void Rank::finishStep(bool updates) {
 
 void Rank::gatherWeights() {
   Action gather{"all-gather of the weights", [this] {
-    for (int index = 0; index < tables.collectives.count; ++index)
-      if (tables.collectives.items[index].kind == GPIPE_ALL_GATHER) {
-        collectives[index].start(device);
-        collectives[index].finish(device);
-      }
-  }};
+                  for (int index = 0; index < tables.collectives.count; ++index)
+                    if (tables.collectives.items[index].kind == GPIPE_ALL_GATHER) {
+                      collectives[index].start(device);
+                      collectives[index].finish(device);
+                    }
+                }};
   device.perform(gather);
   device.synchronize();
 }

@@ -8,8 +8,7 @@
 namespace gpipe::runtime {
 
 RankMemory::RankMemory(const Session &session, const Pipelines &pipelines, int rank)
-    : poll([&session] { session.cancellation->check(); }), session(session),
-      rank(rank),
+    : poll([&session] { session.cancellation->check(); }), session(session), rank(rank),
       opened(session.platform.openDevice(rank, [this] { poll(); })) {
   joinGroups(pipelines);
   for (int frame = 0; frame < GPIPE_STORE_FRAMES; ++frame)
@@ -86,7 +85,8 @@ void RankMemory::store(const gpipe_resident &resident, size_t offset,
       std::memcpy(&part[place - first], &bytes[from - offset], size);
     });
   if (first < end)
-    opened->copyNow({addressOf(resident) + first, held.isWhole() ? bytes.data() : part.data(), end - first});
+    opened->copyNow(
+        {addressOf(resident) + first, held.isWhole() ? bytes.data() : part.data(), end - first});
 }
 
 Bytes RankMemory::fetch(const gpipe_resident &resident, size_t first, size_t end) {
@@ -95,8 +95,8 @@ Bytes RankMemory::fetch(const gpipe_resident &resident, size_t first, size_t end
     return {};
   if (session.platform.isHost())
     return {nullptr, {addressOf(resident) + first, bytes}};
-  return Bytes::make(bytes,
-                     [&](std::byte *host) { opened->copyNow({host, addressOf(resident) + first, bytes}); });
+  return Bytes::make(
+      bytes, [&](std::byte *host) { opened->copyNow({host, addressOf(resident) + first, bytes}); });
 }
 
 } // namespace gpipe::runtime

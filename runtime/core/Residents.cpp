@@ -14,8 +14,6 @@ ArrayType typeInFiles(const gpipe_resident &resident) {
   return type;
 }
 
-
-
 static Array inResidentType(const Array &stored, const ArrayFile &file,
                             const gpipe_resident &resident) try {
   ElementType element = typeOf(resident.tensor).element;

@@ -15,8 +15,6 @@ inline bool isWeight(const gpipe_resident &resident) {
 /// Throws unless the file has the tensor, in its shape.
 void checkShape(const ArrayFile &file, const gpipe_resident &resident);
 
-
-
 /// Calls `store` with pieces of the tensor that cover `held`, and their offsets. It reads and
 /// converts about `slabBytes` at a time, and leaves none of the file resident.
 void readResident(const ArrayFile &file, const gpipe_resident &resident, const Holding &held,

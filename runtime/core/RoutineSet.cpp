@@ -19,7 +19,8 @@ void cutToRows(gpipe_routine &routine, std::span<gpipe_operand> operands, gpipe_
   gpipe_bound &bound = routine.bound;
   bound.rows = rows;
   auto cut = [&](gpipe_int &size) { size = size / bound.capacity * rows; };
-  if (rows == bound.capacity || bound.cut == GPIPE_UNCUT || routine.function == GPIPE_KERNEL || runsInCore(routine))
+  if (rows == bound.capacity || bound.cut == GPIPE_UNCUT || routine.function == GPIPE_KERNEL ||
+      runsInCore(routine))
     return;
   for (gpipe_int buffer : items(bound.prefixes))
     cut(operands[buffer].bytes);
@@ -54,8 +55,8 @@ std::set<gpipe_int> lastChunksOf(const gpipe_routine &loop) {
 } // namespace
 
 RoutineSet::RoutineSet(const gpipe_program &program, std::span<const gpipe_int> numbers,
-                       Device &device, CollectiveQueue &collectives, Prepare prepare, bool preparesAllSizes,
-                       size_t workspaceLimit)
+                       Device &device, CollectiveQueue &collectives, Prepare prepare,
+                       bool preparesAllSizes, size_t workspaceLimit)
     : program(program), device(device), collectives(collectives), prepare(std::move(prepare)),
       isPreparedAhead(preparesAllSizes), workspaceLimit(workspaceLimit),
       sizes(program.routines.count) {
@@ -128,7 +129,8 @@ void RoutineSet::run(int number, void *const *buffers, std::span<const gpipe_int
 
 void RoutineSet::rehearse(int number, void *const *buffers, std::byte *workspace) {
   const gpipe_routine &routine = program.routines.items[number];
-  if (routine.function == GPIPE_KERNEL || routine.function == GPIPE_COLLECTIVE || !rehearsed.insert(number).second)
+  if (routine.function == GPIPE_KERNEL || routine.function == GPIPE_COLLECTIVE ||
+      !rehearsed.insert(number).second)
     return;
   if (routine.function == GPIPE_LOOP)
     for (gpipe_int rows : lastChunksOf(routine))

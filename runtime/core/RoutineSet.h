@@ -5,9 +5,9 @@
 #include "core/Device.h"
 #include "core/Feed.h"
 
+#include "core/CollectiveQueue.h"
 #include <map>
 #include <set>
-#include "core/CollectiveQueue.h"
 
 namespace gpipe::runtime {
 
@@ -20,7 +20,9 @@ public:
 
   /// With `preparesAllSizes`, nothing is left to prepare inside a step. Otherwise a size is
   /// prepared when it is first met, and may take `workspaceLimit` if that is more than its reserve.
-  RoutineSet(const gpipe_program &program, std::span<const gpipe_int> numbers, Device &device, CollectiveQueue &collectives, Prepare prepare, bool preparesAllSizes, size_t workspaceLimit);
+  RoutineSet(const gpipe_program &program, std::span<const gpipe_int> numbers, Device &device,
+             CollectiveQueue &collectives, Prepare prepare, bool preparesAllSizes,
+             size_t workspaceLimit);
 
   size_t workspaceBytes() const { return mostWorkspace; }
   /// At full size.

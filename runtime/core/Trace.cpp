@@ -15,7 +15,9 @@ constexpr size_t kMostUnwrittenBytes = size_t{64} << 10U;
 std::string placeInMesh(const gpipe_mesh &mesh, int rank) {
   MeshCoordinate at = coordinateOf(mesh, rank);
   std::string others;
-  for (auto [axis, words] : {std::pair{GPIPE_DATA_AXIS, " of replica "}, {GPIPE_CONTEXT_AXIS, ", context "}, {GPIPE_TENSOR_AXIS, ", tensor "}})
+  for (auto [axis, words] : {std::pair{GPIPE_DATA_AXIS, " of replica "},
+                             {GPIPE_CONTEXT_AXIS, ", context "},
+                             {GPIPE_TENSOR_AXIS, ", tensor "}})
     others += mesh.size[axis] > 1 ? concat(words, at[axis]) : "";
   return others.empty() ? "" : concat(" (stage ", at[GPIPE_STAGE_AXIS], others, ")");
 }
@@ -31,7 +33,8 @@ std::string openingOf(const gpipe_pipeline &pipeline, int number, const gpipe_ac
     const gpipe_collective &collective = rank.collectives.items[action.subject];
     gpipe_int bytes = 0;
     for (const gpipe_part &part : items(collective.parts))
-      bytes += part.buffer.bytes * (part.buffer.is_shard ? sizeOfGroup(pipeline.mesh, collective.group) : 1);
+      bytes += part.buffer.bytes *
+               (part.buffer.is_shard ? sizeOfGroup(pipeline.mesh, collective.group) : 1);
     category = "collective";
     details = concat(R"("kind":")", nameOf(collective.kind), R"(","bytes":)", bytes);
   } else {
@@ -60,12 +63,10 @@ Trace::Trace(const fs::path &path, const gpipe_pipeline &pipeline) : tracks(worl
       "\n"
       R"({"ph":"M","pid":0,"tid":0,"name":"process_name","args":{"name":"gpipe"}})";
   for (int number = 0; number < std::ssize(tracks); ++number) {
-    
-    header += concat(
-        ",\n", R"({"ph":"M","pid":0,"tid":)", number,
-        R"(,"name":"thread_name","args":{"name":"rank )", number,
-        placeInMesh(pipeline.mesh, number),
-        R"("}})");
+
+    header += concat(",\n", R"({"ph":"M","pid":0,"tid":)", number,
+                     R"(,"name":"thread_name","args":{"name":"rank )", number,
+                     placeInMesh(pipeline.mesh, number), R"("}})");
     for (const gpipe_action &action : items(tablesOf(pipeline, number).actions))
       tracks[number].openings.push_back(openingOf(pipeline, number, action));
   }

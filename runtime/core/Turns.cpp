@@ -177,12 +177,13 @@ Bytes Executor::fetchWhole(std::span<const Holders::Holder> holders) {
   size_t bytes = typeOf(tensor.tensor).byteCount();
   if (Holding::upToDate(tensor, session.pipeline.mesh, holders.front().rank).isWhole())
     return inFileOrder(tensor, fetch(holders.front(), 0, bytes));
-  return inFileOrder(tensor, Bytes::make(bytes, [&](std::byte *whole) {
-    for (Holders::Holder holder : holders) {
-      Holding held = Holding::upToDate(*holder.resident, session.pipeline.mesh, holder.rank);
-      held.scatter(fetch(holder, held.placeOf(0), held.placeOf(bytes)).span, 0, {whole, bytes});
-    }
-  }));
+  return inFileOrder(
+      tensor, Bytes::make(bytes, [&](std::byte *whole) {
+        for (Holders::Holder holder : holders) {
+          Holding held = Holding::upToDate(*holder.resident, session.pipeline.mesh, holder.rank);
+          held.scatter(fetch(holder, held.placeOf(0), held.placeOf(bytes)).span, 0, {whole, bytes});
+        }
+      }));
 }
 
 Bytes Executor::fetch(Holders::Holder holder, size_t first, size_t end) {

@@ -69,7 +69,9 @@ public:
       ::madvise(start, bytes / page * page, MADV_DONTNEED);
   }
 
-  void joinGroup(gpipe_group group, int color, int position) override { groups[group] = world.split(color, position); }
+  void joinGroup(gpipe_group group, int color, int position) override {
+    groups[group] = world.split(color, position);
+  }
   Communicator *communicator() override { return &world; }
   void reserveTickets(size_t count) override { requests.resize(std::max(requests.size(), count)); }
   std::function<void()> record(std::function<void()> issue) override { return issue; }
@@ -124,7 +126,8 @@ public:
   void post(size_t ticket, const Message &message) override {
     requests[ticket] = world.start(message.calls());
   }
-  void post(size_t ticket, gpipe_group group, std::span<const Call> calls) override { requests[ticket] = groups[group]->start(calls);
+  void post(size_t ticket, gpipe_group group, std::span<const Call> calls) override {
+    requests[ticket] = groups[group]->start(calls);
   }
   // Another thread would need this one's core, and waking it takes longer than most of these.
   void launch(size_t ticket, gpipe_group group, std::span<const Call> calls) override {

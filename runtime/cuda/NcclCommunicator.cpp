@@ -65,8 +65,7 @@ NcclCommunicator::NcclCommunicator(std::shared_ptr<Communicator> hosts, Owner it
 // one release to the next.
 std::unique_ptr<NcclCommunicator> NcclCommunicator::divide(int color, int key, int channels) {
   std::unique_ptr<Communicator> hosts = bootstrap->split(color, key);
-  return hosts ? std::make_unique<NcclCommunicator>(std::move(hosts), owner, channels)
-               : nullptr;
+  return hosts ? std::make_unique<NcclCommunicator>(std::move(hosts), owner, channels) : nullptr;
 }
 
 void NcclCommunicator::abort() {

@@ -6,8 +6,8 @@
 #include "cuda/Streams.h"
 #include "cuda/Watchdog.h"
 
-#include <utility>
 #include "gpipe/contract.h"
+#include <utility>
 
 namespace gpipe::runtime::cuda {
 
@@ -28,7 +28,9 @@ public:
   ~NcclCommunicator() override { abortCommunicators({release()}); }
 
   std::unique_ptr<Request> start(std::span<const Call> group) override;
-  std::unique_ptr<Communicator> split(int color, int key) override { return divide(color, key, kMostChannels); }
+  std::unique_ptr<Communicator> split(int color, int key) override {
+    return divide(color, key, kMostChannels);
+  }
   void abort() override;
 
   std::unique_ptr<NcclCommunicator> divide(int color, int key, int channels);

@@ -48,7 +48,8 @@ public:
 
   /// These two need NCCL, as does a `post` of collectives.
   void joinGroup(gpipe_group group, int color, int position) {
-    groups[group] = world->divide(color, position, group == GPIPE_STAGE_GROUP ? kStageChannels : kMostChannels);
+    groups[group] =
+        world->divide(color, position, group == GPIPE_STAGE_GROUP ? kStageChannels : kMostChannels);
   }
   Communicator *communicator() { return world.get(); }
 

@@ -86,7 +86,8 @@ std::optional<int64_t> CheckpointWriter::newestStep() const {
 std::unique_ptr<CheckpointWriter::Draft> CheckpointWriter::begin(const RunState &state) try {
   settle();
   return std::make_unique<Draft>(
-      folder, Manifest{state, {unusedName("weights", state.step)}, {unusedName("optimizer", state.step)}});
+      folder,
+      Manifest{state, {unusedName("weights", state.step)}, {unusedName("optimizer", state.step)}});
 } catch (const fs::filesystem_error &error) {
   throw asError(error);
 }

@@ -78,7 +78,8 @@ void PendingPath::commit() {
     throw Error("cannot write ", quote(destination.string()), ": ", lastError());
 }
 
-FileWriter::FileWriter(Descriptor opened, fs::path name) : name(std::move(name)), descriptor(std::move(opened)) {
+FileWriter::FileWriter(Descriptor opened, fs::path name)
+    : name(std::move(name)), descriptor(std::move(opened)) {
   if (!descriptor)
     failToWrite();
 }
@@ -106,7 +107,7 @@ void FileWriter::writeAt(uint64_t offset, std::span<const std::byte> bytes) cons
   if (!writeAll(descriptor.get(), offset, bytes))
     failToWrite();
   writeBehind(descriptor.get(), offset, offset + bytes.size());
-  }
+}
 
 void FileWriter::sync() const {
   if (::fsync(descriptor.get()) != 0)
@@ -114,11 +115,11 @@ void FileWriter::sync() const {
 }
 
 OutputFile::OutputFile(const fs::path &destination)
-    : pending(destination),
-      writer(Descriptor(uninterrupted([&] {
-               return ::open(pending.path().c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-             })),
-             destination) {}
+    : pending(destination), writer(Descriptor(uninterrupted([&] {
+                                     return ::open(pending.path().c_str(),
+                                                   O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+                                   })),
+                                   destination) {}
 
 void OutputFile::writeAt(uint64_t offset, std::span<const std::byte> bytes) {
   writer.writeAt(offset, bytes);

@@ -135,7 +135,8 @@ std::string safetensorsHeader(std::vector<LazyArray> &arrays, const std::string 
   return header.insert(0, reinterpret_cast<const char *>(&length), sizeof(length));
 }
 
-void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays, const std::string &weightsKey) {
+void writeSafetensors(OutputFile &file, std::vector<LazyArray> arrays,
+                      const std::string &weightsKey) {
   file.append(safetensorsHeader(arrays, weightsKey));
   for (const LazyArray &array : arrays)
     forEachSlab(array.fetch(), [&](std::span<const std::byte> slab) { file.append(slab); });

@@ -176,7 +176,8 @@ void Model::setLearningRate(double rate) {
 }
 
 std::shared_ptr<CheckpointWriter> Model::openWriter(const fs::path &folder, bool overwrites) const {
-  auto writer = std::make_shared<CheckpointWriter>(folder, savesKept.value_or(CheckpointWriter::kUsuallyKept));
+  auto writer = std::make_shared<CheckpointWriter>(
+      folder, savesKept.value_or(CheckpointWriter::kUsuallyKept));
   FolderContents contents(folder);
   if (!contents.newest.empty() &&
       std::ranges::find_first_of(contents.runs, runs) == contents.runs.end()) {
@@ -195,7 +196,8 @@ void Model::save(const fs::path &folder, bool overwrites) {
     std::shared_ptr<CheckpointWriter> writer;
     failTogether([&] { writer = isLeader() ? openWriter(folder, overwrites) : nullptr; });
     Saver saver(pipelineFor(names::kTrain), executor);
-    stepper->save(saver, std::move(writer), {.savesEvery = savesEvery, .savesKept = savesKept, .run = runs.back()});
+    stepper->save(saver, std::move(writer),
+                  {.savesEvery = savesEvery, .savesKept = savesKept, .run = runs.back()});
     saver.finish();
   });
 }

@@ -131,3 +131,20 @@ def check_gradients(graph, folder, **options):
             for step in (1e-1, 1e-2, 1e-3, 1e-4)
         )
         assert error <= 0.01 * np.linalg.norm(gradient) + 1e-5 * np.linalg.norm(slope), name
+
+
+def assert_gradients_match(actual, expected):
+    """The file holds a tied weight under only one of its names."""
+    stored = [name for name in expected if name in actual]
+    largest = max(np.linalg.norm(gradient) for gradient in expected.values())
+    for name, gradient in expected.items():
+        own = next(
+            other
+            for other in [name, *stored]
+            if other in actual and np.array_equal(expected[other], gradient)
+        )
+        # Some gradients, such as that of a key's bias, are zero but for rounding.
+        limit = 2e-5 * np.linalg.norm(gradient) + 1e-6 * largest
+        assert np.linalg.norm(actual[own] - gradient) <= limit, name
+    for name in actual.keys() - expected.keys():
+        assert not actual[name].any(), f"{name} must not train"

@@ -64,6 +64,13 @@ def test_transformers_train_as_on_the_padded_batch(name):
         ("llama", {"stages": 2, "replicas": 2, "recompute": "always"}),
         pytest.param("llama", {"stages": 3, "target": "cuda-emulated"}, marks=pytest.mark.cuda),
         pytest.param("t5", {"replicas": 2, "target": "cuda-emulated"}, marks=pytest.mark.cuda),
+        ("llama", {"tensor_parallel": 3, "stages": 2, "split_vocabulary": True}),
+        ("t5", {"context_parallel": 2, "micro_batches": 8, "shard_weights": True}),
+        pytest.param(
+            "gemma2",
+            {"tensor_parallel": 2, "context_parallel": 2, "target": "cuda-emulated"},
+            marks=pytest.mark.cuda,
+        ),
     ],
     ids=str,
 )

@@ -19,26 +19,28 @@ def layout(plan):
     return len(plan["stages"]), plan["replicas"]
 
 
+@pytest.mark.parametrize(("memory", "stages"), [(None, 1), ("400MB", 2), ("260MB", 4)])
+def test_no_mesh_of_stages_and_replicas_that_fits_is_faster(planner, memory, stages):
+    meshes = [{"stages": 4 // n, "replicas": n} for n in (1, 2, 4)]
+    named = [planner.maybe(memory=memory, shard_optimizer=True, **mesh) for mesh in meshes]
+    fastest = min(filter(None, named), key=lambda x: x["step_us"])
+    assert layout(fastest) == (stages, 4 // stages)
+    plan = planner(memory=memory)
+    assert plan["step_us"] <= fastest["step_us"] * (1 + 1e-8)
+    assert plan["reasons"][0].startswith("Stages by replicas, {} by {}:".format(*layout(plan)))
+
+
 @pytest.mark.parametrize(
-    ("devices", "memory", "expected"),
-    [("4xA100", None, (1, 4)), ("4xA100", "400MB", (2, 2)), ("4xA100", "260MB", (4, 1))],
+    ("memory", "flag", "reason"),
+    [("600MB", "shard_optimizer", "Optimizer state is"), ("400MB", "shard_weights", "Weights are")],
 )
-def test_the_layout_is_the_fastest_that_fits(planner, devices, memory, expected):
-    options = [{"replicas": n, "shard_optimizer": x} for n in (1, 2, 4) for x in (None, True)]
-    named = [planner.maybe(devices=devices, memory=memory, **own) for own in options]
-    plan = planner(devices=devices, memory=memory)
-    assert layout(plan) == expected
-    assert plan["step_us"] == pytest.approx(min(x["step_us"] for x in named if x), rel=1e-8)
-    assert plan["reasons"][0].startswith("Stages by replicas, {} by {}:".format(*expected))
-
-
-def test_the_optimizer_is_sharded_unasked_where_that_gains(planner):
-    plan = planner(memory="600MB")
-    assert layout(plan) == (1, 4) and plan["shard_optimizer"]
-    assert plan["reasons"][1].startswith("Optimizer state is sharded: ")
-    whole = planner.maybe(memory="600MB", replicas=4)
+def test_state_is_sharded_unasked_where_that_gains(planner, memory, flag, reason):
+    plan = planner(memory=memory)
+    assert layout(plan) == (1, 4) and plan[flag]
+    assert plan["reasons"][1].startswith(f"{reason} sharded: ")
+    whole = planner.maybe(memory=memory, stages=1, replicas=4)
     assert whole is None or whole["step_us"] > plan["step_us"]
-    assert planner(**planner.follow(plan))["shard_optimizer"]
+    assert planner(**planner.follow(plan))[flag]
 
 
 @pytest.mark.parametrize(
@@ -85,8 +87,8 @@ def test_a_slow_network_and_wide_gradients_cost_time(tmp_path):
         return stage["collective_us"], stage["gradient_bytes"]
 
     slow, size = waits("Ethernet-1")
-    # A ring of four sends one and a half times the gradients, here at 110 bytes a microsecond.
-    assert slow == pytest.approx(1.5 * size / 110, rel=0.05)
+    # Two hosts swap halves of their sums and of the totals, here at 110 bytes a microsecond.
+    assert slow == pytest.approx(size / 110, rel=0.05)
     assert waits("Ethernet-1", reduce_precision="bf16")[0] == pytest.approx(slow / 2, rel=0.05)
     assert waits("InfiniBand-400")[0] < slow / 100
 

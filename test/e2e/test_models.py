@@ -10,30 +10,13 @@ import pytest
 
 from gpipe_reference.cases import read_facts
 from gpipe_reference.tools import BIN, Program, checkpoint_weights, run
-from graphs import assert_close
+from graphs import assert_close, assert_gradients_match
 
 
 def compile_for_training(case, path, **options):
     facts = read_facts(case)
     options = {"loss": facts["loss"], "batch": facts["batch"], "optimizer": "sgd", **options}
     return Program.compile(case / "train.onnx", path, **options), facts
-
-
-def assert_gradients_match(actual, expected):
-    """The file holds a tied weight under only one of its names."""
-    stored = [name for name in expected if name in actual]
-    largest = max(np.linalg.norm(gradient) for gradient in expected.values())
-    for name, gradient in expected.items():
-        own = next(
-            other
-            for other in [name, *stored]
-            if other in actual and np.array_equal(expected[other], gradient)
-        )
-        # Some gradients, such as that of a key's bias, are zero but for rounding.
-        limit = 2e-5 * np.linalg.norm(gradient) + 1e-6 * largest
-        assert np.linalg.norm(actual[own] - gradient) <= limit, name
-    for name in actual.keys() - expected.keys():
-        assert not actual[name].any(), f"{name} must not train"
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,13 @@ def test_random_graph(seed, target, tmp_path):
     check_gradients(graph, tmp_path, target=target, batch=5, micro_batches=1 + seed % 5, **options)
 
 
+def test_random_graph_on_ranks_that_split_it(seed, tmp_path):
+    graph = RandomGraph(100 + seed).finish(steps=30)
+    options = {"tensor_parallel": 1 + seed % 3, "context_parallel": 1 + (seed + 1) // 2 % 3}
+    options |= {"stages": 1 + seed % 2} | ({"shard_weights": True} if seed % 4 == 1 else {})
+    check_gradients(graph, tmp_path, batch=5, micro_batches=5 - seed % 2 * 3, **options)
+
+
 def test_the_planners_model_matches_the_real_passes(seed, tmp_path):
     graph = RandomGraph(seed)
     pick, model = graph.pick, graph.finish(steps=60).save(tmp_path)[0]

@@ -186,9 +186,30 @@ TEST(Collectives, MeasurementsTakeThePlaceOfTheRing) {
 }
 
 TEST(Collectives, TheNetworkSetsThePaceBetweenHosts) {
-  Cluster cluster = parseDevices("16xA100");
-  EXPECT_GT(cluster.collectiveUs(Collective::AllReduce, 1e9, firstDevices(16)),
-            4 * cluster.collectiveUs(Collective::AllReduce, 1e9, firstDevices(8)));
+  // Hosts of these share one card of 8 GB/s.
+  Cluster cluster = parseDevices("16xL40S");
+  EXPECT_NEAR(cluster.collectiveUs(Collective::AllGather, 16e9, firstDevices(16)), 15e9 / 8e3, 1e4);
+}
+
+TEST(Collectives, EachDeviceAddsItsOwnNetworkCard) {
+  Cluster cluster = parseDevices("32xH100");
+  double rate = cluster.link(0, 8).bytesPerUs;
+  EXPECT_NEAR(cluster.collectiveUs(Collective::AllGather, 32e9, firstDevices(32)), 31e9 / 8 / rate,
+              1e3);
+  EXPECT_NEAR(cluster.collectiveUs(Collective::AllGather, 4e9, std::array{0, 8, 16, 24}),
+              3e9 / rate, 1e3);
+  EXPECT_NEAR(cluster.collectiveUs(Collective::AllToAll, 32e8, firstDevices(32)), 24e8 / rate, 1e3);
+}
+
+TEST(Collectives, TreesAndSwitchesShortenAnAllReduce) {
+  Cluster cluster = parseDevices("1024xH100");
+  auto overTwoRings = [&](double bytes, int ranks) {
+    return cluster.collectiveUs(Collective::AllReduce, bytes, firstDevices(ranks)) /
+           (2 * cluster.collectiveUs(Collective::AllGather, bytes, firstDevices(ranks)));
+  };
+  EXPECT_LT(overTwoRings(1e3, 1024), 0.1);
+  // As aiconfigurator measured it on eight H100s: 2,111 us, and 1,402 for an all-gather.
+  EXPECT_NEAR(overTwoRings(1 << 29, 8), 0.753, 0.05);
 }
 
 } // namespace

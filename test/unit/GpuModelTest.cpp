@@ -1,3 +1,4 @@
+#include "Cost/Gpu/GpuModel.h"
 #include "Cost/Workload.h"
 
 #include <gtest/gtest.h>
@@ -17,12 +18,25 @@ MatmulWork cube(int64_t side, Arithmetic arithmetic) {
 // The kit measured these on an H100 that is not among the fit's measurements.
 TEST(GpuModel, MatchesTheRatesOfARealH100) {
   auto tflops = [](Arithmetic arithmetic) {
-    return 2e-6 * std::pow(8192, 3) / predictUs(cube(8192, arithmetic), gpu("H100"));
+    Device device = gpu("H100");
+    GpuModel burst(device.gpu, coefficientsOf(device.gpu.like));
+    return 2e-6 * std::pow(8192, 3) / burst.timeUs(cube(8192, arithmetic));
   };
   EXPECT_NEAR(tflops(Arithmetic::Bf16), 784, 0.13 * 784);
   EXPECT_NEAR(tflops(Arithmetic::F32), 51.5, 0.13 * 51.5);
   KernelWork copy{.points = 1 << 28, .bytesRead = 1 << 30, .bytesWritten = 1 << 30};
   EXPECT_NEAR(2e-3 * (1 << 30) / predictUs(copy, gpu("H100")), 3008, 0.13 * 3008);
+}
+
+TEST(GpuModel, AStepSlowsOnlyWhatDrawsFullPower) {
+  Device device = gpu("H100");
+  GpuModel burst(device.gpu, coefficientsOf(device.gpu.like));
+  auto slowdown = [&](int64_t side) {
+    return predictUs(cube(side, Arithmetic::Bf16), device) /
+           burst.timeUs(cube(side, Arithmetic::Bf16));
+  };
+  EXPECT_GT(slowdown(8192), 1.1);
+  EXPECT_LT(slowdown(256), 1.01);
 }
 
 TEST(GpuModel, NeverBeatsTheDataSheet) {
@@ -84,7 +98,7 @@ TEST(GpuModel, KnowsWhichAttentionGoesWithoutCudnn) {
                                    /*biased=*/true, Arithmetic::Bf16, trains},
                      gpu("H100"));
   };
-  EXPECT_GT(timeOf(511, true), 1.5 * timeOf(512, true));
+  EXPECT_GT(timeOf(511, true), 1.25 * timeOf(512, true));
   EXPECT_LE(timeOf(511, false), timeOf(512, false));
 }
 

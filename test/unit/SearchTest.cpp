@@ -108,7 +108,7 @@ TEST(Search, FindsTheBestMesh) {
                       stepOf(model, concat(flags, " stages=", stages, " replicas=", 4 / stages)));
     Attempt found = searchMeshes(model, requestFor(model, flags));
     EXPECT_LE(found.search.best.stepUs, best * (1 + 1e-9)) << flags;
-    EXPECT_EQ(found.search.meshes.size(), 3);
+    EXPECT_EQ(found.search.meshes.size(), 7) << "each with replicas, sharded in three ways";
     winners.insert(found.choices.replicas);
   }
   EXPECT_GT(winners.size(), 1) << "one mesh suits all of these cases";

@@ -26,10 +26,12 @@ void ActionList::endRun() {
   int launched = 0;
   for (const auto &[launches, fields] : std::exchange(inRun, {})) {
     if (launches > launched)
-      items.push_back(llvm::formatv("{{{0}, {1}, {2}}", run, std::exchange(launched, launches), launches));
+      items.push_back(
+          llvm::formatv("{{{0}, {1}, {2}}", run, std::exchange(launched, launches), launches));
     items.push_back("{" + fields + "}");
   }
-  items.push_back(launched == 0 ? "{" + run + "}" : llvm::formatv("{{{0}, {1}, 0}", run, launched).str());
+  items.push_back(launched == 0 ? "{" + run + "}"
+                                : llvm::formatv("{{{0}, {1}, 0}", run, launched).str());
   run.clear();
 }
 

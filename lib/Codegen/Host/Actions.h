@@ -16,7 +16,9 @@ public:
   void addRun(std::string fields);
   /// With `after`, it happens inside the next run, after so many launches.
   void add(std::string fields, std::optional<int> after = std::nullopt);
-  void addWithinLastRun(std::string fields, int launches) { inRun.emplace(launches, std::move(fields)); }
+  void addWithinLastRun(std::string fields, int launches) {
+    inRun.emplace(launches, std::move(fields));
+  }
 
   llvm::SmallVector<std::string, 0> finish() &&;
 

@@ -1,15 +1,15 @@
 // Prints each fragment as a C function of launches, and all else as the runtime's constant tables.
 
 #include "Codegen/Emitters.h"
+#include "Codegen/Host/Actions.h"
 #include "Codegen/Host/Buffers.h"
 #include "Codegen/Host/CText.h"
 #include "Codegen/Host/Packings.h"
 #include "Codegen/Host/Routines.h"
 #include "Routines/LaunchTimes.h"
+#include "nn/Collectives.h"
 #include "nn/Numbers.h"
 #include "pipe/Pipe.h"
-#include "Codegen/Host/Actions.h"
-#include "nn/Collectives.h"
 
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/SetVector.h"
@@ -18,8 +18,8 @@
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
 
-#include <map>
 #include <deque>
+#include <map>
 
 using namespace mlir;
 using llvm::formatv;
@@ -80,7 +80,9 @@ std::string contentsOf(nn::ConstantOp constant) {
 std::string cGroup(nn::Group group) { return enumerator(stringifyEnum(group)) + "_GROUP"; }
 
 std::string describeShare(nn::ShareAttr share) {
-  return formatv("{{{0}, {1}}", cNumbers({share.getUnit(), share.getSize(), share.getCount(), share.getFirst()}), cGroup(share.getGroup()));
+  return formatv("{{{0}, {1}}",
+                 cNumbers({share.getUnit(), share.getSize(), share.getCount(), share.getFirst()}),
+                 cGroup(share.getGroup()));
 }
 
 std::string describeResident(Value tensor, pipe::Address address, const SymbolTable &symbols) {
@@ -91,14 +93,18 @@ std::string describeResident(Value tensor, pipe::Address address, const SymbolTa
   pipe::GlobalOp global = tensor.getDefiningOp<pipe::UseOp>().lookUp(symbols);
   std::string shards;
   if (nn::HoldingAttr holding = nn::kHolding.of(global))
-    shards = ", .shares = " + cList("gpipe_share", llvm::map_to_vector(holding.getShares().getAsRange<nn::ShareAttr>(), describeShare));
+    shards =
+        ", .shares = " +
+        cList("gpipe_share",
+              llvm::map_to_vector(holding.getShares().getAsRange<nn::ShareAttr>(), describeShare));
   if (pipe::ShardOp shard = pipe::shardTakenFrom(tensor))
     shards += formatv(", .shard_elements = {0}, .holds_shard = {1}", nn::sizeOf(shard),
-                     int{shard.getAlone()});
-  return formatv("{{{0}, {1}, {2}, {3}, .permutation = {4}{5}}",
-                 describeTensor(global.getTensorName(), nn::elementOf(tensor), pipe::wholeShapeOf(global)),
-                 enumerator(stringifyEnum(global.getRole())), address.frame, address.offset,
-                 cList(global.getPermutation().value_or(ArrayRef<int64_t>())), shards);
+                      int{shard.getAlone()});
+  return formatv(
+      "{{{0}, {1}, {2}, {3}, .permutation = {4}{5}}",
+      describeTensor(global.getTensorName(), nn::elementOf(tensor), pipe::wholeShapeOf(global)),
+      enumerator(stringifyEnum(global.getRole())), address.frame, address.offset,
+      cList(global.getPermutation().value_or(ArrayRef<int64_t>())), shards);
 }
 
 std::string describeMesh(const gpipe_mesh &mesh) {
@@ -202,14 +208,24 @@ private:
     ActionList actions;
     for (Operation &action : *rank.getBody()) {
       auto fields = [&](size_t subject, int microBatch) -> std::string {
-        return formatv("{0}, {1}, {2}", enumerator(action.getName().stripDialect()), subject, microBatch);
+        return formatv("{0}, {1}, {2}", enumerator(action.getName().stripDialect()), subject,
+                       microBatch);
       };
       TypeSwitch<Operation *>(&action)
-          .Case([&](pipe::RunOp op) { actions.addRun(fields(tables.fragmentNumbers.at(index.fragment(op)), op.getMicroBatch())); })
-          .Case([&](pipe::PostOp op) { actions.add(fields(tables.transferNumbers.at(op.getTransfer()), op.getMicroBatch()), op.getAfter()); })
-          .Case([&](pipe::WaitOp op) { actions.add(fields(tables.transferNumbers.at(op.getTransfer()), op.getMicroBatch())); })
+          .Case([&](pipe::RunOp op) {
+            actions.addRun(
+                fields(tables.fragmentNumbers.at(index.fragment(op)), op.getMicroBatch()));
+          })
+          .Case([&](pipe::PostOp op) {
+            actions.add(fields(tables.transferNumbers.at(op.getTransfer()), op.getMicroBatch()),
+                        op.getAfter());
+          })
+          .Case([&](pipe::WaitOp op) {
+            actions.add(fields(tables.transferNumbers.at(op.getTransfer()), op.getMicroBatch()));
+          })
           .Case<pipe::StartOp, pipe::FinishOp>([&](auto op) {
-            std::string own = fields(tables.collectiveNumbers.at(op.getCollective()), program.getMicroBatches() - 1);
+            std::string own = fields(tables.collectiveNumbers.at(op.getCollective()),
+                                     program.getMicroBatches() - 1);
             if (op.getWithin())
               actions.addWithinLastRun(own, tables.launchesBefore.at(op.getCollective()));
             else
@@ -249,8 +265,12 @@ private:
       if (Value sent = pipe::sentAs(accumulators.begin()->second);
           measuredGradients.insert(pipe::definitionOf(sent)).second) {
         Items buffers(llvm::map_range(llvm::make_second_range(accumulators), describeBuffer));
-        nn::Group holders = pipe::shardOf(sent) ? nn::Group::Self : pipe::contributorsTo(pipe::definitionOf(sent).getDefiningOp<pipe::LaunchOp>());
-        tables.gradients.push_back(formatv("{{{0}, {1}, {2}}", cString(weight), cList("gpipe_buffer", buffers), cGroup(holders)));
+        nn::Group holders =
+            pipe::shardOf(sent)
+                ? nn::Group::Self
+                : pipe::contributorsTo(pipe::definitionOf(sent).getDefiningOp<pipe::LaunchOp>());
+        tables.gradients.push_back(formatv("{{{0}, {1}, {2}}", cString(weight),
+                                           cList("gpipe_buffer", buffers), cGroup(holders)));
       }
   }
 
@@ -296,7 +316,8 @@ private:
     if (auto launch = dyn_cast<pipe::LaunchOp>(op))
       llvm::append_range(readers, llvm::drop_begin(pipe::fusedWith(launch)));
     size_t before = underWay.size();
-    while (llvm::any_of(underWay, [&](Operation *reader) { return llvm::is_contained(readers, reader); }))
+    while (llvm::any_of(underWay,
+                        [&](Operation *reader) { return llvm::is_contained(readers, reader); }))
       underWay.pop_front();
     if (underWay.size() < before)
       os << "  gpipe_finish(context, " << underWay.size() << ");\n";

@@ -43,12 +43,13 @@ std::string describePacking(nn::PackingAttr packing, function_ref<size_t(StringA
         formatv("{{{0}, .attends_itself = {1}, .causal = {2}, .is_local = {3}, .leaks = {4}}",
                 describeFormula(own.getMask(), inputNumber), int{own.getAttendsItself()},
                 int{own.getCausal()}, int{own.getIsLocal()}, int{own.getLeaks()}));
-  return formatv(
-      "{{.length = {0}, .capacity = {1}, .before = {2}, .after = {3}, .margin = {4},\n"
-      " .exact = {5}, .from_start = {6}, .has_steps = {7}, .ranks = {10},\n .needs = {8},\n .keys = {9}}",
-      packing.getLength(), packing.getCapacity(), packing.getBefore(), packing.getAfter(),
-      packing.getMargin(), int{packing.getExact()}, int{packing.getFromStart()},
-      int{packing.getHasSteps()}, cList("gpipe_formula", needs), cList("gpipe_keys", keys), packing.getRanks());
+  return formatv("{{.length = {0}, .capacity = {1}, .before = {2}, .after = {3}, .margin = {4},\n"
+                 " .exact = {5}, .from_start = {6}, .has_steps = {7}, .ranks = {10},\n .needs = "
+                 "{8},\n .keys = {9}}",
+                 packing.getLength(), packing.getCapacity(), packing.getBefore(),
+                 packing.getAfter(), packing.getMargin(), int{packing.getExact()},
+                 int{packing.getFromStart()}, int{packing.getHasSteps()},
+                 cList("gpipe_formula", needs), cList("gpipe_keys", keys), packing.getRanks());
 }
 
 } // namespace gpipe

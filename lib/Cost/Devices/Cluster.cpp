@@ -44,10 +44,14 @@ double Cluster::collectiveUs(Collective collective, double bytes,
     const Fabric &fabric = fabricBetween(devices[hop - 1], devices[hop]);
     if (&fabric == &networkFabric)
       ++hosts;
-    else if (double us = &fabric == slowest ? 0 : gpipe::collectiveUs(fabric, collective, bytes, ranks); us > slowestUs)
+    else if (double us =
+                 &fabric == slowest ? 0 : gpipe::collectiveUs(fabric, collective, bytes, ranks);
+             us > slowestUs)
       std::tie(slowest, slowestUs) = std::pair(&fabric, us);
   }
-  return hosts == 1 ? slowestUs : collectiveUsAcrossHosts(networkFabric, slowest, collective, bytes, ranks, hosts);
+  return hosts == 1
+             ? slowestUs
+             : collectiveUsAcrossHosts(networkFabric, slowest, collective, bytes, ranks, hosts);
 }
 
 } // namespace gpipe

@@ -42,7 +42,8 @@ static double modelledUs(const Fabric &fabric, Collective collective, double byt
   if (collective != Collective::AllReduce || fabric.switchBytesPerUs == 0)
     return us;
   // A device sends the switch all its terms, and then its share of the sums.
-  return std::min(us, ring.launchUs + ring.setupUs + (bytes + bytes / ranks) / fabric.switchBytesPerUs);
+  return std::min(us,
+                  ring.launchUs + ring.setupUs + (bytes + bytes / ranks) / fabric.switchBytesPerUs);
 }
 
 // With other ranks than were measured, the bus bandwidth stays, and the latency follows the steps.
@@ -73,14 +74,20 @@ double collectiveUs(const Fabric &fabric, Collective collective, double bytes, i
   return us + latency * (stepsOf(collective, ranks) / stepsOf(collective, nearest) - 1);
 }
 
-double collectiveUsAcrossHosts(const Fabric &network, const Fabric *inner, Collective collective, double bytes, int ranks, int hosts) {
+double collectiveUsAcrossHosts(const Fabric &network, const Fabric *inner, Collective collective,
+                               double bytes, int ranks, int hosts) {
   // A measurement has all that follows in it already.
-  if (fittedRing(network.name, ranks) || std::ranges::count(network.measured, collective, &CollectiveTime::collective) > 0)
-    return std::max(collectiveUs(network, collective, bytes, ranks), inner ? collectiveUs(*inner, collective, bytes, ranks) : 0);
+  if (fittedRing(network.name, ranks) ||
+      std::ranges::count(network.measured, collective, &CollectiveTime::collective) > 0)
+    return std::max(collectiveUs(network, collective, bytes, ranks),
+                    inner ? collectiveUs(*inner, collective, bytes, ranks) : 0);
   double each = static_cast<double>(ranks) / hosts, cards = network.hasCardPerDevice ? each : 1;
-  Ring outer = ringOf(network, hosts), within = inner ? ringOf(*inner, static_cast<int>(each)) : Ring{0, 0, INFINITY, 0, INFINITY};
+  Ring outer = ringOf(network, hosts),
+       within = inner ? ringOf(*inner, static_cast<int>(each)) : Ring{0, 0, INFINITY, 0, INFINITY};
   auto timeOf = [&](double innerSteps, double outerSteps, double innerBytes, double outerBytes) {
-    auto at = [&](double Ring::*rate) { return std::max(innerBytes / within.*rate, outerBytes / cards / outer.*rate); };
+    auto at = [&](double Ring::*rate) {
+      return std::max(innerBytes / within.*rate, outerBytes / cards / outer.*rate);
+    };
     return outer.launchUs + innerSteps * within.stepUs + outerSteps * outer.stepUs +
            std::min(at(&Ring::eagerBytesPerUs), outer.setupUs + at(&Ring::bytesPerUs));
   };
@@ -92,7 +99,8 @@ double collectiveUsAcrossHosts(const Fabric &network, const Fabric *inner, Colle
   if (collective != Collective::AllReduce)
     return ringUs;
   // Two binary trees over the hosts, each with half of the data, after a chain within each.
-  return std::min(ringUs, timeOf(2 * (each - 1), 2 * std::ceil(std::log2(hosts)), 2 * bytes, hosts == 2 ? bytes : 2 * bytes));
+  return std::min(ringUs, timeOf(2 * (each - 1), 2 * std::ceil(std::log2(hosts)), 2 * bytes,
+                                 hosts == 2 ? bytes : 2 * bytes));
 }
 
 } // namespace gpipe

@@ -20,8 +20,9 @@ Ring ringOf(const Fabric &fabric, int ranks);
 /// From the fabric's measurements if it has some, and otherwise from its ring.
 double collectiveUs(const Fabric &fabric, Collective collective, double bytes, int ranks);
 
-/// For ranks that are spread evenly over `hosts`. `inner` joins those of a host, and is null if each
-/// has one.
-double collectiveUsAcrossHosts(const Fabric &network, const Fabric *inner, Collective collective, double bytes, int ranks, int hosts);
+/// For ranks that are spread evenly over `hosts`. `inner` joins those of a host, and is null if
+/// each has one.
+double collectiveUsAcrossHosts(const Fabric &network, const Fabric *inner, Collective collective,
+                               double bytes, int ranks, int hosts);
 
 } // namespace gpipe

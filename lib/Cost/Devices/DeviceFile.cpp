@@ -209,7 +209,8 @@ Fabric readFabricFields(JsonFields &entry) {
     entry.fail("a link needs 'latency_us' and 'gb_per_s'");
   return {.link = {*latency, *rate * kBytesPerUsPerGbPerS},
           .hasCardPerDevice = entry.boolean("card_per_device").value_or(false),
-          .switchBytesPerUs = entry.number("switch_gb_per_s", 0, 1e6).value_or(0) * kBytesPerUsPerGbPerS};
+          .switchBytesPerUs =
+              entry.number("switch_gb_per_s", 0, 1e6).value_or(0) * kBytesPerUsPerGbPerS};
 }
 
 void readDeviceFields(JsonFields &entry, Device &device) {

@@ -32,16 +32,17 @@ constexpr double kTapOperations = 6;
 /// The kernels that sort a scatter's indices, so that its sums have a fixed order.
 constexpr double kSortLaunches = 12;
 
-/// A block of cuDNN's loads its own tile before its loop, and stores one after it, beside no products.
+/// A block of cuDNN's loads its own tile before its loop, and stores one after it, beside no
+/// products.
 constexpr double kTilesAround = 2;
-/// What is left of its rate where the blocks of a gradient take turns to add to the queries', so that
-/// the sums have a fixed order.
+/// What is left of its rate where the blocks of a gradient take turns to add to the queries', so
+/// that the sums have a fixed order.
 constexpr double kOrderedGradientShare = 0.8;
 
-/// A board that stays at its power limit is hot and leaks more, and its memory and links draw on the
-/// same limit. This share of what it computes for a watt in bursts is left. It is set by published runs.
+/// A board that stays at its power limit is hot and leaks more, and its memory and links draw on
+/// the same limit. This share of what it computes for a watt in bursts is left. It is set by
+/// published runs.
 constexpr double kHotShare = 0.85;
-
 
 struct Tile {
   double rows, columns;
@@ -153,11 +154,11 @@ double GpuModel::throttledUs(double us, double flops, Arithmetic arithmetic) con
                      std::pow(7 / nanometres(sheet.capability), c.processExponent);
   if (arithmetic == Arithmetic::Tf32 && hasTensorCores(sheet, arithmetic))
     sustained /= 2;
-  if (duty == Duty::Sustained && hasTensorCores(sheet, arithmetic))
- sustained *= kHotShare;
- // A smooth maximum, since a board lowers its clock gradually as it nears the limit.
+  bool staysHot = duty == Duty::Sustained && hasTensorCores(sheet, arithmetic);
+  sustained *= staysHot ? kHotShare : 1;
+  // A smooth maximum, since a board lowers its clock gradually as it nears the limit.
   double limited = std::sqrt(std::hypot(us * us, flops * flops / (sustained * sustained)));
-  return duty == Duty::Sustained ? limited : us + (limited - us) * us / (us + c.burstUs);
+  return staysHot ? limited : us + (limited - us) * us / (us + c.burstUs);
 }
 
 double GpuModel::gemmUs(const Gemm &gemm) const {
@@ -312,9 +313,11 @@ double GpuModel::timeUs(const AttentionWork &work) const {
   Arithmetic arithmetic = isNarrow ? work.arithmetic : Arithmetic::F32;
   const GemmCoefficients &c = unitsFor(arithmetic);
   bool spills = isFused && sheet.capability == 90;
- double efficiency = isNarrow ? kTensorTileEfficiency : kTiledAttentionEfficiency;
-  double flopsPerUs = (isFused ? kFusedAttentionEfficiency * (work.gradient && !spills ? kOrderedGradientShare : 1) : efficiency) * c.efficiency *
-                      peakFlopsPerUs(arithmetic);
+  double efficiency = isNarrow ? kTensorTileEfficiency : kTiledAttentionEfficiency;
+  double flopsPerUs =
+      (isFused ? kFusedAttentionEfficiency * (work.gradient && !spills ? kOrderedGradientShare : 1)
+               : efficiency) *
+      c.efficiency * peakFlopsPerUs(arithmetic);
 
   // A block takes 128 queries, or in the gradient 128 keys, and walks along the others. With a
   // causal mask it skips the tiles above the diagonal.
@@ -334,8 +337,10 @@ double GpuModel::timeUs(const AttentionWork &work) const {
   double idling = wavesOf(blocks, sheet.sms, c.waveLoss) * sheet.sms / blocks;
   // Before sm_90 a warp waits for its own products, so its softmax does not run beside them.
   bool isSerial = isFused && sheet.capability != 0 && sheet.capability < 90;
-  double loopUs = isSerial ? flops / flopsPerUs + softmaxUs : overlap(flops / flopsPerUs, softmaxUs, 1);
-  double computeUs = idling * loopUs * (1 + (isFused ? kTilesAround * blocks * kTile * kTile / scores : 0));
+  double loopUs =
+      isSerial ? flops / flopsPerUs + softmaxUs : overlap(flops / flopsPerUs, softmaxUs, 1);
+  double computeUs =
+      idling * loopUs * (1 + (isFused ? kTilesAround * blocks * kTile * kTile / scores : 0));
 
   double bytes = compulsoryBytes(work);
   double us = overlap(computeUs, memoryUs(bytes, c.memoryEfficiency, c.cacheShare, c.cacheCost),

@@ -11,10 +11,12 @@ namespace gpipe {
 
 class GpuModel {
 public:
-  /// Single ops are timed in bursts, on a board that rests between them. In a step it never does.
+  /// Single ops are timed in bursts, on a board that rests between them. In a step its tensor cores
+  /// never do.
   enum class Duty : uint8_t { Burst, Sustained };
 
-  GpuModel(const GpuSheet &sheet, const GpuCoefficients &coefficients, Duty duty = Duty::Burst) : sheet(sheet), coefficients(coefficients), duty(duty) {}
+  GpuModel(const GpuSheet &sheet, const GpuCoefficients &coefficients, Duty duty = Duty::Burst)
+      : sheet(sheet), coefficients(coefficients), duty(duty) {}
 
   double timeUs(const MatmulWork &work) const;
   double timeUs(const ConvolutionWork &work) const;
@@ -49,7 +51,7 @@ private:
 
   const GpuSheet &sheet;
   const GpuCoefficients &coefficients;
- Duty duty;
+  Duty duty;
 };
 
 } // namespace gpipe

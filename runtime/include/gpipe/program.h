@@ -21,8 +21,8 @@ typedef const char *gpipe_text;
 
 // The mesh.
 
-/// Ranks that differ only on the data axis are replicas. All ranks of a stage do the same work, each
-/// on its own samples, or on its own part of the weights or of the positions.
+/// Ranks that differ only on the data axis are replicas. All ranks of a stage do the same work,
+/// each on its own samples, or on its own part of the weights or of the positions.
 typedef enum {
   GPIPE_STAGE_AXIS,
   GPIPE_DATA_AXIS,
@@ -36,8 +36,8 @@ typedef struct {
   int size[GPIPE_AXES], stride[GPIPE_AXES];
 } gpipe_mesh;
 
-/// A rank and some others of its stage: none, those on one axis, or all. The data group takes in the
-/// context axis, whose ranks have the same weights too.
+/// A rank and some others of its stage: none, those on one axis, or all. The data group takes in
+/// the context axis, whose ranks have the same weights too.
 typedef enum {
   GPIPE_SELF_GROUP,
   GPIPE_DATA_GROUP,
@@ -47,8 +47,8 @@ typedef enum {
   GPIPE_GROUPS
 } gpipe_group;
 
-/// `TO_NEXT` and `TO_PREVIOUS` give zeros to the rank at the end. The last two involve no other rank:
-/// one takes the rank's own part, and the other puts it back among zeros.
+/// `TO_NEXT` and `TO_PREVIOUS` give zeros to the rank at the end. The last two involve no other
+/// rank: one takes the rank's own part, and the other puts it back among zeros.
 typedef enum {
   GPIPE_ALL_REDUCE,
   GPIPE_REDUCE_SCATTER,
@@ -169,9 +169,9 @@ typedef enum { GPIPE_BY_SUM, GPIPE_BY_MAX, GPIPE_BY_MIN } gpipe_combiner;
 /// The buffer of a collective whose parts are the live rows of a packing, in equal shares.
 typedef enum { GPIPE_JOINS_NONE, GPIPE_JOINS_INPUT, GPIPE_JOINS_RESULT } gpipe_joins;
 
-/// From an input to a result, each of `outer` pieces. A piece has one part of `elements`, or one for
-/// each rank of the group. Where a part is cut to its live rows, the next starts at its end in the
-/// buffer that it `joins`, and otherwise where it always does.
+/// From an input to a result, each of `outer` pieces. A piece has one part of `elements`, or one
+/// for each rank of the group. Where a part is cut to its live rows, the next starts at its end in
+/// the buffer that it `joins`, and otherwise where it always does.
 typedef struct {
   gpipe_collective_kind kind;
   gpipe_group group;
@@ -217,7 +217,8 @@ typedef struct {
 
 /// The loop of a routine that stops at the end of the live rows. A kernel's is the first over its
 /// items or along its row. A lookup's are its `outer` one and its indices, a convolution's is its
-/// length, and a collective's its elements. Attention cuts none: at full size, its spans are known to be whole.
+/// length, and a collective's its elements. Attention cuts none: at full size, its spans are known
+/// to be whole.
 typedef enum {
   GPIPE_UNCUT,
   GPIPE_CUT_ITEMS,
@@ -350,8 +351,8 @@ typedef enum {
   GPIPE_STORE_FRAMES = GPIPE_COPY_FRAME
 } gpipe_frame;
 
-/// Part of a tensor, which is taken as [any, size, unit]: `count` positions of the middle axis, from
-/// `first` plus `count` for each earlier rank of the `group`. Those beyond `size` are zeros.
+/// Part of a tensor, which is taken as [any, size, unit]: `count` positions of the middle axis,
+/// from `first` plus `count` for each earlier rank of the `group`. Those beyond `size` are zeros.
 typedef struct {
   gpipe_int unit, size, count, first;
   gpipe_group group;
@@ -370,8 +371,8 @@ typedef struct {
 
   /// The rank has only a share of the tensor. Each further one is taken of the one before.
   GPIPE_LIST(gpipe_share) shares;
-  /// If not 0, that is flattened, padded with zeros, and cut into a shard of this size for each rank
-  /// of the data group. With `holds_shard`, a rank has only its own.
+  /// If not 0, that is flattened, padded with zeros, and cut into a shard of this size for each
+  /// rank of the data group. With `holds_shard`, a rank has only its own.
   gpipe_int shard_elements;
   int holds_shard;
 } gpipe_resident;
@@ -462,15 +463,16 @@ typedef struct {
 typedef struct {
   int frame;
   gpipe_int offset, bytes;
-  /// Whether `offset` is for the first rank of the data group, and each further one's `bytes` later.
+  /// Whether `offset` is for the first rank of the data group, and each further one's `bytes`
+  /// later.
   int is_shard;
   /// If not 0, it has so many rows, and only those that `extent` counts need to travel.
   gpipe_int capacity;
   int extent;
 } gpipe_buffer;
 
-/// One rank's end of a transfer to or from its counterpart in stage `peer`. A rank lists these in an
-/// order that all ranks share.
+/// One rank's end of a transfer to or from its counterpart in stage `peer`. A rank lists these in
+/// an order that all ranks share.
 typedef struct {
   int sends, peer;
   GPIPE_LIST(gpipe_buffer) buffers;
@@ -508,8 +510,8 @@ typedef struct {
   /// An index into the rank's fragments, transfers or collectives.
   int subject;
   int micro_batch;
-  /// A run that other actions interrupt comes in pieces. Each makes the fragment's launches from the
-  /// first up to, and without, the end. An end of 0 is that of the fragment.
+  /// A run that other actions interrupt comes in pieces. Each makes the fragment's launches from
+  /// the first up to, and without, the end. An end of 0 is that of the fragment.
   int first_launch, end_launch;
 } gpipe_action;
 

@@ -4,9 +4,9 @@
 
 #include "gpipe/program.h"
 
+#include <algorithm>
 #include <array>
 #include <span>
-#include <algorithm>
 
 namespace gpipe {
 
@@ -94,8 +94,8 @@ constexpr gpipe_group firstLike(const gpipe_mesh &mesh, gpipe_group group) {
     return mesh.size[axis] > 1 && std::ranges::count(axesOf(own), axis) > 0;
   };
   for (int number = 0; number < group; ++number)
-    if (auto other = static_cast<gpipe_group>(number);
-        std::ranges::all_of(kAxesOfStage, [&](auto x) { return varies(other, x) == varies(group, x); }))
+    if (auto other = static_cast<gpipe_group>(number); std::ranges::all_of(
+            kAxesOfStage, [&](auto x) { return varies(other, x) == varies(group, x); }))
       return other;
   return group;
 }
