@@ -5,6 +5,8 @@
 #include "Splitting/Splittable.h"
 
 #include "mlir/Pass/PassManager.h"
+#include "mlir/IR/Verifier.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 
@@ -55,6 +57,8 @@ ModuleOp Model::lower(const CompileOptions &options, const Choices &choices) {
 
 OwningOpRef<ModuleOp> Model::lowerAnew(const CompileOptions &options, const Choices &choices,
                                        IrDump *dump) {
+  // Verifying takes as long as the passes do, and a search lowers the same model many times.
+  llvm::SaveAndRestore verifies(verifiesEachPass, dump || lowered.size() == 1);
   bool trains = !options.loss.empty();
   OwningOpRef<ModuleOp> module =
       importWithLoss(context, file, signature, choices.microBatchSize,
@@ -81,7 +85,9 @@ OwningOpRef<ModuleOp> Model::lowerAnew(const CompileOptions &options, const Choi
   canSplitOps = !findNonlinearGradient(*module);
   words = countWords(*module);
   run(*module, passesUpToKernels(settled, infoOf(choices.target)), dump);
-  return module;
+ if (!verifiesEachPass)
+ check(verify(*module));
+ return module;
 }
 
 void Model::apply(Attempt &attempt, const CompileOptions &given) {
@@ -109,7 +115,8 @@ void Model::run(ModuleOp module, Passes passes, IrDump *dump) {
 
 void Model::run(ModuleOp module, std::unique_ptr<Pass> pass, IrDump *dump) {
   PassManager manager(&context, ModuleOp::getOperationName(), PassManager::Nesting::Implicit);
-  Pass &added = *pass;
+  manager.enableVerifier(verifiesEachPass);
+ Pass &added = *pass;
   manager.addPass(std::move(pass));
   firstError.clear();
   check(manager.run(module));

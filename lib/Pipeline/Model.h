@@ -54,8 +54,8 @@ private:
   std::unique_ptr<Example> example;
   Objective objective;
   Lora lora;
-  bool mainOnly;
-  std::string lossFile;
+  bool mainOnly, verifiesEachPass = true;
+ std::string lossFile;
   std::unordered_set<std::string> nodes;
   mlir::MLIRContext context;
   std::string firstError;

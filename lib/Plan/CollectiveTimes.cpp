@@ -25,7 +25,8 @@ public:
         time = price.us + (kernel.isCollective ? 0 : time);
     }
     if (!graph.hasCollectives)
-      return;
+ return;
+ waitForTheHost();
     std::vector<double> forward = exposedIn(RunKind::Forward, false),
                         backward = exposedIn(RunKind::Backward, false),
                         split = exposedIn(RunKind::Backward, true);
@@ -46,6 +47,15 @@ private:
     /// Alone, on the stage where it takes longest; and the share of that which overlap cannot save.
     double us = 0, lasting = 0;
   };
+
+  /// A pass with collectives is no CUDA graph, so the host makes each launch. This is an estimate.
+  void waitForTheHost() {
+    constexpr double kHostLaunchUs = 5;
+    for (auto [op, kernel] : llvm::zip_equal(ops, graph.kernels))
+      if (!ranks.device(0).isCpu && isa<pipe::LaunchOp>(op) && kernel.kind != RunKind::Update)
+        for (double &time : kernel.time)
+          time = std::max(time, kHostLaunchUs);
+  }
 
   Price priceOf(pipe::LaunchOp launch) {
     if (auto known = byRoutine.find(launch.getRoutineAttr()); known != byRoutine.end())

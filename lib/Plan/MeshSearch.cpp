@@ -15,7 +15,7 @@ using Sharding = Mesh::Sharding;
 /// replicas alone is planned, at every size.
 constexpr int kMostUnitsForAll = 2000;
 /// Bounds the time of the search: the forward kernels of all the meshes that are planned.
-constexpr int kMostPlannedUnits = 12'000, kLeastPlans = 3, kMostPlans = 12;
+constexpr int kMostPlannedUnits = 10'000, kLeastPlans = 3, kMostPlans = 12;
 /// How far a forecast may be above the step of a plan, and its memory above a cap that is enough.
 constexpr double kForecastSlack = 1.08, kFullnessSlack = 1.05;
 /// A split vocabulary is tried where each stage would have so many kernels, enough for the body

@@ -42,10 +42,14 @@ std::string compare(const Steps<Key> &steps, const Key &chosen, double stepUs) {
   tooLarge.resize(std::min(tooLarge.size(), 2 * kRivalsShown));
   std::ranges::sort(rivals);
   rivals.resize(std::min(rivals.size(), kRivalsShown));
-  for (const auto &[step, key] : rivals)
-    slower.push_back(std::format(
-        "{}{:.1f}% {}with {}", std::array{"", "at least ", "about "}[step.basis],
-        std::max(step.us / stepUs - 1, 0.0) * 100, slower.empty() ? "longer " : "", key));
+  // A rival that takes more may be a little faster, and so may one that was only forecast.
+  for (std::string_view last; const auto &[step, key] : rivals) {
+    double percent = (step.us / stepUs - 1) * 100;
+    std::string_view word = percent < -0.05 && step.basis != MeshOutcome::LowerBound ? "shorter " : "longer ";
+    slower.push_back(std::format("{}{:.1f}% {}with {}", std::array{"", "at least ", "about "}[step.basis],
+                                 word == "longer " ? std::max(percent, 0.0) : -percent, word == last ? "" : word, key));
+    last = word;
+  }
   std::string text = slower.empty() ? "" : "the step is predicted " + join(slower, std::identity{});
   if (!tooLarge.empty())
     text += concat(text.empty() ? "" : "; ", join(tooLarge, std::identity{}),
