@@ -75,7 +75,8 @@ def test_more_threads_than_the_reserve_allows(tmp_path):
     assert ("warning: with this --workspace" in lifted.stderr) == (allocated > peak)
 
 
-def test_large_weights_are_loaded_and_saved_within_the_plan(tmp_path):
+@pytest.mark.parametrize("mesh", [{"stages": 2}, {"stages": 1, "tensor_parallel": 4}], ids=str)
+def test_large_weights_are_loaded_and_saved_within_the_plan(mesh, tmp_path):
     """One is stored transposed, one is frozen, and each alone is more than the slack."""
     g, rows, width = Graph(), 32_003, 1024
     table, head = (g.random.random((rows, width), np.float32) - np.float32(0.5) for _ in range(2))
@@ -83,7 +84,7 @@ def test_large_weights_are_loaded_and_saved_within_the_plan(tmp_path):
     x = g.op("Gather", g.weight(table, "table"), g.batched(tokens, "tokens"))
     g.output(g.op("MatMul", x, g.op("Transpose", g.weight(head, "head"))))
     model, data = g.save(tmp_path, labels=tokens)
-    options = {"loss": "cross-entropy", "optimizer": "sgd", "freeze": "table", "stages": 2}
+    options = {"loss": "cross-entropy", "optimizer": "sgd", "freeze": "table"} | mesh
     program = Program.compile(model, tmp_path / "program", batch=4, **options)
 
     saved, output = tmp_path / "saved", tmp_path / "out.npz"
@@ -92,7 +93,7 @@ def test_large_weights_are_loaded_and_saved_within_the_plan(tmp_path):
         ("infer", {"output": output, "weights": saved}),
     ]:
         ranks, resident = memory_of(program, command, data=data, **options)
-        planned = sum(peak for _, peak in ranks)
+        planned = sum(peak for _, peak in ranks) * mesh.get("tensor_parallel", 1)
         assert abs(resident - planned) <= 0.1 * planned + 100 * MB
     assert_close(checkpoint_weights(saved), g.weights, 0)
     assert_close(dict(np.load(output)), {g.outputs[0].name: table[tokens] @ head.T})

@@ -20,6 +20,7 @@ PLANS = [
     {"stages": 2, "schedule": "interleaved", "recompute": "always"},
     {"stages": 3, "schedule": "zero-bubble"},
     {"stages": 2, "schedule": "zb-v", "precision": "bf16"},
+    {"stages": 2, "tensor_parallel": 2, "context_parallel": 2, "shard_weights": True},
 ]
 
 

@@ -39,10 +39,10 @@ constexpr double kTilesAround = 2;
 /// that the sums have a fixed order.
 constexpr double kOrderedGradientShare = 0.8;
 
-/// A board that stays at its power limit is hot and leaks more, and its memory and links draw on
-/// the same limit. This share of what it computes for a watt in bursts is left. It is set by
-/// published runs.
-constexpr double kHotShare = 0.85;
+/// In a step the board is hot and leaks more, and its memory and links draw on the same power limit.
+/// That leaves this share of what it computes for a watt in bursts. Only the light kernels between
+/// GEMMs let it recover, which leaves this share of a burst. Both are set by published runs.
+constexpr double kHotShare = 0.85, kBurstShare = 0.125;
 
 struct Tile {
   double rows, columns;
@@ -158,7 +158,7 @@ double GpuModel::throttledUs(double us, double flops, Arithmetic arithmetic) con
   sustained *= staysHot ? kHotShare : 1;
   // A smooth maximum, since a board lowers its clock gradually as it nears the limit.
   double limited = std::sqrt(std::hypot(us * us, flops * flops / (sustained * sustained)));
-  return staysHot ? limited : us + (limited - us) * us / (us + c.burstUs);
+  return us + (limited - us) * us / (us + c.burstUs * (staysHot ? kBurstShare : 1));
 }
 
 double GpuModel::gemmUs(const Gemm &gemm) const {
