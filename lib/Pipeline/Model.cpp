@@ -4,8 +4,8 @@
 #include "Pipeline/Pipeline.h"
 #include "Splitting/Splittable.h"
 
-#include "mlir/Pass/PassManager.h"
 #include "mlir/IR/Verifier.h"
+#include "mlir/Pass/PassManager.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
@@ -85,9 +85,9 @@ OwningOpRef<ModuleOp> Model::lowerAnew(const CompileOptions &options, const Choi
   canSplitOps = !findNonlinearGradient(*module);
   words = countWords(*module);
   run(*module, passesUpToKernels(settled, infoOf(choices.target)), dump);
- if (!verifiesEachPass)
- check(verify(*module));
- return module;
+  if (!verifiesEachPass)
+    check(verify(*module));
+  return module;
 }
 
 void Model::apply(Attempt &attempt, const CompileOptions &given) {
@@ -116,7 +116,7 @@ void Model::run(ModuleOp module, Passes passes, IrDump *dump) {
 void Model::run(ModuleOp module, std::unique_ptr<Pass> pass, IrDump *dump) {
   PassManager manager(&context, ModuleOp::getOperationName(), PassManager::Nesting::Implicit);
   manager.enableVerifier(verifiesEachPass);
- Pass &added = *pass;
+  Pass &added = *pass;
   manager.addPass(std::move(pass));
   firstError.clear();
   check(manager.run(module));

@@ -55,7 +55,7 @@ private:
   Objective objective;
   Lora lora;
   bool mainOnly, verifiesEachPass = true;
- std::string lossFile;
+  std::string lossFile;
   std::unordered_set<std::string> nodes;
   mlir::MLIRContext context;
   std::string firstError;

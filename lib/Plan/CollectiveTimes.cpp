@@ -25,8 +25,8 @@ public:
         time = price.us + (kernel.isCollective ? 0 : time);
     }
     if (!graph.hasCollectives)
- return;
- waitForTheHost();
+      return;
+    waitForTheHost();
     std::vector<double> forward = exposedIn(RunKind::Forward, false),
                         backward = exposedIn(RunKind::Backward, false),
                         split = exposedIn(RunKind::Backward, true);

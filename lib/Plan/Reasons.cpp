@@ -45,9 +45,11 @@ std::string compare(const Steps<Key> &steps, const Key &chosen, double stepUs) {
   // A rival that takes more may be a little faster, and so may one that was only forecast.
   for (std::string_view last; const auto &[step, key] : rivals) {
     double percent = (step.us / stepUs - 1) * 100;
-    std::string_view word = percent < -0.05 && step.basis != MeshOutcome::LowerBound ? "shorter " : "longer ";
-    slower.push_back(std::format("{}{:.1f}% {}with {}", std::array{"", "at least ", "about "}[step.basis],
-                                 word == "longer " ? std::max(percent, 0.0) : -percent, word == last ? "" : word, key));
+    std::string_view word =
+        percent < -0.05 && step.basis != MeshOutcome::LowerBound ? "shorter " : "longer ";
+    slower.push_back(std::format(
+        "{}{:.1f}% {}with {}", std::array{"", "at least ", "about "}[step.basis],
+        word == "longer " ? std::max(percent, 0.0) : -percent, word == last ? "" : word, key));
     last = word;
   }
   std::string text = slower.empty() ? "" : "the step is predicted " + join(slower, std::identity{});

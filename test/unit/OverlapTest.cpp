@@ -11,8 +11,11 @@ using Item = OverlapItem;
 using testing::ElementsAre;
 
 TEST(Overlap, AWeightsGradientWaitsForACollectiveToHide) {
-  std::vector<OverlapItem> items{
-      {Item::Compute}, {Item::Accumulation, {0}, 1}, {Item::Compute, {0}}, {Item::Collective, {2}}, {Item::Compute, {3}}};
+  std::vector<OverlapItem> items{{Item::Compute},
+                                 {Item::Accumulation, {0}, 1},
+                                 {Item::Compute, {0}},
+                                 {Item::Collective, {2}},
+                                 {Item::Compute, {3}}};
   EXPECT_THAT(orderForOverlap(items), ElementsAre(0, 2, 3, 1, 4));
   EXPECT_THAT(exposedTimes(items, {1, 3, 1, 5, 1}), ElementsAre(0, 0, 0, 2, 0));
 }

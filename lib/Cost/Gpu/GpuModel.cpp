@@ -39,9 +39,10 @@ constexpr double kTilesAround = 2;
 /// that the sums have a fixed order.
 constexpr double kOrderedGradientShare = 0.8;
 
-/// In a step the board is hot and leaks more, and its memory and links draw on the same power limit.
-/// That leaves this share of what it computes for a watt in bursts. Only the light kernels between
-/// GEMMs let it recover, which leaves this share of a burst. Both are set by published runs.
+/// In a step the board is hot and leaks more, and its memory and links draw on the same power
+/// limit. That leaves this share of what it computes for a watt in bursts. Only the light kernels
+/// between GEMMs let it recover, which leaves this share of a burst. Both are set by published
+/// runs.
 constexpr double kHotShare = 0.85, kBurstShare = 0.125;
 
 struct Tile {
