@@ -20,9 +20,7 @@ OPTIONS = {"loss": "causal-lm", "precision": "bf16", "shard_optimizer": True}
 
 def main() -> None:
     shape = SHAPES["70B"]
-    print(
-        "| GPUs | Stages, replicas, tensor, context | Schedule | Step | Tokens a second | A GPU | Planned in |"
-    )
+    print("| GPUs | Mesh | Schedule | Step | Tokens a second | A GPU | Planned in |")
     print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         model, file = write_llama(Path(folder, "llama.onnx"), shape), Path(folder, "plan.json")

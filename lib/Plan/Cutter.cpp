@@ -88,8 +88,8 @@ void Cutter::leaveOutVocabulary() {
     forwardTimes.push_back(allTimes[unit]);
   }
   for (CostGraph::Tensor &tensor : all.tensors)
-    if ((tensor.producer = nodeOf[tensor.producer]) >= 0 && renumber(tensor.consumers))
-      units.tensors.push_back(tensor);
+    if (nodeOf[tensor.producer] >= 0 && renumber(tensor.consumers))
+      units.tensors.emplace_back(tensor).producer = nodeOf[tensor.producer];
   for (CostGraph::Shared &item : all.shared)
     if (renumber(item.users))
       units.shared.push_back(item);

@@ -159,7 +159,9 @@ private:
             axis.ranks = mesh.*degree;
             axis.footprint = {};
           }
-        if (Mesh alone; (alone.*degree = axis.ranks) > 1 && axis.footprint.forwardUs == 0)
+        Mesh alone;
+        alone.*degree = axis.ranks;
+        if (axis.ranks > 1 && axis.footprint.forwardUs == 0)
           axis.footprint = probe(alone).planner->footprint();
       };
       probeAxis(forecaster.tensor, &Mesh::tensor);

@@ -134,9 +134,8 @@ double costOfOverlap(const Ranks &ranks, int rank, gpipe_group group) {
   if (device.isCpu)
     return 1;
   const std::vector<int> &members = ranks.groups[rank][group];
-  double channels = static_cast<double>(bytesForPeer(ranks.cluster, members[0], members[1]) /
-                                        runtime::kChannelBytes);
-  return std::min(channels / device.gpu.sms, 1.0);
+  int64_t channels = bytesForPeer(ranks.cluster, members[0], members[1]) / runtime::kChannelBytes;
+  return std::min(static_cast<double>(channels) / device.gpu.sms, 1.0);
 }
 
 double exposedCollectiveUs(const Ranks &ranks, int rank, const StepTraffic &traffic,

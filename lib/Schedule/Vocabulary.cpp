@@ -149,9 +149,10 @@ Schedule bodyOf(const Schedule &schedule) {
   for (const std::vector<FragmentRun> &order : schedule.orders) {
     std::vector<FragmentRun> &own = body.orders.emplace_back();
     for (FragmentRun run : order)
-      if (run.kind == RunKind::Update ||
-          ((run.chunk -= chunks.ofBody(0)) >= 0 && run.chunk < chunks.body))
+      if (run.kind == RunKind::Update)
         own.push_back(run);
+      else if (run.chunk >= chunks.ofBody(0) && run.chunk < chunks.head(0))
+        own.push_back({run.kind, run.microBatch, run.chunk - chunks.ofBody(0)});
   }
   return body;
 }
