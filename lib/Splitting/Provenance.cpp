@@ -54,6 +54,8 @@ std::optional<Provenance::Rows> Provenance::rowsOfResult(Operation *op, ArrayAtt
                                                      : stride,
                   sets};
     }
+    if (isa<CustomGradientOp>(op) && shapeOf(operand.get()) == shapeOf(result))
+      return own->second;
     if (isa<AttentionOp, ConvOp>(op))
       return operand.getOperandNumber() == 0 ? std::optional(Rows{sizeOf(result) / sets, sets})
                                              : std::nullopt;

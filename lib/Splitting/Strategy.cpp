@@ -72,6 +72,9 @@ Distribution Strategy::anySplit() const {
 }
 
 std::optional<Strategy> followRule(Operation *op, int slot, Distribution split) {
+  // An empty tensor has no strides to tell its split by.
+  if (llvm::any_of(op->getOperands(), [](Value x) { return sizeOf(x) == 0; }))
+    return std::nullopt;
   if (isElementwise(op) || isa<ReshapeOp, DetachOp, IncomingGradientOp>(op))
     return everywhere(op, split);
   Value tensor = tensorAt(op, slot);

@@ -85,6 +85,9 @@ PackedBatch::Rows PackedBatch::rowsOf(int number, int microBatch) const {
   gpipe_int live = 0;
   for (int64_t slot = 0; slot < pipeline.micro_batch_size; ++slot)
     live += rows.slots.emplace_back(samples[sampleIn(microBatch, slot)][number]).count();
+  // The compiler asks for this where some routines run over all rows, even those of a short batch.
+  if (packing.needs.count == 0 && packing.keys.count == 0)
+    live = packing.capacity;
   rows.extent = packing.ranks * extentFor((live + packing.ranks - 1) / packing.ranks,
                                           packing.capacity / packing.ranks);
   if (rows.extent == packing.capacity) // It costs no more, and routines may count on it.

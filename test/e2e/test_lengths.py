@@ -79,6 +79,30 @@ def test_plans_and_targets_agree_with_pytorch(name, options):
     check_training(MODELS[name], [batch_for(name, 0), batch_for(name, 1, "left")], **options)
 
 
+@pytest.mark.parametrize("name", ["bloom", "t5"])
+def test_ranks_that_split_ops_skip_padding_too(name):
+    """One has a gradient of its own, and the other an empty tensor."""
+    torch.manual_seed(0)
+    batches = [batch_for(name, 0), batch_for(name, 2, samples=5)]
+    plan = check_training(MODELS[name], batches, tensor_parallel=2, context_parallel=2).plan
+    assert not any("computes its padding" in note for note in plan["notes"])
+
+
+def test_a_program_that_cannot_skip_its_padding_takes_a_short_batch():
+    import transformers
+
+    def make():
+        sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": WORDS}
+        config = transformers.Phi3Config(use_cache=False, pad_token_id=0, **sizes)
+        return transformers.Phi3ForCausalLM(config)
+
+    torch.manual_seed(0)
+    batches = [batch_for("phi3", 0), batch_for("phi3", 2, samples=5)]
+    plan = check_training(make, batches, tensor_parallel=3, context_parallel=2).plan
+    assert any("computes its padding" in note for note in plan["notes"])
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_16_bits_follow_pytorch(name, target):
     torch.manual_seed(0)

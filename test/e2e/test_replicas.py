@@ -11,7 +11,7 @@ from gpipe_reference.cases import read_facts
 from gpipe_reference.tools import BIN, Program, checkpoint_weights, run
 from graphs import Graph, assert_close
 from stopping import interrupt
-from tied import SMOOTH, STEPS, TOKENS, WIDTH, Tied, column
+from tied import STEPS, TOKENS, WIDTH, Tied, check_with_clipping, column
 
 SHARDED = {"shard_optimizer": True}
 
@@ -50,21 +50,7 @@ def test_two_by_two_matches_pytorch(case, target, shards, tmp_path):
     ],
 )
 def test_uneven_batches_and_clipping_match_pytorch(tied, target, optimizer, options, monkeypatch):
-    losses, norms, changes = tied.in_pytorch(optimizer, limit=1)
-    assert min(norms) > 1
-    program = tied.compile(target=target, optimizer=optimizer, **options)
-    flags = {"epsilon": SMOOTH[optimizer]["eps"]} if SMOOTH[optimizer] else {}
-    log, actual = tied.train(program, clip_norm=1, **flags)
-    np.testing.assert_allclose(column(log, "loss"), losses, rtol=2e-4)
-    np.testing.assert_allclose(column(log, "grad_norm"), norms, rtol=1e-4)
-    assert_close(actual, changes, 1e-3)
-    assert_close(program.infer(tied.data), tied.graph.expected())
-
-    for setting in ["ORDER=serial", "GPUS=3"] if target == "cuda-emulated" else []:
-        with monkeypatch.context() as changed:
-            changed.setenv(*f"GPIPE_EMULATOR_{setting}".split("="))
-            again, _ = tied.train(program, steps=2, clip_norm=1, **flags)
-        assert column(again, "loss") == column(log, "loss")[:2]
+    check_with_clipping(tied, monkeypatch, target=target, optimizer=optimizer, **options)
 
 
 def test_equal_replicas_give_the_same_bits_in_every_plan(tied):

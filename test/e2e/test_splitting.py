@@ -15,7 +15,7 @@ from gpipe_reference.tools import BIN, Program, attempt, checkpoint_weights
 from graphs import Graph, assert_close, assert_gradients_match, check_gradients
 from helpers import assert_refused
 from runs import assert_is_a_good_step, await_steps, running
-from tied import SMOOTH, STEPS, TOKENS, Tied, column
+from tied import STEPS, TOKENS, Tied, check_with_clipping, column
 
 TENSOR, CONTEXT = {"tensor_parallel": 2}, {"context_parallel": 2}
 WEIGHTS, VOCABULARY = {"replicas": 2, "shard_weights": True}, {"split_vocabulary": True}
@@ -70,22 +70,7 @@ def test_real_models_match_pytorch(case, target, mesh, tmp_path):
     ids=str,
 )
 def test_optimizers_and_clipping_match_pytorch(tied, target, optimizer, options, monkeypatch):
-    losses, norms, changes = tied.in_pytorch(optimizer, limit=1)
-    program = tied.compile(target=target, optimizer=optimizer, **options)
-    flags = {"epsilon": SMOOTH[optimizer]["eps"]} if SMOOTH[optimizer] else {}
-    log, actual = tied.train(program, clip_norm=1, **flags)
-    np.testing.assert_allclose(column(log, "loss"), losses, rtol=2e-4)
-    np.testing.assert_allclose(column(log, "grad_norm"), norms, rtol=1e-4)
-    assert_close(actual, changes, 1e-3)
-    assert_close(program.infer(tied.data), tied.graph.expected())
-
-    for setting in ["ORDER=serial", "GPUS=3"] if target == "cuda-emulated" else []:
-        with monkeypatch.context() as changed:
-            changed.setenv(*f"GPIPE_EMULATOR_{setting}".split("="))
-            again, _ = tied.train(program, steps=2, clip_norm=1, **flags)
-        # Ranks that share GPUs add up their terms in another order than NCCL does.
-        tolerance = 1e-6 if "GPUS" in setting else 0
-        np.testing.assert_allclose(column(again, "loss"), column(log, "loss")[:2], rtol=tolerance)
+    check_with_clipping(tied, monkeypatch, target=target, optimizer=optimizer, **options)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("f16", 0.01), ("bf16", 0.05)])

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from gpipe_reference.tools import Program, checkpoint_weights
-from graphs import Graph
+from graphs import Graph, assert_close
 from torch_optimizers import OPTIMIZERS
 
 # The second batch is short, and leaves the last replica nothing but padding.
@@ -65,3 +65,23 @@ class Tied:
 
 def column(log, name):
     return [line[name] for line in log]
+
+
+def check_with_clipping(tied, monkeypatch, target, optimizer, **options):
+    losses, norms, changes = tied.in_pytorch(optimizer, limit=1)
+    assert min(norms) > 1
+    program = tied.compile(target=target, optimizer=optimizer, **options)
+    flags = {"epsilon": SMOOTH[optimizer]["eps"]} if SMOOTH[optimizer] else {}
+    log, actual = tied.train(program, clip_norm=1, **flags)
+    np.testing.assert_allclose(column(log, "loss"), losses, rtol=2e-4)
+    np.testing.assert_allclose(column(log, "grad_norm"), norms, rtol=1e-4)
+    assert_close(actual, changes, 1e-3)
+    assert_close(program.infer(tied.data), tied.graph.expected())
+
+    for setting in ["ORDER=serial", "GPUS=3"] if target == "cuda-emulated" else []:
+        with monkeypatch.context() as changed:
+            changed.setenv(*f"GPIPE_EMULATOR_{setting}".split("="))
+            again, _ = tied.train(program, steps=2, clip_norm=1, **flags)
+        # Four ranks that share GPUs add up their terms in another order than NCCL does.
+        tolerance = 1e-6 if "GPUS" in setting and "tensor_parallel" in options else 0
+        np.testing.assert_allclose(column(again, "loss"), column(log, "loss")[:2], rtol=tolerance)
