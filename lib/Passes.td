@@ -128,7 +128,8 @@ def PackPass : Pass<"nn-pack", "nn::ModelOp"> {
     that say where each token lies. A GEMM that makes logits gets a packing of the labelled rows.
   }];
   let options = [
-    Option<"tensor", "tensor", "int64_t", "1", "The ranks of the tensor axis, which may divide the rows">,
+    Option<"tensor", "tensor", "int64_t", "1",
+           "The ranks of the tensor axis, which may divide the rows">,
     Option<"context", "context", "int64_t", "1", "Those of the context axis">
   ];
 }
@@ -225,8 +226,11 @@ def PrecisionPass : Pass<"nn-precision", "nn::ModelOp"> {
     have them. Weights, accumulators, exponentials, outputs and anything that they join stay float32. A
     contraction reads a rounded copy of a weight, which the update writes too.
   }];
-  let options = [Option<"precision", "precision", "std::string", [{"f32"}], "f32, tf32, bf16 or f16">,
-    Option<"reducesInBf16", "reduce-in-bf16", "bool", "false", "Round the gradients of sharded weights before they travel">];
+  let options = [
+    Option<"precision", "precision", "std::string", [{"f32"}], "f32, tf32, bf16 or f16">,
+    Option<"reducesInBf16", "reduce-in-bf16", "bool", "false",
+           "Round the gradients of sharded weights before they travel">
+  ];
 }
 
 def FusePass : Pass<"nn-fuse", "mlir::ModuleOp"> {

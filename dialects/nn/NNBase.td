@@ -180,7 +180,8 @@ def NN_PackingAttr : NN_Struct<"Packing", "packing"> {
   let description = "`needs` are `#nn.positions`, and `keys` are `#nn.keys`.";
   let parameters = (ins "int64_t":$length, "int64_t":$capacity, NN_Int<"0">:$before,
                         NN_Int<"0">:$after, NN_Int<"0">:$margin, NN_Flag:$exact, NN_Flag:$from_start,
-                        NN_Flag:$has_steps, NN_Int<"1">:$ranks, "::mlir::ArrayAttr":$needs, "::mlir::ArrayAttr":$keys);
+                        NN_Flag:$has_steps, NN_Int<"1">:$ranks, "::mlir::ArrayAttr":$needs,
+                        "::mlir::ArrayAttr":$keys);
 }
 
 def NN_ShareAttr : NN_Struct<"Share", "share"> {

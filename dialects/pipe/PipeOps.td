@@ -210,9 +210,9 @@ def Pipe_LaunchOp : Pipe_Op<"launch", [DeclareOpInterfaceMethods<SymbolUserOpInt
     With `accumulates`, the last result is an accumulator: it starts at zero, and each
     micro-batch's launch adds to it. If that is a gradient, `gradient_of` says whose. `writes` lists
     the inputs that it changes in place, which are globals.
-    `origins` are the forward ops that it stems from. A launch that `joins` the one before it is independent of it, and both are one launch on the
-    device: a fused launch. A collective is under way from its launch until the first op that reads
-    its result, or the end of its fragment.
+    `origins` are the forward ops that it stems from. A launch that `joins` the one before it is
+    independent of it, and both are one launch on the device: a fused launch. A collective is under
+    way from its launch until the first op that reads its result, or the end of its fragment.
 
     `--pipe-plan` sets the rest. A launch without a `rank` is repeated wherever it is needed. Its
     `chunk` is by default the rank's number, and its `fragment` that of its phase. `recomputes` lists
@@ -320,8 +320,8 @@ def Pipe_TransferOp : Pipe_Op<"transfer", [HasParent<"ProgramOp">,
 def Pipe_ShardOp : Pipe_Op<"shard", [HasParent<"FragmentOp">]> {
   let summary = "This rank's share of a global or of an accumulator, in place";
   let description = [{
-    The whole is flattened, padded with zeros, and cut into one shard for each rank of `group`. With `alone`,
-    the rank holds none of the other shards.
+    The whole is flattened, padded with zeros, and cut into one shard for each rank of `group`. With
+    `alone`, the rank holds none of the other shards.
   }];
   let arguments = (ins NN_StoredTensor:$whole, NN_Group:$group, UnitAttr:$alone);
   let results = (outs NN_StoredTensor:$result);
@@ -335,8 +335,9 @@ def Pipe_CollectiveOp : Pipe_Op<"collective", [HasParent<"FragmentOp">]> {
   let summary = "Combines buffers with those of the other ranks of `group`, in place, once a step";
   let description = [{
     It stands at the earliest place where it can start, in the fragment's last run. The rank's
-    actions say when it does. An `all_gather` waits for the start of the next step. An `all_reduce` sums its buffers. The other kinds take shards: `reduce_scatter`
-    sums each rank's own shard, and `all_gather` fills in the others.
+    actions say when it does. An `all_gather` waits for the start of the next step. An `all_reduce`
+    sums its buffers. The other kinds take shards: `reduce_scatter` sums each rank's own shard, and
+    `all_gather` fills in the others.
 
     Accumulators form a bucket, which is one range of memory. With a result, the bucket is
     rounded into that to travel, and widened again afterwards.
@@ -417,7 +418,8 @@ def Pipe_RunOp : Pipe_ActionOp<"run", Pipe_FragmentKind, "kind"> {
 def Pipe_PostOp : Pipe_ActionOp<"post", Pipe_Count, "transfer"> {
   let summary = "Starts this rank's end of a transfer: the send, or the receive";
   let description = "With `after`, it happens inside the next run, after so many launches.";
-  let arguments = (ins Pipe_Count:$transfer, Pipe_Count:$micro_batch, OptionalAttr<Pipe_Count>:$after);
+  let arguments = (ins Pipe_Count:$transfer, Pipe_Count:$micro_batch,
+                       OptionalAttr<Pipe_Count>:$after);
   let builders = [OpBuilder<(ins "int":$transfer, "int":$microBatch), [{
     build($_builder, $_state, transfer, microBatch, ::mlir::IntegerAttr());
   }]>];

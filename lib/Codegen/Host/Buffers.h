@@ -8,10 +8,10 @@
 
 namespace gpipe {
 
-/// Whether each replica finds the value at another offset.
+/// Whether each rank of the data group finds the value at another offset.
 bool dependsOnShard(mlir::Value buffer);
 
-/// An expression in a fragment's function, over `frame` and perhaps `replica`.
+/// An expression in a fragment's function, over `frame` and perhaps `shard`.
 std::string cAddress(mlir::Value buffer);
 
 /// A `gpipe_buffer`.
