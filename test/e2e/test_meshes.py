@@ -35,9 +35,9 @@ def test_no_mesh_of_stages_and_replicas_that_fits_is_faster(planner, memory, sta
     [("600MB", "shard_optimizer", "Optimizer state is"), ("400MB", "shard_weights", "Weights are")],
 )
 def test_state_is_sharded_unasked_where_that_gains(planner, memory, flag, reason):
-    plan = planner(memory=memory)
+    plan = planner(memory=memory, replicas=4)
     assert layout(plan) == (1, 4) and plan[flag]
-    assert plan["reasons"][1].startswith(f"{reason} sharded: ")
+    assert plan["reasons"][0].startswith(f"{reason} sharded: ")
     whole = planner.maybe(memory=memory, stages=1, replicas=4)
     assert whole is None or whole["step_us"] > plan["step_us"]
     assert planner(**planner.follow(plan))[flag]
