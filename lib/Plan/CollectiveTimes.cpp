@@ -31,11 +31,10 @@ public:
                         backward = exposedIn(RunKind::Backward, false),
                         split = exposedIn(RunKind::Backward, true);
     for (auto [number, op, kernel] : llvm::enumerate(ops, graph.kernels)) {
-      auto launch = dyn_cast<pipe::LaunchOp>(op);
-      if (!launch || kernel.kind == RunKind::Update || !pipe::isAsynchronous(launch, routines))
+      if (!kernel.isCollective || kernel.kind == RunKind::Update)
         continue;
       llvm::fill(kernel.time, (kernel.kind == RunKind::Forward ? forward : backward)[number]);
-      if (pipe::gathersGlobal(launch, routines))
+      if (pipe::gathersGlobal(cast<pipe::LaunchOp>(op), routines))
         kernel.moreInBackwardUs = backward[number] - forward[number];
       else if (kernel.kind == RunKind::Backward && !kernel.isWeightGradient)
         kernel.moreIfSplitUs = split[number] - backward[number];

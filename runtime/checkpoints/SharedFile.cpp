@@ -157,8 +157,11 @@ Bytes SharedFile::fromHolders(const Slab &slab, int writer, Communicator &ranks,
 
 void SharedFile::write(const Slab &slab, size_t range, const Bytes &bytes) {
   const gpipe_resident *resident = slab.tensor->resident;
-  ElementType element = resident ? typeOf(resident->tensor).element : ElementType{'u', 1};
-  bool isOdd = !isFinite({{element, {static_cast<int64_t>(bytes.size() / element.bytes)}}, bytes});
+  bool isOdd = false;
+  if (resident && resident->role == GPIPE_TRAINED) {
+    ElementType element = typeOf(resident->tensor).element;
+    isOdd = !isFinite({{element, {static_cast<int64_t>(bytes.size() / element.bytes)}}, bytes});
+  }
   uint32_t checksum = extendChecksum(0, bytes.span);
   output.value().writeAt(slab.tensor->offset + slab.first, bytes.span);
   std::scoped_lock lock(mutex);

@@ -24,7 +24,7 @@ public:
   /// All ranks call this at once. A failure to write is kept for `sync`, so that they stay in step.
   void writeAs(Communicator &ranks, RankMemory &memory);
 
-  /// The ranks' tensors in which this process has written a float that is not finite.
+  /// The trained weights in which this process has written a float that is not finite.
   const std::set<std::string> &nonFinite() const { return oddTensors; }
 
   /// Waits until this process's ranges are on the disk, and returns their checksums, packed.

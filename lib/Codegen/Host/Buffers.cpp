@@ -66,9 +66,8 @@ std::string describeCollective(pipe::CollectiveOp collective) {
   if (packed)
     packing = formatv(", .accumulators = {0}, .packed = {1}", describeRange(start, bucketBytes),
                       describeRange(pipe::addressOf(packed).value(), bucketBytes / 2));
-  return formatv("{{{0}, {1}_GROUP, {2}{3}}", enumerator(stringifyEnum(collective.getKind())),
-                 enumerator(stringifyEnum(collective.getGroup())), cList("gpipe_part", parts),
-                 packing);
+  return formatv("{{{0}, {1}, {2}{3}}", enumerator(stringifyEnum(collective.getKind())),
+                 cGroup(collective.getGroup()), cList("gpipe_part", parts), packing);
 }
 
 } // namespace gpipe

@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "nn/Collectives.h"
+
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"
 
@@ -17,6 +19,7 @@ std::string cComment(llvm::ArrayRef<llvm::StringRef> names, llvm::StringRef inde
 
 /// The constant of `program.h` that `name` stands for.
 inline std::string enumerator(llvm::StringRef name) { return "GPIPE_" + name.upper(); }
+inline std::string cGroup(nn::Group group) { return enumerator(stringifyEnum(group)) + "_GROUP"; }
 
 /// As in "1, 2, 3".
 std::string cNumbers(llvm::ArrayRef<int64_t> numbers);

@@ -77,8 +77,6 @@ std::string contentsOf(nn::ConstantOp constant) {
   return bytes;
 }
 
-std::string cGroup(nn::Group group) { return enumerator(stringifyEnum(group)) + "_GROUP"; }
-
 std::string describeShare(nn::ShareAttr share) {
   return formatv("{{{0}, {1}}",
                  cNumbers({share.getUnit(), share.getSize(), share.getCount(), share.getFirst()}),

@@ -123,7 +123,7 @@ std::string initializerOf(const gpipe_lookup &lookup) {
 std::string initializerOf(const gpipe_collective_call &call) {
   Fields fields;
   fields.addText("kind", enumerator(stringifyEnum(static_cast<nn::CollectiveKind>(call.kind))));
-  fields.addText("group", enumerator(stringifyEnum(static_cast<nn::Group>(call.group))) + "_GROUP");
+  fields.addText("group", cGroup(static_cast<nn::Group>(call.group)));
   fields.add("reduction", call.reduction);
   fields.add("joins", call.joins);
   fields.add("outer", call.outer);
