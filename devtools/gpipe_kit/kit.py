@@ -33,6 +33,8 @@ class Kit:
     written: set[Path] = field(default_factory=set)
     learning_rates: dict[str, float] = field(default_factory=dict)
     """Of the models whose weights and batches have been written."""
+    gemm_tflops: float = 0
+    """What this GPU does at best in bf16, once that has been measured."""
 
     @property
     def gpus(self) -> int:

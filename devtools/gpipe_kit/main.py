@@ -22,7 +22,7 @@ from gpipe_kit.cases import Case
 from gpipe_kit.host import Host
 from gpipe_kit.kit import Kit
 from gpipe_kit.parts import PARTS
-from gpipe_kit.peer import PEERS
+from gpipe_kit.peer import DEFAULT_PEERS, PEERS
 from gpipe_kit.report import PASSED, Report
 
 
@@ -33,7 +33,13 @@ def parse_arguments(folder: Path, contents: dict[str, Any]) -> argparse.Namespac
     add("--parts", nargs="+", choices=parts, default=parts, help="what to do (default: all)")
     add("--cases", nargs="+", metavar="GLOB", help="check only: " + ", ".join(contents["cases"]))
     add("--models", nargs="+", metavar="GLOB", help="time only: " + ", ".join(contents["models"]))
-    add("--peers", nargs="+", choices=PEERS, default=PEERS, help="time beside these (default: all)")
+    add(
+        "--peers",
+        nargs="+",
+        choices=PEERS,
+        default=DEFAULT_PEERS,
+        help="time beside these (default: all but the last)",
+    )
     add("--no-peers", action="store_const", const=[], dest="peers", help="time only gpipe")
     add("--output", type=Path, default=folder / "results", metavar="DIR", help="for the results")
     add("--work", type=Path, default=folder / "build", metavar="DIR", help="for all other files")

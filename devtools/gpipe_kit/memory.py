@@ -62,5 +62,7 @@ def run(kit: Kit) -> None:
     layouts = [layout for layout in LAYOUTS if ranks_of(layout) <= kit.gpus]
     runs = kit.programs([(case, x) for case in layout_cases(kit)[:1] for x in layouts])
     for case, layout, program in runs:
-        train = partial(program.train, case.data, steps=Steps.of(kit.host).total, lr=0)
+        train = partial(
+            program.train, case.data, steps=Steps.of(kit, program.path.name).total, lr=0
+        )
         compare(kit, f"{case.name} {layout}", program, train)

@@ -1,140 +1,23 @@
-"""The models that are timed, in plain PyTorch, so that a GPU host needs nothing else."""
+"""The jobs that are timed. They need only PyTorch, and their weights and data come from a seed."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-BATCH = 8
+from gpipe_kit.language_models import Gpt2, Llama, LlamaShape
+from gpipe_kit.vision_models import Vit, convnext, resnet
 
-
-def attend(query: Tensor, key: Tensor, value: Tensor, head_size: int) -> Tensor:
-    """Causal attention over tensors of [batch, position, heads * head_size]."""
-    query, key, value = (
-        x.unflatten(-1, (-1, head_size)).transpose(1, 2) for x in (query, key, value)
-    )
-    grouped = key.shape[1] != query.shape[1]
-    mixed = functional.scaled_dot_product_attention(
-        query, key, value, is_causal=True, enable_gqa=grouped
-    )
-    return mixed.transpose(1, 2).flatten(2)
-
-
-class Gpt2Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.width, self.head_size = width, width // heads
-        self.attention_norm = nn.LayerNorm(width)
-        self.qkv, self.project = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width),
-            nn.Linear(width, 4 * width),
-            nn.GELU("tanh"),
-            nn.Linear(4 * width, width),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.qkv(self.attention_norm(x)).split(self.width, -1)
-        x = x + self.project(attend(query, key, value, self.head_size))
-        return x + self.mlp(x)
-
-
-class Gpt2(nn.Module):
-    def __init__(self, width: int, layers: int, heads: int, vocabulary: int, length: int) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(vocabulary, width)
-        self.positions = nn.Parameter(torch.empty(length, width))
-        self.blocks = nn.Sequential(*(Gpt2Block(width, heads) for _ in range(layers)))
-        self.norm = nn.LayerNorm(width)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = self.blocks(self.tokens(tokens) + self.positions)
-        return functional.linear(self.norm(x), self.tokens.weight)
-
-
-class LlamaBlock(nn.Module):
-    def __init__(self, width: int, heads: int, key_heads: int) -> None:
-        super().__init__()
-        self.head_size, hidden = width // heads, width * 8 // 3
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(width, 1e-6), nn.RMSNorm(width, 1e-6)
-        self.query, self.project = (nn.Linear(width, width, bias=False) for _ in range(2))
-        narrow = key_heads * self.head_size
-        self.key, self.value = (nn.Linear(width, narrow, bias=False) for _ in range(2))
-        self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
-        self.down = nn.Linear(hidden, width, bias=False)
-
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x, half = x.unflatten(-1, (-1, self.head_size)), self.head_size // 2
-        return (x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin).flatten(2)
-
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        y = self.attention_norm(x)
-        query, key = self.rotate(self.query(y), cos, sin), self.rotate(self.key(y), cos, sin)
-        x = x + self.project(attend(query, key, self.value(y), self.head_size))
-        y = self.mlp_norm(x)
-        return x + self.down(functional.silu(self.gate(y)) * self.up(y))
-
-
-class Llama(nn.Module):
-    def __init__(self, width: int, layers: int, heads: int, vocabulary: int, length: int) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(vocabulary, width)
-        self.blocks = nn.ModuleList(LlamaBlock(width, heads, heads // 3) for _ in range(layers))
-        self.norm, self.head = nn.RMSNorm(width, 1e-6), nn.Linear(width, vocabulary, bias=False)
-        head_size = width // heads
-        frequencies = 10000 ** (-torch.arange(0, head_size, 2) / head_size)
-        angles = torch.arange(length)[:, None, None] * frequencies.repeat(2)
-        self.register_buffer("cos", angles.cos())
-        self.register_buffer("sin", angles.sin())
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = self.tokens(tokens)
-        for block in self.blocks:
-            x = block(x, self.cos, self.sin)
-        return self.head(self.norm(x))
-
-
-def convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False),
-        nn.BatchNorm2d(outputs, momentum=1.0),
-    )
-
-
-class Bottleneck(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
-        super().__init__()
-        self.branch = nn.Sequential(
-            *(convolution(inputs, width, 1), nn.ReLU(inplace=True)),
-            *(convolution(width, width, 3, stride), nn.ReLU(inplace=True)),
-            convolution(width, 4 * width, 1),
-        )
-        same = inputs == 4 * width and stride == 1
-        self.shortcut = nn.Identity() if same else convolution(inputs, 4 * width, 1, stride)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.relu(self.branch(x) + self.shortcut(x), inplace=True)
-
-
-def resnet(width: int, depths: list[int], classes: int) -> nn.Module:
-    layers = [convolution(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
-    channels = width
-    for level, depth in enumerate(depths):
-        for index in range(depth):
-            layers.append(Bottleneck(channels, width << level, 2 if level and not index else 1))
-            channels = 4 * width << level
-    return nn.Sequential(
-        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)
-    )
+IGNORED = -100
 
 
 @dataclass
 class Workload:
-    """A model in evaluation mode, so batch norms use their running statistics, and a batch."""
+    """A model, and the batch that each step trains on, which is on the host."""
 
     module: nn.Module
     inputs: Tensor
@@ -142,47 +25,76 @@ class Workload:
     # Moves the loss clearly in ten steps of AdamW, and keeps its path smooth.
     learning_rate: float
 
+    def arrays(self) -> dict[str, Any]:
+        """The batch, as a data file has it."""
+        inputs, labels = self.inputs.numpy(), self.labels.numpy()
+        if self.inputs.is_floating_point():
+            return {"input": inputs, "labels": labels}
+        # The mask only tells the planner the lengths.
+        return {"input_ids": inputs, "labels": labels, "attention_mask": labels != IGNORED}
 
-def text(kind: type[nn.Module], *shape: int) -> Workload:
-    """`shape` is the width, layers, heads, vocabulary and length."""
-    module, (vocabulary, length) = kind(*shape), shape[-2:]
+
+def text(module: nn.Module, vocabulary: int, lengths: list[int]) -> Workload:
+    """Samples are padded to the longest."""
     for parameter in module.parameters():
         if parameter.dim() > 1:
             nn.init.normal_(parameter, std=0.02)
-    tokens, labels = torch.randint(vocabulary, (2, BATCH, length))
+    tokens, labels = torch.randint(vocabulary, (2, len(lengths), max(lengths)), device="cpu")
+    for sample, length in zip(labels, lengths, strict=True):
+        sample[length:] = IGNORED
     return Workload(module, tokens, labels, 1e-4)
 
 
-def images(width: int, depths: list[int], side: int) -> Workload:
-    classes, pixels = 10, torch.randn(BATCH, 3, side, side)
-    module = resnet(width, depths, classes)
-    with torch.no_grad():
-        for block in module:
-            # Weak branches, as in a trained network. Strong ones magnify every rounding.
-            if isinstance(block, Bottleneck):
-                block.branch[-1][-1].weight.fill_(0.2)
-        module(pixels)  # Gives the batch norms their statistics.
-    return Workload(module, pixels, torch.randint(classes, (BATCH,)), 1e-6)
+def gpt2(width: int, layers: int, heads: int, vocabulary: int, length: int) -> Workload:
+    return text(Gpt2(width, layers, heads, vocabulary, length), vocabulary, [length] * 8)
 
+
+def llama(shape: LlamaShape, batch: int) -> Workload:
+    return text(Llama(shape), shape.vocabulary, [shape.length] * batch)
+
+
+def lora(shape: LlamaShape) -> Workload:
+    """Half of the batch is padding."""
+    lengths = [shape.length * sixteenths // 16 for sixteenths in (16, 8, 5, 3)]
+    return replace(text(Llama(shape), shape.vocabulary, lengths), learning_rate=1e-5)
+
+
+def images(module: nn.Module, batch: int, side: int) -> Workload:
+    pixels = torch.randn(batch, 3, side, side, device="cpu")
+    return Workload(module, pixels, torch.randint(10, (batch,), device="cpu"), 1e-5)
+
+
+LLAMA_1B = LlamaShape(2048, 16, 32, 8, 8192, 128_256, 4096, is_tied=True)
+LLAMA_8B = LlamaShape(4096, 32, 32, 8, 14_336, 128_256, 2048, adapter_rank=16)
+TINY_LLAMA = LlamaShape(48, 1, 6, 2, 128, 64, 16)
 
 # Each at full size, and small enough for the emulator.
 MODELS: dict[str, tuple[Callable[[], Workload], Callable[[], Workload]]] = {
-    "gpt2": (lambda: text(Gpt2, 384, 8, 6, 8192, 256), lambda: text(Gpt2, 32, 1, 2, 64, 8)),
-    "llama": (lambda: text(Llama, 384, 8, 6, 8192, 256), lambda: text(Llama, 48, 1, 6, 64, 8)),
-    "resnet": (lambda: images(64, [3, 4, 6, 3], 224), lambda: images(4, [1, 1], 16)),
-    "gpt2-124m": (
-        lambda: text(Gpt2, 768, 12, 12, 50304, 1024),
-        lambda: text(Gpt2, 16, 2, 1, 40, 16),
+    "gpt2": (lambda: gpt2(384, 8, 6, 8192, 256), lambda: gpt2(32, 1, 2, 64, 8)),
+    "llama": (
+        lambda: llama(LlamaShape(384, 8, 6, 2, 1024, 8192, 256), 8),
+        lambda: llama(TINY_LLAMA, 8),
+    ),
+    "gpt2-124m": (lambda: gpt2(768, 12, 12, 50304, 1024), lambda: gpt2(16, 2, 1, 40, 16)),
+    "llama-1b": (lambda: llama(LLAMA_1B, 4), lambda: llama(replace(TINY_LLAMA, is_tied=True), 2)),
+    "lora-8b": (lambda: lora(LLAMA_8B), lambda: lora(replace(TINY_LLAMA, adapter_rank=8))),
+    "vit-l": (
+        lambda: images(Vit(1024, 24, 16, 224, 1000), 128, 224),
+        lambda: images(Vit(16, 1, 2, 32, 10), 4, 32),
+    ),
+    "resnet-50": (
+        lambda: images(resnet(64, [3, 4, 6, 3], 1000), 256, 224),
+        lambda: images(resnet(4, [1, 1], 10), 8, 16),
+    ),
+    "convnext-t": (
+        lambda: images(convnext(96, [3, 3, 9, 3], 1000), 256, 224),
+        lambda: images(convnext(8, [1, 1], 10), 4, 16),
     ),
 }
 
 
-def build(name: str, small: bool) -> Workload:
+def build(name: str, small: bool, device: str) -> Workload:
+    """The same in each process, for one kind of device."""
     torch.manual_seed(0)
-    workload = MODELS[name][small]()
-    workload.module.eval()
-    # An exporter would merge parameters that start out equal, such as biases of zero.
-    for parameter in workload.module.parameters():
-        if parameter.dim() == 1:
-            parameter.data += torch.randn_like(parameter) / 100
-    return workload
+    with torch.device(device):
+        return MODELS[name][small]()

@@ -17,7 +17,7 @@ from gpipe_kit.host import BuiltProgram, Host, child, excerpt
 from gpipe_kit.kit import Kit
 from gpipe_kit.report import Failure, Result, Skip
 from gpipe_kit.suites import run_suite
-from gpipe_kit.timing import Steps, record
+from gpipe_kit.timing import Steps, record_own
 from gpipe_reference.tools import flags
 
 # The abort ends its job. That the two ends of a message agree, only the emulator checks.
@@ -100,5 +100,6 @@ def run(kit: Kit) -> None:
             with report.check(f"{case.name} {layout} in threads") as result:
                 check_losses(result, case, threads, is_exact=True)
             with report.check(f"{case.name} {layout} step") as result:
-                log = processes.train_log(case.data, steps=Steps.of(host).total, lr=0)
-                record(kit, result, log, processes.path.name)
+                name = processes.path.name
+                log = processes.train_log(case.data, steps=Steps.of(kit, name).total, lr=0)
+                record_own(kit, result, log, name)

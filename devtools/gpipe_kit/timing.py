@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from gpipe_kit import models
+from gpipe_kit import calibration, models
 from gpipe_kit.answers import MIXED_PRECISION_TOLERANCE, compare_losses
 from gpipe_kit.host import CORES, STALL_SECONDS, BuiltProgram, Host, child, excerpt
 from gpipe_kit.kit import Kit
@@ -29,6 +30,8 @@ from gpipe_reference.tools import flags
 COMPARED_STEPS = 10
 # A peer that is still compiling then is given up, so that the others keep their time.
 SHARE_OF_TIME_FOR_COMPILING = 0.55
+LONG_STEP_MS = 30
+PROFILED_STEPS = 5
 Log = list[dict[str, Any]]
 
 
@@ -42,8 +45,10 @@ class Steps:
     timed: int
 
     @classmethod
-    def of(cls, host: Host) -> Steps:
-        return cls(1, 3) if host.emulated else cls(20, 100)
+    def of(cls, kit: Kit, program: str) -> Steps:
+        if kit.host.emulated:
+            return cls(1, 3)
+        return cls(20, 100) if kit.plan_of(program)["step_ms"] < LONG_STEP_MS else cls(5, 15)
 
     @property
     def total(self) -> int:
@@ -92,17 +97,29 @@ class Peer:
         return [json.loads(line) for line in self.log.read_text().splitlines()]
 
 
-def record(kit: Kit, result: Result, log: Log, program: str | None = None) -> None:
-    """With the plan's prediction for `program`."""
-    milliseconds = [1e3 * line["seconds"] for line in log[Steps.of(kit.host).warm_up :]]
+def record(kit: Kit, result: Result, log: Log, program: str) -> None:
+    """The steps are `program`'s, or those of a peer that does the same work."""
+    milliseconds = [1e3 * line["seconds"] for line in log[Steps.of(kit, program).warm_up :]]
     median, (low, high) = statistics.median(milliseconds), np.percentile(milliseconds, [10, 90])
     losses = [line["loss"] for line in log[:COMPARED_STEPS]]
     result.figures |= {"median_ms": median, "p10_ms": low, "p90_ms": high, "losses": losses}
     unit = "emulated ms" if kit.host.emulated else "ms"
     result.summary = f"{median:8.3f} {unit} a step ({low:.3f} to {high:.3f})"
-    if program:
-        predicted = result.figures["predicted_ms"] = kit.plan_of(program)["step_ms"]
-        result.summary += f"; predicted {predicted:.3f}"
+    if kit.gemm_tflops:
+        share = kit.plan_of(program)["flops"] / median / 1e9 / kit.gemm_tflops
+        result.figures["share_of_gemm_rate"] = share
+        result.summary += f", {share:.0%} of the GEMM rate"
+    if peak := log[-1].get("peak_bytes"):
+        result.figures["peak_bytes"] = peak
+        result.summary += f", {peak >> 20} MiB"
+
+
+def record_own(kit: Kit, result: Result, log: Log, program: str) -> None:
+    """With what its plan predicts."""
+    record(kit, result, log, program)
+    plan = kit.plan_of(program)
+    result.figures |= {"predicted_ms": plan["step_ms"], "peak_bytes": plan["peak_bytes"]}
+    result.summary += f", {plan['peak_bytes'] >> 20} MiB; predicted {plan['step_ms']:.3f}"
 
 
 def compare(kit: Kit, name: str, ours: Result, other: Result) -> None:
@@ -115,6 +132,12 @@ def compare(kit: Kit, name: str, ours: Result, other: Result) -> None:
         agreement = compare_losses(losses[0], losses[1], MIXED_PRECISION_TOLERANCE)
         label = "emulated time" if kit.host.emulated else "time"
         result.summary = f"{ratio:.3f} of the default's {label}; {agreement}"
+
+
+def array_of(tensor: torch.Tensor) -> np.ndarray:
+    is_bfloat16 = tensor.dtype == torch.bfloat16
+    array: np.ndarray = (tensor.view(torch.uint16) if is_bfloat16 else tensor).numpy()
+    return array.view(tensors.BFLOAT16) if is_bfloat16 else array
 
 
 class Models:
@@ -131,10 +154,12 @@ class Models:
 
     def write_inputs(self, model: str) -> None:
         """Each peer makes the same from the same seed."""
-        workload, (weights, data) = models.build(model, self.kit.host.emulated), self.files(model)
-        state = workload.module.state_dict().items()
-        tensors.save({key: tensor.numpy() for key, tensor in state}, weights)
-        np.savez(data, input=workload.inputs.numpy(), labels=workload.labels.numpy())
+        emulated, (weights, data) = self.kit.host.emulated, self.files(model)
+        workload = models.build(model, emulated, "cpu" if emulated else "cuda")
+        state = workload.module.cpu().state_dict().items()
+        torch.cuda.empty_cache()
+        tensors.save({key: array_of(tensor) for key, tensor in state}, weights)
+        np.savez(data, **workload.arrays())
         self.kit.learning_rates[model] = workload.learning_rate
 
     def prepare(self, *suffixes: str) -> None:
@@ -149,7 +174,7 @@ class Models:
 
     def train(self, model: str, program: BuiltProgram, **extra: object) -> Log:
         options = {
-            "steps": Steps.of(self.kit.host).total,
+            "steps": Steps.of(self.kit, self.name_of(model)).total,
             "lr": self.kit.learning_rates[model],
             **extra,
         }
@@ -158,9 +183,15 @@ class Models:
     def time(self, model: str, suffix: str = "", **extra: object) -> Result:
         with self.kit.report.check(" ".join([model + suffix, "gpipe", *flags(**extra)])) as result:
             program = self.program(model, suffix)
-            record(self.kit, result, self.train(model, program, **extra), self.name_of(model))
+            record_own(self.kit, result, self.train(model, program, **extra), self.name_of(model))
             result.figures["output"] = program.output.splitlines()
         return result
+
+    def profile(self, model: str) -> None:
+        with self.kit.report.check(f"{model} profile") as result:
+            file = self.kit.report.folder / f"{model}.profile.json"
+            self.train(model, self.program(model), steps=PROFILED_STEPS, profile=file)
+            result.summary = f"each routine's time is in {file.name}"
 
 
 def time_contraction(kit: Kit) -> None:
@@ -183,17 +214,20 @@ def time_peers(kit: Kit) -> None:
     compiled_by = time.monotonic() + SHARE_OF_TIME_FOR_COMPILING * host.seconds_left()
     with ExitStack() as stack:
         peers = {
-            (name, peer): Peer(host, stack, name, peer, Steps.of(host).total)
+            (name, peer): Peer(host, stack, name, peer, Steps.of(kit, timed.name_of(name)).total)
             for name in kit.models
             for peer in kit.peers
         }
         timed.prepare()
         for process in peers.values():
             process.wait_until_ready(compiled_by - time.monotonic())
+        if not host.emulated:
+            kit.gemm_tflops = calibration.gemm_tflops(torch.bfloat16, 8192, "cuda")
+            torch.cuda.empty_cache()
         for name in kit.models:
             ours = timed.time(name)
-            compare(kit, f"{name} with --no-graphs", ours, timed.time(name, no_graphs=True))
+            timed.profile(name)
             for peer in kit.peers:
                 with kit.report.check(f"{name} PyTorch {peer}") as result:
-                    record(kit, result, peers[name, peer].train())
+                    record(kit, result, peers[name, peer].train(), timed.name_of(name))
                 compare(kit, f"{name} with PyTorch {peer}", ours, result)

@@ -9,7 +9,9 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
-TYPES = {"BOOL": np.dtype(bool)} | {
+# NumPy has no such type, so this one only holds its bits.
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+TYPES = {"BOOL": np.dtype(bool), "BF16": BFLOAT16} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
     for kind, sizes in [("i", [1, 2, 4, 8]), ("u", [1, 2, 4, 8]), ("f", [2, 4, 8])]
     for size in sizes
@@ -42,4 +44,4 @@ def save(arrays: Arrays, path: Path) -> None:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, array in ordered:
-            file.write(array.tobytes())
+            array.tofile(file)

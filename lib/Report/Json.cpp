@@ -47,6 +47,7 @@ void addOutline(Json &json, const PlanSummary &plan) {
     json["skips_padding"] = plan.skipsPadding;
   }
   json["precision"] = plan.precision;
+  json["flops"] = plan.flops;
   json["share_of_peak"] = plan.shareOfPeak();
   json["bubble"] = plan.bubble;
   json["bottleneck_us"] = plan.bottleneckUs;

@@ -19,13 +19,13 @@ from gpipe_kit.host import CORES
 from gpipe_kit.make.answers import (
     Exports,
     case_for,
-    export_model,
     fit_weights,
     size_of,
     store_case,
     training_options,
 )
 from gpipe_kit.make.binaries import add_bundle, add_suite
+from gpipe_kit.make.timed import emit_model, export_model
 from gpipe_kit.parts import PARTS
 from gpipe_kit.report import Failure
 from gpipe_kit.suites import SUITES
@@ -38,6 +38,7 @@ from gpipe_reference.tools import BIN, ROOT, attempt, configured, run
 MIB = 1 << 20
 MOST_BYTES, BYTES_FOR_WEIGHTS = 64 * MIB, 12 * MIB
 CASES_WITH_LAYOUTS = 3
+ANY_MODEL = ROOT / "examples" / "tiny-gpt" / "tiny-gpt.onnx"
 
 
 class Assembly:
@@ -53,7 +54,7 @@ class Assembly:
         self.carried = [kit / "carried" / kind for kind in kinds if has_cuda]
 
     def emit(self, name: str, model: Path, **options: object) -> Arrays:
-        """Adds a program's sources, and returns its weights. The first also brings the runtime."""
+        """Adds a program's sources, and returns its weights."""
         with tempfile.TemporaryDirectory() as temporary:
             project, plan = Path(temporary, "project"), Path(temporary, "plan.json")
             run(BIN / "gpipe-compile", model, emit=project, plan=plan, target="cuda", **options)
@@ -61,23 +62,17 @@ class Assembly:
             (folder := self.kit / "programs" / name).mkdir(parents=True)
             for source in ["host.c", "kernels.cu"]:
                 shutil.copy(project / source, folder)
-            for shared in ["cmake", "runtime", "third_party"]:
-                try:
-                    (self.kit / shared).mkdir()
-                except FileExistsError:
-                    continue
-                shutil.copytree(project / shared, self.kit / shared, dirs_exist_ok=True)
             return tensors.load(project / "program.weights")
 
+    def add_runtime(self) -> None:
+        with tempfile.TemporaryDirectory() as temporary:
+            project = Path(temporary, "project")
+            run(BIN / "gpipe-compile", ANY_MODEL, emit=project, target="cuda")
+            for shared in ["cmake", "runtime", "third_party"]:
+                shutil.copytree(project / shared, self.kit / shared)
+
     def add_model(self, name: str, export: Path) -> None:
-        options = {"loss": "cross-entropy", "optimizer": "adamw", "precision": "bf16", "stages": 1}
-        self.emit(
-            name,
-            export / "train.onnx",
-            batch=models.BATCH,
-            devices=self.arguments.device,
-            **options,
-        )
+        self.plans[name] = emit_model(export, self.kit / "programs" / name, self.arguments.device)
 
     def add_case(self, export: Path, has_layouts: bool) -> Case:
         case = case_for(self.kit, export)
@@ -110,14 +105,15 @@ class Assembly:
                 timed[name] = self.exports.get(name, partial(export_model, model, small))
         return timed
 
-    def predictions(self, model: Path) -> dict[str, dict[str, Any]]:
-        """`model` is any, to learn what a plan may take of a GPU where there is no NCCL."""
+    def predictions(self) -> dict[str, dict[str, Any]]:
+        # What a plan may take of a GPU where there is no NCCL.
         with tempfile.NamedTemporaryFile("r", suffix=".json") as file:
-            run(BIN / "gpipe-plan", model, devices=self.arguments.device, plan=file.name)
+            run(BIN / "gpipe-plan", ANY_MODEL, devices=self.arguments.device, plan=file.name)
             whole = json.loads(Path(file.name).read_text())["stages"][0]["memory_bytes"]
         return {
             name: {
                 "step_ms": plan["step_us"] / 1e3,
+                "flops": plan["flops"],
                 "peak_bytes": max(stage["peak_bytes"] for stage in plan["stages"]),
                 "nccl_bytes": whole - min(stage["memory_bytes"] for stage in plan["stages"]),
             }
@@ -131,6 +127,7 @@ class Assembly:
         timed = self.exported_models(chosen)
         smallest = sorted(folders, key=size_of)[:CASES_WITH_LAYOUTS]
 
+        self.add_runtime()
         print(f"Compiling {len(folders)} cases and {len(timed)} timed programs", flush=True)
         with ThreadPoolExecutor(min(CORES, 4)) as pool:
             list(pool.map(self.add_model, timed.keys(), timed.values()))
@@ -166,7 +163,7 @@ class Assembly:
             "variants": self.variants,
             "models": chosen,
             "small": arguments.small,
-            "plans": self.predictions(ROOT / "examples" / "tiny-gpt" / "tiny-gpt.onnx"),
+            "plans": self.predictions(),
         }
         (self.kit / "kit.json").write_text(json.dumps(contents, indent=1) + "\n")
         if (size := size_of(self.kit)) >= MOST_BYTES:

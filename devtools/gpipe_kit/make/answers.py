@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import re
 import shutil
 import tempfile
@@ -13,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from gpipe_kit import models
 from gpipe_kit.answers import LOSS_TOLERANCE, Answers, compare_losses, sketch
 from gpipe_kit.cases import Case
 from gpipe_kit.report import Failure
@@ -30,9 +28,15 @@ class Exports:
     """Exporting takes far longer than compiling, so its results stay until their sources change."""
 
     def __init__(self, folder: Path) -> None:
-        sources = ["gpipe_kit/models.py", "gpipe_reference/models.py", "gpipe_reference/cases.py"]
-        text = "".join((ROOT / "devtools" / source).read_text() for source in sources)
-        text += inspect.getsource(export_model) + torch.__version__
+        sources = [
+            *(ROOT / "devtools").glob("gpipe_*/*models.py"),
+            *(ROOT / "python").rglob("*.py"),
+        ]
+        sources += [
+            ROOT / "devtools/gpipe_reference/cases.py",
+            Path(__file__).with_name("timed.py"),
+        ]
+        text = "".join(source.read_text() for source in sorted(sources)) + torch.__version__
         self.folder = folder / hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def get(self, name: str, write: Callable[[Path], None]) -> Path:
@@ -43,21 +47,6 @@ class Exports:
                 write(Path(pending, name))
                 Path(pending, name).rename(self.folder / name)
         return self.folder / name
-
-
-def export_model(name: str, small: bool, folder: Path) -> None:
-    """Unoptimised, so that the file's tensors are the module's own, under their names."""
-    workload = models.build(name, small)
-    folder.mkdir()
-    torch.onnx.export(
-        workload.module,
-        (workload.inputs,),
-        folder / "train.onnx",
-        input_names=["input"],
-        dynamic_shapes=[{0: "batch"}],
-        optimize=False,
-        verbose=False,
-    )
 
 
 def training_options(export: Path) -> dict[str, object]:

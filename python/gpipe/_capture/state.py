@@ -45,7 +45,7 @@ class State:
         for name, tensor in self.tensors.items():
             if nn.parameter.is_lazy(tensor):
                 raise Refusal(f"{name!r} has no shape yet; call the module once before compiling")
-            if tensor.numel() > 0 and tensor.layout == torch.strided:
+            if tensor.numel() > 0 and tensor.layout == torch.strided and not tensor.is_meta:
                 self._memory.setdefault(tensor.data_ptr(), []).append(name)
         self._watched: dict[Cell, _Watched] = {}
         self._statistics: list[Value] = []

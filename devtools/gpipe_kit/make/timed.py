@@ -1,0 +1,54 @@
+"""Compiles the timed models without their weights, which the GPU's host draws from a seed."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from torch import Tensor
+
+from gpipe._call import Call
+from gpipe._capture.batching import capture
+from gpipe._graph import ONNX_TYPES
+from gpipe._writer import DataFile, Writer
+from gpipe_kit import models
+from gpipe_reference.tools import BIN, run
+
+
+class NoWeights(DataFile):
+    def store(self, name: str, tensor: Tensor, is_shared: bool) -> onnx.TensorProto:
+        if not tensor.is_meta:
+            return super().store(name, tensor, is_shared)
+        proto = onnx.TensorProto(name=name, dims=tensor.shape, data_type=ONNX_TYPES[tensor.dtype])
+        proto.data_location = proto.EXTERNAL
+        proto.external_data.add(key="location", value="absent")
+        return proto
+
+
+def export_model(name: str, small: bool, folder: Path) -> None:
+    workload = models.build(name, small, "meta")
+    folder.mkdir()
+    call = Call.of(workload.module.float(), workload.inputs[:2], labels=None, loss=None)
+    with (folder / "data").open("wb") as file:
+        captured = capture(call, trains=True, batch=len(workload.inputs))
+        Writer(call, captured, NoWeights(folder / "data", file)).write(folder / "train.onnx")
+    np.savez(folder / "example.npz", **workload.arrays())
+
+
+def emit_model(export: Path, folder: Path, device: str) -> dict[str, Any]:
+    """Writes the program's sources, and returns its plan."""
+    example = export / "example.npz"
+    options = {"loss": "cross-entropy", "optimizer": "adamw", "precision": "bf16", "stages": 1}
+    options |= {"batch": len(np.load(example)["labels"]), "devices": device, "example": example}
+    folder.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as temporary:
+        dump, plan = Path(temporary, "dump"), Path(temporary, "plan.json")
+        run(BIN / "gpipe-plan", export / "train.onnx", dump_ir=dump, plan=plan, **options)
+        for flag, source in [("--emit-host", "host.c"), ("--emit-cuda", "kernels.cu")]:
+            run(BIN / "gpipe-translate", flag, max(dump.iterdir()), output=folder / source)
+        described: dict[str, Any] = json.loads(plan.read_text())
+        return described
