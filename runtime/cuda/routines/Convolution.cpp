@@ -153,6 +153,9 @@ Routine prepareConvolution(Libraries &libraries, const gpipe_routine &routine) {
   std::vector<Routine> candidates = findAlgorithms(
       libraries, routine.function,
       {routine.window, type, routine.window.tf32 != 0, libraries.options.workspaceLimit});
+  if (std::optional<Routine> own =
+          prepareDepthwise(libraries.stream, routine, libraries.options.workspaceLimit))
+    candidates.insert(candidates.begin(), *own);
   if (!candidates.empty())
     return chooseAmong(libraries, routine, candidates);
   if (is16Bit(type))

@@ -31,10 +31,11 @@ __device__ __forceinline__ gpipe_int peel(gpipe_int &item, gpipe_int extent) {
 
 /// Loads a kernel that strides over `items`, and returns a function that launches it.
 template <typename... Parameters>
-auto loadKernel(void (*written)(Parameters...), gpipe_int items, cudaStream_t stream) {
-  constexpr gpipe_int kThreads = 256, kMostBlocks = 1 << 20;
-  gpipe_int blocks = std::clamp<gpipe_int>((items + kThreads - 1) / kThreads, 1, kMostBlocks);
-  return [launch = Launch(GPIPE_ENTRY(written), static_cast<unsigned>(blocks), kThreads, stream)](
+auto loadKernel(void (*written)(Parameters...), gpipe_int items, cudaStream_t stream,
+                unsigned threads = gpipe::cuda::kBlockThreads) {
+  constexpr gpipe_int kMostBlocks = 1 << 20;
+  gpipe_int blocks = std::clamp<gpipe_int>((items + threads - 1) / threads, 1, kMostBlocks);
+  return [launch = Launch(GPIPE_ENTRY(written), static_cast<unsigned>(blocks), threads, stream)](
              Parameters... values) {
     void *arguments[] = {static_cast<void *>(&values)...};
     launch(arguments);

@@ -38,6 +38,10 @@ Routine prepareScatterAdd(cudaStream_t stream, const gpipe_routine &routine, int
 Routine preparePool(cudaStream_t stream, const gpipe_routine &routine);
 Routine preparePoolGrad(cudaStream_t stream, const gpipe_routine &routine, size_t workspaceLimit);
 
+/// A convolution with a group for each channel, if its window is a usual one.
+std::optional<Routine> prepareDepthwise(cudaStream_t stream, const gpipe_routine &routine,
+                                        size_t workspaceLimit);
+
 /// Any convolution, with no workspace and no tensor cores.
 Routine prepareDirectConvolution(cudaStream_t stream, const gpipe_routine &routine);
 

@@ -3,5 +3,5 @@ target_sources(gpipe_runtime_cuda PRIVATE
   cuda/routines/Matmul.cpp cuda/routines/Padding.cpp cuda/routines/Prepare.cpp
   cuda/routines/Gemm.cpp)
 gpipe_cuda_kernels(
-  cuda/routines/DirectConvolution.cu cuda/routines/Elementwise.cu cuda/routines/Lookups.cu
-  cuda/routines/Pools.cu)
+  cuda/routines/Depthwise.cu cuda/routines/DirectConvolution.cu cuda/routines/Elementwise.cu
+  cuda/routines/Lookups.cu cuda/routines/Pools.cu)

@@ -39,7 +39,7 @@ __device__ __forceinline__ float quickTanh(float x) { return 1 - __fdividef(2, _
 
 /// Neighbouring elements that one instruction moves, or a value for each of them.
 template <typename T, int Width>
-struct alignas(sizeof(T) * Width < 16 ? sizeof(T) * Width : 16) Pack {
+struct alignas(sizeof(T) * (Width & -Width) < 16 ? sizeof(T) * (Width & -Width) : 16) Pack {
   __device__ T &operator[](int element) { return elements[element]; }
   __device__ const T &operator[](int element) const { return elements[element]; }
 

@@ -94,12 +94,6 @@ double activate(double x, gpipe_int activation) {
 
 gpipe_int volumeOf(const gpipe_int *extents) { return extents[0] * extents[1] * extents[2]; }
 
-void setOutputExtents(gpipe_window &w) {
-  for (int i = 0; i < 3; ++i)
-    w.output[i] =
-        (w.input[i] + 2 * w.padding[i] - (w.size[i] - 1) * w.dilations[i] - 1) / w.strides[i] + 1;
-}
-
 /// Calls `visit(output, tap, input)` for each tap that falls within the image. The two pixels count
 /// over all samples.
 template <typename Visit>
@@ -200,6 +194,12 @@ gpipe_matmul randomMatmul(Random &random) {
   for (gpipe_int *field : {&p.a_offset, &p.b_offset, &p.a_leading, &p.b_leading})
     *field += size(0, 9);
   return p;
+}
+
+void setOutputExtents(gpipe_window &w) {
+  for (int i = 0; i < 3; ++i)
+    w.output[i] =
+        (w.input[i] + 2 * w.padding[i] - (w.size[i] - 1) * w.dilations[i] - 1) / w.strides[i] + 1;
 }
 
 gpipe_window plainWindow(gpipe_int samples, gpipe_int inputs, gpipe_int outputs, gpipe_int extent,

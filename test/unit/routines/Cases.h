@@ -60,6 +60,8 @@ gpipe_matmul plainMatmul(gpipe_int m, gpipe_int n, gpipe_int k, bool aTransposed
 gpipe_matmul randomMatmul(Random &random);
 
 /// Square, 2-D, and padded by half its size.
+/// From its other fields.
+void setOutputExtents(gpipe_window &w);
 gpipe_window plainWindow(gpipe_int samples, gpipe_int inputs, gpipe_int outputs, gpipe_int extent,
                          gpipe_int size, gpipe_int stride);
 /// Of one to three axes, with strides, dilations and padding.

@@ -98,6 +98,27 @@ TEST(CudaRoutines, WidenedConvolutions) {
       }
 }
 
+TEST(CudaRoutines, DepthwiseConvolutions) {
+  Random random(10);
+  for (auto [size, stride] : {std::pair{3, 1}, {3, 2}, {5, 1}, {5, 2}, {7, 1}})
+    for (gpipe_type type : kFloatTypes) {
+      gpipe_int channels = pick(random, 2, 40);
+      gpipe_window w = plainWindow(pick(random, 1, 3), channels, channels, 1, size, stride);
+      w.groups = channels;
+      for (int axis : {1, 2}) {
+        w.padding[axis] = pick(random, 0, size);
+        w.input[axis] = pick(random, size, 24);
+      }
+      setOutputExtents(w);
+      // With the second limit, each thread of the filter's gradient takes several strips.
+      for (size_t limit : {size_t{1} << 20, 2 * sizeof(float) * channels * size * size})
+        for (gpipe_function function : kConvolutions) {
+          Case call = convolutionCase(random, function, w, type);
+          expectRightBy(call, runOnCuda(call, {.workspaceLimit = limit}), "depthwise");
+        }
+    }
+}
+
 TEST(CudaRoutines, DirectConvolutions) {
   Random random(5);
   auto direct = [](cuda::Libraries &libraries, const gpipe_routine &routine) {
