@@ -211,6 +211,16 @@ def DecomposePass : Pass<"nn-decompose", "nn::ModelOp"> {
   let summary = "Expands softmax, normalize, cross-entropy and concat into primitives";
 }
 
+def SplitColumnSumsPass : Pass<"nn-split-column-sums", "nn::ModelOp"> {
+  let summary = "Starts each large sum of columns with partial sums, which any kernel can make";
+  let description = [{
+    Such are a bias's gradient, and a batch norm's statistics. Partial sums read their input in its
+    own order, so they join the kernel that writes or reads it anyway.
+  }];
+  let options = [Option<"fewestElements", "fewest-elements", "int64_t", "1 << 20",
+                        "Smaller tensors are not worth a second launch">];
+}
+
 def LegalizeViewsPass : Pass<"nn-legalize-views", "nn::ModelOp"> {
   let summary = "Makes every operand something that its reader can address with strides";
   let description = [{
@@ -382,6 +392,15 @@ def VerifyPass : Pass<"pipe-verify", "mlir::ModuleOp"> {
     may write a global, once on each rank and after its last read, and all programs must agree on
     where it is. No rank may exceed its `memory_bytes`, whichever program runs.
   }];
+}
+
+def RelaxArithmeticPass : Pass<"pipe-relax-arithmetic", "pipe::KernelOp"> {
+  let summary = "Saves instructions in a kernel whose results are rounded to 16 bits";
+  let description = [{
+    Products and sums become fused multiply-adds, a division by a constant a product, and a
+    reciprocal an approximate one. That depends on the kernel alone, so all plans still agree.
+  }];
+  let dependentDialects = ["mlir::math::MathDialect"];
 }
 
 def VectorizeKernelsPass : Pass<"pipe-vectorize-kernels", "mlir::ModuleOp"> {

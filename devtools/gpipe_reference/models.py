@@ -142,6 +142,17 @@ def skipnet() -> Workload:
     return Workload(SkipNet(), {"image": images}, torch.randn(BATCH, 2, 12, 20))
 
 
+def wide() -> Workload:
+    """Tensors large enough for the kernels of large models, and every depthwise window."""
+    layers: list[nn.Module] = [nn.Conv2d(3, 32, 1)]
+    for size, stride in [(7, 1), (3, 1), (5, 1), (3, 2), (5, 2)]:
+        layers += [nn.Conv2d(32, 32, size, stride, size // 2, groups=32), nn.GELU()]
+    layers += [nn.Flatten(2), nn.Linear(16 * 16, 8), nn.Flatten(1), nn.Unflatten(1, (128, 2))]
+    layers += [nn.Linear(2, 1024), nn.LayerNorm(1024), nn.Tanh(), nn.Linear(1024, 1)]
+    images = torch.randn(BATCH, 3, 64, 64)
+    return Workload(nn.Sequential(*layers), {"image": images}, torch.randn(BATCH, 128, 1))
+
+
 def build(make: Callable[[], Workload]) -> Workload:
     torch.manual_seed(0)
     workload = make()

@@ -233,6 +233,9 @@ DimensionRule AssignOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule CarryOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule AdvanceOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule TotalOp::getDimensionRule() { return elementwiseRule(*this); }
+DimensionRule PartialSumsOp::getDimensionRule() {
+  return alongEqualAxes(*this, [](int64_t axis) { return axis == 1; });
+}
 DimensionRule StepOp::getDimensionRule() { return alongEqualAxes(*this); }
 DimensionRule StackOp::getDimensionRule() { return alongEqualAxes(*this); }
 

@@ -356,6 +356,15 @@ def NN_ReduceOp : NN_MathOp<"reduce", [NN_Fusable, NN_RemapsAxes,
 
 } // hasFolder
 
+def NN_PartialSumsOp : NN_Op<"partial_sums", [NN_Fusable, Pure]> {
+  let summary = "Deals the rows of a matrix to the rows of the result in turn, and adds them up there";
+  let description = "It is formed after autodiff, as the first step of a sum of columns.";
+  let arguments = (ins StaticShapeTensorOf<[F32]>:$input);
+  let results = (outs StaticShapeTensorOf<[F32]>:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+  let hasVerifier = 1;
+}
+
 def NN_FlatIndexOp : NN_Op<"flat_index", [Pure, SameOperandsAndResultType]> {
   let summary = "The row-major index of a point, from a coordinate for each axis of `shape`";
   let description = [{

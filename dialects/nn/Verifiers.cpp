@@ -290,6 +290,13 @@ LogicalResult ReduceOp::verify() {
   return verifyCollapses(*this, getInput(), getResult());
 }
 
+LogicalResult PartialSumsOp::verify() {
+  if (rankOf(getInput()) != 2 || rankOf(getResult()) != 2 ||
+      shapeOf(getInput()).back() != shapeOf(getResult()).back())
+    return emitOpError("needs two matrices with the same columns");
+  return success();
+}
+
 LogicalResult SliceOp::verify() {
   if (failed(verifyRanks(*this, {getStarts(), getSteps()})))
     return failure();

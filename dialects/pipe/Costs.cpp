@@ -14,7 +14,8 @@ Work KernelOp::getWork() {
   for (Operation &op : *getBody()) {
     if (op.hasTrait<OpTrait::ConstantLike>())
       continue;
-    work.pointwiseOps += op.getName().getDialectNamespace() == "math" ? kTranscendentalOps : 1;
+    bool isTranscendental = op.getName().getDialectNamespace() == "math" && op.getNumOperands() < 3;
+    work.pointwiseOps += isTranscendental ? kTranscendentalOps : 1;
     if (!isa<LoadOp, StoreOp>(op))
       continue;
     // An axis that is only broadcast moves no more memory.
@@ -25,6 +26,8 @@ Work KernelOp::getWork() {
     // Nor does a guarded load, where it is outside its buffer.
     auto whole = cast<MemRefType>(buffer.getType());
     bytes = std::min(bytes, whole.getNumElements() * nn::bytesOf(whole.getElementType()));
+    if (auto store = dyn_cast<StoreOp>(op); store && store.getSums())
+      bytes *= getSumRows();
     work.bytes += static_cast<double>(bytes);
   }
   work.pointwiseOps *= static_cast<double>(nn::product(getSpace()));

@@ -128,6 +128,23 @@ bool writesBuffer(KernelOp kernel, unsigned number) {
   return llvm::any_of(kernel.getBody()->getArgument(number).getUsers(), llvm::IsaPred<StoreOp>);
 }
 
+static StoreOp firstSumOf(KernelOp kernel) {
+  auto stores = kernel.getOps<StoreOp>();
+  auto found = llvm::find_if(stores, [](StoreOp store) { return store.getSums(); });
+  return found == stores.end() ? nullptr : *found;
+}
+
+ArrayRef<int64_t> KernelOp::getColumnSpace() {
+  StoreOp sum = firstSumOf(*this);
+  return sum ? getSpace().drop_front(llvm::count(sum.getAccess().getStrides(), 0))
+             : ArrayRef<int64_t>();
+}
+
+int64_t KernelOp::getSumRows() {
+  StoreOp sum = firstSumOf(*this);
+  return sum ? sum.getBuffer().getType().getNumElements() / nn::product(getColumnSpace()) : 0;
+}
+
 AccessAttr accessOf(Operation *op) {
   return TypeSwitch<Operation *, AccessAttr>(op)
       .Case<LoadOp, StoreOp, IndexOp>([](auto typed) { return typed.getAccess(); })

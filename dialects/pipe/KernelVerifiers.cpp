@@ -55,7 +55,27 @@ LogicalResult LoadOp::verify() {
   return getGuard() ? verifyStrides(*this) : verifyInBounds(*this, getBuffer().getType());
 }
 
-LogicalResult StoreOp::verify() { return verifyInBounds(*this, getBuffer().getType()); }
+LogicalResult StoreOp::verify() {
+  if (failed(verifyInBounds(*this, getBuffer().getType())))
+    return failure();
+  if (!getSums())
+    return success();
+  KernelOp kernel = getParentOp();
+  ArrayRef<int64_t> columns = kernel.getColumnSpace();
+  SmallVector<int64_t> strides(kernel.getSpace().size() - columns.size());
+  for (size_t axis = 1; axis <= columns.size(); ++axis)
+    strides.push_back(nn::product(columns.drop_front(axis)));
+  int64_t rows = kernel.getSumRows();
+  if (columns.empty() || getAccess() != AccessAttr::get(getContext(), 0, strides) ||
+      (kernel.getRowRank() > 0 && columns != kernel.getRowSpace()) ||
+      rows % cuda::kWarpThreads != 0 ||
+      getBuffer().getType() !=
+          MemRefType::get(rows * nn::product(columns), Float32Type::get(getContext())))
+    return emitOpError("needs the kernel's last axes as its columns, and the same number of whole "
+                       "warps of rows in float32 as its other sums");
+  return success();
+}
+
 LogicalResult IndexOp::verify() { return verifyStrides(*this); }
 
 LogicalResult ReduceOp::verify() {

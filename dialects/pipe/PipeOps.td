@@ -47,6 +47,10 @@ def Pipe_KernelOp : Pipe_Op<"kernel", [IsolatedFromAbove, NoTerminator, SingleBl
     $sym_name `space` $space `row_rank` $row_rank attr-dict-with-keyword $bodyRegion
   }];
   let extraClassDeclaration = [{
+    /// The axes that the columns of its partial sums run along, and the rows of those sums. They
+    /// are empty and 0 if it has none.
+    ::llvm::ArrayRef<int64_t> getColumnSpace();
+    int64_t getSumRows();
     ::llvm::ArrayRef<int64_t> getRowSpace() { return getSpace().take_back(getRowRank()); }
     ::llvm::ArrayRef<int64_t> getParallelSpace() { return getSpace().drop_back(getRowRank()); }
   }];
@@ -72,9 +76,13 @@ def Pipe_LoadOp : Pipe_KernelBodyOp<"load", [Pipe_IsElementOfBuffer<"result">]> 
 
 def Pipe_StoreOp : Pipe_KernelBodyOp<"store", [Pipe_IsElementOfBuffer<"value">]> {
   let summary = "Writes an element: once a row, if the access does not move along the row";
+  let description = [{
+    One that `sums` is an `nn.partial_sums`, for CUDA. Its access gives the column, and runs along
+    the last axes of the space, which are the row if there is one.
+  }];
   let arguments = (ins Pipe_Scalar:$value, Arg<Pipe_Buffer, "", [MemWrite]>:$buffer,
-                       Pipe_AccessAttr:$access);
-  let assemblyFormat = "$value `,` $buffer $access attr-dict `:` type($buffer)";
+                       Pipe_AccessAttr:$access, UnitAttr:$sums);
+  let assemblyFormat = "(`sums` $sums^)? $value `,` $buffer $access attr-dict `:` type($buffer)";
 }
 
 def Pipe_IndexOp : Pipe_KernelBodyOp<"index", [Pure]> {

@@ -19,6 +19,8 @@ struct TargetInfo {
   bool hasEpilogues() const { return isCuda; }
   /// Whether independent kernels gain from sharing a launch.
   bool fusesHorizontally() const { return isCuda; }
+  /// Whether a kernel can make partial sums of columns beside its other work.
+  bool hasPartialSums() const { return isCuda; }
   /// Whether convolutions that are GEMMs run faster as such.
   bool prefersGemms() const { return !isCuda; }
   /// Whether a device has its own copy of the step's inputs.

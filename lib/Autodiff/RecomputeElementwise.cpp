@@ -87,8 +87,10 @@ struct RecomputeElementwise : impl::RecomputeElementwisePassBase<RecomputeElemen
     for (Operation &op : body) {
       if (isBackward(&op)) {
         nn::Builder b(&op);
+        // What is broadcast costs little to keep.
         for (OpOperand &operand : op.getOpOperands())
-          operand.set(recomputer.rebuild(b, operand.get()));
+          if (sizeOf(viewedTensor(operand.get())) >= sizeOf(operand.get()))
+            operand.set(recomputer.rebuild(b, operand.get()));
       } else if (isElementwise(&op) && phaseOf(&op) == Phase::Forward) {
         recomputer.classify(&op);
       }

@@ -4,6 +4,8 @@
 #include "Fusion/Clusters.h"
 
 #include "Fusion/LibraryCalls.h"
+#include "Fusion/MergeClusters.h"
+#include "Fusion/RepeatCheapOps.h"
 #include "nn/Loops.h"
 #include "nn/Numbers.h"
 
@@ -14,29 +16,8 @@ namespace {
 
 using namespace nn;
 
-/// Bounds the registers, the arguments and the compile time of one kernel.
-constexpr size_t kMostOpsInKernel = 96;
-
 int64_t reducedLength(Operation *op) {
   return isa<ReduceOp>(op) ? domainOf(op) / sizeOf(op->getResult(0)) : 1;
-}
-
-/// Refines `space` by every index map that `op` uses.
-bool refineByReads(Space &space, Operation *op) {
-  int64_t repeats = space.size() / domainOf(op);
-  auto refine = [&](const Layout &layout) { return space.refine(layout.repeatEach(repeats)); };
-  if (auto pad = dyn_cast<PadOp>(op)) {
-    PaddedRead read = describePad(pad).value();
-    return refine(read.layout) &&
-           llvm::all_of(read.bounds, [&](const auto &bound) { return refine(bound.position); });
-  }
-  return llvm::all_of(op->getOperands(), [&](Value operand) { return refine(layoutOf(operand)); });
-}
-
-bool isPointwise(const OpCluster &cluster) {
-  return cluster.rowLength == 1 && llvm::all_of(cluster.ops, [](Operation *op) {
-           return isElementwise(op) || isa<PadOp>(op);
-         });
 }
 
 /// Whether all of the cluster stems from the same node of the model as `op`. An accumulation has no
@@ -45,53 +26,6 @@ bool isOneNode(const OpCluster &cluster, Operation *op) {
   return llvm::all_of(cluster.ops, [&](Operation *other) {
     return addsInPlace(other) || other->getLoc() == op->getLoc();
   });
-}
-
-/// Adds the ops of `reader` to `producer`, if they read its values only where those are computed.
-bool tryToMerge(OpCluster &producer, const OpCluster &reader) {
-  Space space = producer.space;
-  if (!isPointwise(producer) || !isPointwise(reader) || space.size() != reader.space.size() ||
-      phaseOf(producer.ops.back()) != phaseOf(reader.ops.back()) ||
-      producer.ops.size() + reader.ops.size() > kMostOpsInKernel)
-    return false;
-  for (Operation *op : reader.ops) {
-    for (Value operand : op->getOperands())
-      if (llvm::is_contained(producer.ops, viewedTensor(operand).getDefiningOp()) &&
-          (isa<PadOp>(op) || layoutOf(operand) != Layout::contiguous(space.size())))
-        return false;
-    if (!refineByReads(space, op))
-      return false;
-  }
-  producer.ops.append(reader.ops);
-  producer.space = space;
-  return true;
-}
-
-/// A kernel moves up into the last one that it waits for. The two gradients of a gated activation
-/// thus share a kernel, though GEMMs stand between them.
-std::vector<OpCluster> mergeIntoProducers(std::vector<OpCluster> clusters,
-                                          const DenseSet<Operation *> &constants,
-                                          const Loops &loops, bool perNode) {
-  std::vector<OpCluster> merged;
-  DenseMap<Operation *, size_t> places;
-  for (OpCluster &cluster : clusters) {
-    std::optional<size_t> last;
-    for (Operation *op : cluster.ops)
-      for (Value operand : op->getOperands())
-        if (auto place = places.find(viewedTensor(operand).getDefiningOp()); place != places.end())
-          last = std::max(last.value_or(0), place->second);
-    bool moves =
-        last && phaseOf(cluster.ops.back()) != Phase::Update &&
-        constants.contains(merged[*last].ops.back()) == constants.contains(cluster.ops.back()) &&
-        loops.of(merged[*last].ops.back()) == loops.of(cluster.ops.back()) &&
-        (!perNode || isOneNode(merged[*last], cluster.ops.front())) &&
-        tryToMerge(merged[*last], cluster);
-    for (Operation *op : cluster.ops)
-      places[op] = moves ? *last : merged.size();
-    if (!moves)
-      merged.push_back(std::move(cluster));
-  }
-  return merged;
 }
 
 /// A step's scalars have a reader for each weight, so this is asked once for each op.
@@ -154,7 +88,11 @@ public:
     emitted.resize(clusters.size());
     for (size_t index : llvm::reverse(llvm::seq(clusters.size())))
       emit(index);
-    return mergeIntoProducers(std::move(ordered), constants, loops, perNode);
+    return mergeClusters(std::move(ordered), [&](const OpCluster &earlier, const OpCluster &later) {
+      return constants.contains(earlier.ops.back()) == constants.contains(later.ops.back()) &&
+             loops.of(earlier.ops.back()) == loops.of(later.ops.back()) &&
+             (!perNode || isOneNode(earlier, later.ops.front()));
+    });
   }
 
 private:
@@ -197,6 +135,8 @@ private:
     clusterOf[op] = clusters.size();
     OpCluster &cluster = clusters.emplace_back(
         OpCluster{{op}, Space(isFusable(op) ? domainOf(op) : 1), reducedLength(op)});
+    if (isa<PartialSumsOp>(op))
+      cluster.space.addEdge(cluster.columns = shapeOf(op->getResult(0)).back());
     if (isFusable(op)) {
       cluster.space.addEdge(cluster.rowLength);
       refineByReads(cluster.space, op);
@@ -228,8 +168,8 @@ private:
   /// Reshapes the cluster's space to take `op`, if it can.
   bool joinKernel(Operation *op, size_t index, ArrayRef<OpOperand *> readers) {
     OpCluster &cluster = clusters[index];
-    if (!isFusable(cluster.ops.back()) || cluster.ops.size() >= kMostOpsInKernel ||
-        (perNode && !isOneNode(cluster, op)))
+    if (!isFusable(cluster.ops.back()) || isa<PartialSumsOp>(op) ||
+        cluster.ops.size() >= kMostOpsInKernel || (perNode && !isOneNode(cluster, op)))
       return false;
     // A kernel of constants is repeated on each stage that needs it. Any other's results are sent.
     if (constants.contains(op) && !constants.contains(cluster.ops.front()) &&
@@ -260,6 +200,9 @@ private:
       space.extend(rowLength);
     }
     if (isa<ReduceOp>(op) && (domainOf(op) != space.size() || reducedLength(op) != rowLength))
+      return false;
+    if (cluster.columns > 0 &&
+        (space.size() != cluster.space.size() || !canSumColumns(cluster.columns, rowLength)))
       return false;
     if (!space.addEdge(rowLength) || !refineByReads(space, op))
       return false;
@@ -314,10 +257,47 @@ int64_t domainOf(Operation *op) {
   return sizeOf(isa<PadOp>(op) ? op->getResult(0) : op->getOperand(0));
 }
 
+bool refineByReads(Space &space, Operation *op) {
+  int64_t repeats = space.size() / domainOf(op);
+  auto refine = [&](const Layout &layout) { return space.refine(layout.repeatEach(repeats)); };
+  if (auto pad = dyn_cast<PadOp>(op)) {
+    PaddedRead read = describePad(pad).value();
+    return refine(read.layout) &&
+           llvm::all_of(read.bounds, [&](const auto &bound) { return refine(bound.position); });
+  }
+  return llvm::all_of(op->getOperands(), [&](Value operand) { return refine(layoutOf(operand)); });
+}
+
+bool canSumColumns(int64_t columns, int64_t rowLength) {
+  return columns == 0 || rowLength == 1 ||
+         (rowLength == columns && columns <= cuda::kLongestHeldRow);
+}
+
+bool isLargeInput(Value operand, int64_t points) {
+  Value tensor = viewedTensor(operand);
+  return sizeOf(operand) == points && sizeOf(tensor) >= points && !uniformValue(tensor) &&
+         !tensor.getDefiningOp<IotaOp>();
+}
+
+DenseSet<Value> largeInputsOf(const OpCluster &cluster) {
+  DenseSet<Value> inputs;
+  for (Operation *op : cluster.ops)
+    for (Value operand : op->getOperands())
+      if (isLargeInput(operand, cluster.space.size()))
+        inputs.insert(viewedTensor(operand));
+  for (Operation *op : cluster.ops)
+    for (Value result : op->getResults())
+      inputs.erase(result);
+  return inputs;
+}
+
 std::vector<OpCluster> findClusters(ModelOp model, bool perNode) {
   repeatPositionTests(*model.getBody());
   gatherLoops(*model.getBody());
-  return Clusterer(*model.getBody(), perNode).takeInOrder();
+  std::vector<OpCluster> clusters = Clusterer(*model.getBody(), perNode).takeInOrder();
+  if (!perNode)
+    repeatCheapOps(*model.getBody(), clusters);
+  return clusters;
 }
 
 } // namespace gpipe

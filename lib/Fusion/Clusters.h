@@ -13,7 +13,24 @@ struct OpCluster {
   /// Each op runs either at every point of the space, or once for each row.
   Space space;
   int64_t rowLength = 1;
+  /// Those of its partial sums, if it has any.
+  int64_t columns = 0;
 };
+
+/// Bounds the registers, the arguments and the compile time of one kernel.
+inline constexpr size_t kMostOpsInKernel = 96;
+
+/// Refines `space` by every index map that `op` uses.
+bool refineByReads(Space &space, mlir::Operation *op);
+
+/// Whether a kernel with rows of this length can have partial sums of so many columns.
+bool canSumColumns(int64_t columns, int64_t rowLength);
+
+/// Whether `operand` loads an element of its own at each of so many points.
+bool isLargeInput(mlir::Value operand, int64_t points);
+
+/// The tensors that a kernel loads so.
+llvm::DenseSet<mlir::Value> largeInputsOf(const OpCluster &cluster);
 
 /// Whether an op is in no cluster, since each kernel that reads it computes it again. These are the
 /// optimizer's scalars, which would each take a launch.

@@ -56,7 +56,7 @@ private:
       return false;
     auto [entry, isNew] = suits.try_emplace(kernel);
     if (isNew)
-      entry->second = Mapping(kernel).threads == kBlockThreads;
+      entry->second = Mapping(kernel).threads == kBlockThreads && kernel.getSumRows() == 0;
     return entry->second;
   }
 

@@ -22,7 +22,7 @@ std::string nameKernel(const OpCluster &cluster) {
     TypeSwitch<Operation *>(op)
         .Case<nn::UnaryOp, nn::ReduceOp>(
             [&](auto op) { words.insert(stringifyEnum(op.getKind())); })
-        .Case<nn::PadOp, nn::AccumulateOp, nn::TotalOp, nn::AssignOp>(
+        .Case<nn::PadOp, nn::PartialSumsOp, nn::AccumulateOp, nn::TotalOp, nn::AssignOp>(
             [&](auto op) { words.insert(op->getName().stripDialect()); });
   if (words.empty())
     words.insert("elementwise");
@@ -68,6 +68,13 @@ private:
       Value term = read(op->getOperand(0)), sum = resultBuffer(tensor);
       Value before = b.create<pipe::LoadOp>(sum, wholeOf(tensor), Value());
       b.create<pipe::StoreOp>(b.create<arith::AddFOp>(before, term), sum, wholeOf(tensor));
+      return;
+    }
+    if (isa<nn::PartialSumsOp>(op)) {
+      Layout columns(0, {{domainOf(op) / cluster.columns, 0}, {cluster.columns, 1}});
+      Value term = read(op->getOperand(0));
+      b.create<pipe::StoreOp>(term, resultBuffer(tensor), accessOf(columns, domainOf(op)),
+                              /*sums=*/true);
       return;
     }
     if (auto pad = dyn_cast<nn::PadOp>(op))

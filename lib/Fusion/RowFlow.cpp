@@ -40,6 +40,11 @@ RowFlow followRows(pipe::KernelOp kernel, const BufferRows &along, RowsOfBuffers
   for (auto store : kernel.getOps<pipe::StoreOp>())
     if (int64_t stride = store.getAccess().getStrides()[*found]; stride != 0)
       rowsOf(store.getBuffer()) = rowsAlong(along, space[*found], stride);
+  // Partial sums must leave out the rows that are not live.
+  if (kernel.getSumRows() > 0 && *found < space.size() - kernel.getColumnSpace().size())
+    return nn::product(space.take_front(*found)) == 1 ? RowFlow{Cut::Row} : kUnsound;
+  if (kernel.getSumRows() > 0)
+    return {.isSound = *found < parallelRank};
   if (*found == parallelRank)
     return {Cut::Row};
   return {nn::product(space.take_front(*found)) == 1 ? Cut::Items : Cut::Uncut};

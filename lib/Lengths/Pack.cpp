@@ -20,13 +20,15 @@ namespace {
 
 using namespace nn;
 
-/// Enough rows that the weights' gradient is not bound by memory, nor a chunk by its launches.
+/// Enough rows that the weights' gradient is not bound by memory, nor a chunk by its launches. A
+/// chunk's logits and their gradient take no more than the weights, their gradient and Adam's
+/// state.
 int64_t chunkRowsFor(const Region &region, int64_t rows, int64_t tensorRanks) {
-  constexpr int64_t kFewestRows = 256, kFewestLogits = 8 << 20;
+  constexpr int64_t kFewestRows = 256, kEnoughRows = 2048, kFewestLogits = 8 << 20;
   int64_t most = kFewestRows;
   for (MatmulOp head : region.heads)
-    most =
-        std::max({most, shapeOf(head.getLhs()).back() / 2, kFewestLogits / shapeOf(head).back()});
+    most = std::max({most, std::min(3 * shapeOf(head.getLhs()).back(), kEnoughRows),
+                     kFewestLogits / shapeOf(head).back()});
   int64_t chunks = region.heads.empty() || region.mixes ? 1 : llvm::divideCeilSigned(rows, most);
   return static_cast<int64_t>(
       llvm::alignTo(llvm::divideCeilSigned(rows, chunks), kRowQuantum * tensorRanks));

@@ -76,14 +76,17 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   passes.push_back(createChunkLossPass());
   if (target.hasEpilogues())
     passes.push_back(createFormEpiloguesPass());
+  passes.push_back(createDecomposePass());
   if (trains)
     passes.push_back(createRecomputeElementwisePass());
   if (int copies = std::max(options.replicas, 1) * context; options.shardWeights && copies > 1)
     passes.push_back(createShardWeightsPass({copies}));
   if (trains)
     passes.push_back(createApplyOptimizerPass({options.optimizer}));
-  passes.push_back(createDecomposePass());
+
   passes.push_back(createCSEPass());
+  if (target.hasPartialSums())
+    passes.push_back(createSplitColumnSumsPass());
   passes.push_back(createLegalizeViewsPass());
   passes.push_back(
       createPrecisionPass({options.precision.empty() ? "f32" : options.precision,
@@ -95,6 +98,8 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
 
 Passes passesAfterPlan(const pipe::TargetInfo &target) {
   Passes passes = passesApplyingPlan(target);
+  if (target.isCuda)
+    passes.push_back(createRelaxArithmeticPass());
   passes.push_back(createVerifyPass());
   return passes;
 }

@@ -34,10 +34,17 @@ struct Mapping {
   /// The threads of a block, and the blocks, that share an item.
   int64_t rowThreads = 1, parts = 1;
   int64_t reductions;
+  /// With partial sums, an item is a part of one of their rows. It takes every `sumRows`th row of
+  /// the space, and keeps its sums in registers.
+  int64_t sumRows;
+  /// Without rows, an item may be the same `width` columns of so many neighbouring rows, for which
+  /// it loads once what only the columns have.
+  int64_t repeats = 1;
 
 private:
   void spreadAlongRow(int64_t rowLength);
   void spreadAcrossRows(int64_t rowLength);
+  void spreadOverSums(int64_t columns);
 
   llvm::ArrayRef<int64_t> space;
 };

@@ -97,7 +97,7 @@ Value movingAverage(nn::Builder &b, BatchNormOp norm, Value given, Value average
 
 /// Of a micro-batch's real samples, for each channel.
 struct Moments {
-  Moments(nn::Builder &b, BatchNormOp norm) {
+  Moments(nn::Builder &b, BatchNormOp norm, bool trains = false) {
     Samples samples(norm);
     Value x = samples.tensor, isReal = b.full({1}, b.builder.getI1Type(), 1);
     if (samples.exist) {
@@ -107,20 +107,34 @@ struct Moments {
       isReal = b.compare(Predicate::Gt, weights, 0);
     }
     int64_t channels = shapeOf(x)[1], perSample = sizeOf(x) / channels / samples.count();
-    count = b.mul(b.sumAll(b.cast(isReal, elementOf(x))), static_cast<double>(perSample));
-    isReal = samples.spread(b, isReal);
-
+    auto countOf = [&](Value flags) {
+      return b.mul(b.sumAll(b.cast(flags, elementOf(x))), static_cast<double>(perSample));
+    };
     Shape others = axisRange(0, rankOf(x));
     others.erase(others.begin() + 1);
     auto sum = [&](Value terms) {
       return b.reshape(b.reduce(Reduction::Sum, terms, others), channels);
     };
-    Value divisor = atLeast(b, count, 1);
-    mean = b.div(sum(b.keepIf(isReal, x)), divisor);
-    // Padding becomes zero. With no real sample beside it, it would grow from layer to layer.
-    Value centred = b.keepIf(isReal, b.sub(x, b.alongChannels(mean, x)));
-    squares = sum(b.mul(centred, centred));
+    count = countOf(isReal);
+    Value counts = samples.spread(b, isReal), divisor = atLeast(b, count, 1);
+
+    // One pass gives both moments, around the mean of the first sixteenth of the samples. That is
+    // within four deviations of the true one, so the variance keeps all but four of its bits.
+    int64_t all = samples.count(), rows = shapeOf(x).front();
+    int64_t first =
+        samples.shape[0] == 1 && rows % all == 0 ? llvm::divideCeilSigned(all, 16) : all;
+    auto leading = [&](Value y) { return b.slice(y, 0, 0, rows * first / all); };
+    Value guess = b.div(sum(b.keepIf(leading(counts), leading(x))),
+                        atLeast(b, countOf(b.slice(isReal, 0, 0, first)), 1));
+    if (trains)
+      guess = b.make<DetachOp>(guess, Value());
+    Value offsets = b.keepIf(counts, b.sub(x, b.alongChannels(guess, x)));
+    Value total = sum(offsets), shift = b.div(total, divisor);
+    mean = b.add(guess, shift);
+    squares = b.unary(UnaryKind::Relu, b.sub(sum(b.mul(offsets, offsets)), b.mul(total, shift)));
     variance = b.div(squares, divisor);
+    // Padding becomes zero. With no real sample beside it, it would grow from layer to layer.
+    Value centred = b.keepIf(counts, b.sub(x, b.alongChannels(mean, x)));
     normalized = b.scaleToUnitVariance(centred, variance, epsilonOf(norm));
   }
 
@@ -262,7 +276,7 @@ void lowerForTraining(ModuleOp module, ModelOp model) {
       model,
       [&](nn::Builder &b, DropoutOp dropout) { return dropAtRandom(b, dropout, dropouts++); },
       [&](nn::Builder &b, BatchNormOp norm) {
-        Moments moments(b, norm);
+        Moments moments(b, norm, /*trains=*/true);
         statistics.update(norm, moments);
         return moments.resultsOf(b, norm);
       });

@@ -113,7 +113,8 @@ public:
     for (Operation *op : ops) {
       if (auto assign = dyn_cast<AssignOp>(op))
         assignRoundedToo(assign);
-      else if (isa<ReduceOp>(op) && phaseOf(op) == Phase::WeightGradient)
+      else if ((isa<ReduceOp>(op) && phaseOf(op) == Phase::WeightGradient) ||
+               (isa<PartialSumsOp>(op) && phaseOf(op) == Phase::InputGradient))
         readCopyIfAny(op->getOpOperand(0));
     }
     eraseDeadOps(body);

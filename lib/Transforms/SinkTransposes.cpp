@@ -85,7 +85,7 @@ void sinkTransposes(Block &body) {
       images.insert(image);
       op.getResult(0).replaceAllUsesWith(b.transpose(image, inner.getPermutation()));
     } else if (isa<ConvOp, ConvInputGradOp, PoolOp>(op) ||
-               (commutes &&
+               ((commutes || norm) &&
                 llvm::any_of(op.getOperands(), [&](Value x) { return images.contains(x); }))) {
       images.insert(op.getResult(0));
     }

@@ -37,6 +37,7 @@ from gpipe_reference.tools import BIN, ROOT, attempt, configured, run
 
 MIB = 1 << 20
 MOST_BYTES, BYTES_FOR_WEIGHTS = 64 * MIB, 12 * MIB
+KIT_CASES = [*OWN_CASES, "wide"]
 CASES_WITH_LAYOUTS = 3
 ANY_MODEL = ROOT / "examples" / "tiny-gpt" / "tiny-gpt.onnx"
 
@@ -95,7 +96,7 @@ class Assembly:
             return []
         if folder := self.arguments.cases:
             return [folder / name for name in list_cases(folder)]
-        return [self.exports.get(name, partial(write_case, name)) for name in OWN_CASES]
+        return [self.exports.get(name, partial(write_case, name)) for name in KIT_CASES]
 
     def exported_models(self, chosen: list[str]) -> dict[str, Path]:
         timed = {}

@@ -346,6 +346,11 @@ private:
 struct VectorizeKernels : impl::VectorizeKernelsPassBase<VectorizeKernels> {
   void runOnOperation() override {
     Block &body = *getOperation().getBody();
+    for (auto kernel : body.getOps<pipe::KernelOp>())
+      if (kernel.getSumRows() > 0) {
+        kernel.emitOpError("has partial sums, which are for CUDA");
+        return signalPassFailure();
+      }
     OpBuilder builder(&getContext());
     for (Operation &op : llvm::make_early_inc_range(body)) {
       builder.setInsertionPoint(&op);

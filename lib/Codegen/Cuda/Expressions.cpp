@@ -14,11 +14,15 @@ namespace {
 /// {0} to {2} are the operands, and {3} is the result's type. Integer arithmetic goes through
 /// unsigned types, since the IR's integers wrap and C++'s signed ones need not.
 const char *patternOf(Operation *op, bool quick) {
+  if (auto quotient = dyn_cast<arith::DivFOp>(op);
+      quotient && quotient.getFastmath() == arith::FastMathFlags::afn)
+    return "__fdividef({0}, {1})";
   return llvm::StringSwitch<const char *>(op->getName().getStringRef())
       .Case("arith.addf", "{0} + {1}")
       .Case("arith.subf", "{0} - {1}")
       .Case("arith.mulf", "{0} * {1}")
       .Cases("arith.divf", "arith.divsi", "{0} / {1}")
+      .Case("math.fma", "fmaf({0}, {1}, {2})")
       .Case("arith.negf", "-({0})")
       .Case("arith.addi", "{3}(u{3}({0}) + u{3}({1}))")
       .Case("arith.subi", "{3}(u{3}({0}) - u{3}({1}))")

@@ -60,6 +60,11 @@ std::string identityOf(pipe::ReduceOp reduce) {
 
 bool isNarrow(Type element) { return element.isBF16() || element.isF16(); }
 
+bool isSum(Operation *op) {
+  auto store = dyn_cast<pipe::StoreOp>(op);
+  return store && store.getSums();
+}
+
 bool takesRows(pipe::KernelOp kernel) {
   pipe::BoundAttr bound = pipe::kBound.of(kernel);
   return bound && bound.getCut() == pipe::Cut::Row;
@@ -70,9 +75,8 @@ public:
   KernelPrinter(pipe::KernelOp kernel, raw_indented_ostream &os)
       : kernel(kernel), map(kernel), os(os), indexType(indexTypeOf(kernel)),
         rowLength(nn::product(kernel.getRowSpace())), rowEnd(std::to_string(rowLength)) {
-    if (takesRows(kernel))
-      rowEnd =
-          formatv("{0}(rows) * {1}", indexType, rowLength / pipe::kBound.of(kernel).getCapacity());
+    if (map.sumRows == 0)
+      rowEnd = liveOf(rowLength);
     for (BlockArgument buffer : kernel.getBody()->getArguments()) {
       names[buffer] = formatv("b{0}", buffer.getArgNumber());
       quick |= isNarrow(cast<MemRefType>(buffer.getType()).getElementType());
@@ -92,11 +96,19 @@ public:
     printSignature(form);
     os.indent();
     printPosition();
+    if (map.sumRows > 0)
+      beginRowsOfSums();
+    else if (map.repeats > 1)
+      beginRepeats();
     for (Operation *load : cached)
       os << formatv("{0} p{1}[{2}];\n", packOf(storedElementOf(load)), numbers[load], steps());
     for (const RowPass &pass : map.passes)
       if (failed(printSection(pass.once, /*oncePerRow=*/true)) || failed(printSweep(pass.each)))
         return failure();
+    if (map.sumRows > 0)
+      endRowsOfSums();
+    else if (map.repeats > 1)
+      os.unindent() << "}\n";
     os.unindent() << "}\n\n";
     return success();
   }
@@ -104,7 +116,16 @@ public:
 private:
   //===--- Choices ---===//
 
+  auto sums() { return llvm::make_filter_range(kernel.getOps<pipe::StoreOp>(), isSum); }
+
   int64_t steps() const { return llvm::divideCeilSigned(rowLength, map.rowThreads * map.width); }
+
+  /// How much of a loop runs, if it is the one that the kernel's bound cuts.
+  std::string liveOf(int64_t length) const {
+    if (!takesRows(kernel))
+      return std::to_string(length);
+    return formatv("{0}(rows) * {1}", indexType, length / pipe::kBound.of(kernel).getCapacity());
+  }
 
   /// A row that several passes read stays in registers, as far as they go.
   void chooseCachedLoads() {
@@ -152,7 +173,7 @@ private:
   }
 
   bool isPacked(Operation *op) const {
-    return (map.width > 1 && movesPacks(op)) || cached.contains(op);
+    return (map.width > 1 && movesPacks(op) && !isSum(op)) || cached.contains(op);
   }
 
   bool onlyGuardsPacks(Operation *op) const {
@@ -163,6 +184,17 @@ private:
   }
 
   //===--- The thread's place ---===//
+
+  /// The grid of partial sums is small, so it must be resident all at once.
+  int64_t residentBlocks() {
+    constexpr int64_t kThreads = 512, kMostSums = 32, kMostElements = 16;
+    int64_t elements = steps() * map.width;
+    bool fits =
+        elements <= kMostElements &&
+        llvm::count_if(*kernel.getBody(), [](Operation &op) { return isSum(&op); }) * elements <=
+            kMostSums;
+    return map.sumRows > 0 && fits ? kThreads / map.threads : 1;
+  }
 
   void printSignature(KernelForm form) {
     SmallVector<std::string> parameters;
@@ -180,7 +212,7 @@ private:
     if (form == KernelForm::Called)
       os << "__device__ __forceinline__ void ";
     else
-      os << "__global__ void " << launchBounds(map.threads) << " ";
+      os << "__global__ void " << launchBounds(map.threads, residentBlocks()) << " ";
     os << kernel.getSymName() << "(\n    " << llvm::join(parameters, ",\n    ") << ") {\n";
     if (form == KernelForm::Launched)
       os << "  const int block = blockIdx.x;\n";
@@ -211,6 +243,8 @@ private:
       first = "(spare ? 0 : item)";
       hasSpares = true;
     }
+    if (map.sumRows > 0 || map.repeats > 1)
+      return;
     if (!map.alongRow && map.width > 1)
       first += formatv(" * {0}", map.width);
     printCoordinates(first, kernel.getParallelSpace(), 0);
@@ -225,6 +259,47 @@ private:
         os << " % " << size;
       os << ";\n";
     }
+  }
+
+  //===--- Threads that take several rows ---===//
+
+  void beginRepeats() {
+    ArrayRef<int64_t> rows = kernel.getSpace().drop_back();
+    int64_t packs = kernel.getSpace().back() / map.width;
+    printCoordinates(formatv("item % {0} * {1}", packs, map.width).str(), kernel.getSpace().back(),
+                     rows.size());
+    os << formatv("#pragma unroll\nfor (int next = 0; next < {0}; ++next) {{\n", map.repeats);
+    os.indent() << formatv("const {0} row = item / {1} * {2} + next;\n", indexType, packs,
+                           map.repeats);
+    printCoordinates("row", rows, 0);
+  }
+
+  void beginRowsOfSums() {
+    ArrayRef<int64_t> columns = kernel.getColumnSpace();
+    ArrayRef<int64_t> rows = kernel.getSpace().drop_back(columns.size());
+    int64_t packs = map.items / map.sumRows;
+    for (pipe::StoreOp sum : sums())
+      os << formatv("{0} p{1}[{2}] = {{};\n", packOf(storedElementOf(sum)), numbers[sum], steps());
+    if (!map.alongRow) {
+      os << "constexpr int step = 0;\n";
+      printCoordinates(formatv("item % {0} * {1}", packs, map.width).str(), columns, rows.size());
+    }
+    os << formatv("#pragma unroll {0}\nfor ({1} row = item / {2}; row < {3}; row += {4}) {{\n",
+                  map.alongRow ? 1 : 4, indexType, packs, liveOf(nn::product(rows)), map.sumRows);
+    os.indent();
+    printCoordinates("row", rows, 0);
+  }
+
+  void endRowsOfSums() {
+    os.unindent() << "}\n";
+    if (map.alongRow)
+      printLoopHeader();
+    std::string first = map.alongRow ? formatv("item * {0} + r", rowLength).str()
+                                     : formatv("item * {0}", map.width).str();
+    for (pipe::StoreOp sum : sums())
+      os << formatv("store({0} + {1}, p{2}[step]);\n", names[sum.getBuffer()], first, numbers[sum]);
+    if (map.alongRow)
+      os.unindent() << "}\n";
   }
 
   //===--- Sweeps along the row ---===//
@@ -262,7 +337,7 @@ private:
       first += formatv(" * {0}", width);
     if (map.parts > 1)
       first += formatv(" + part * {0}", map.rowThreads);
-    if (cached.empty()) {
+    if (cached.empty() && map.sumRows == 0) {
       os << formatv("#pragma unroll 4\nfor ({0} r = {1}; r < {2}; r += {3}) {{\n", indexType,
                     hasSpares ? formatv("spare ? {0} : {1}", rowLength, first).str() : first,
                     rowEnd, stride);
@@ -354,6 +429,11 @@ private:
   }
 
   LogicalResult printOp(Operation *op, bool isKept) {
+    if (isSum(op)) {
+      os << formatv("p{0}[step]{1} += {2};\n", numbers[op], elementOfPack(width),
+                    names[op->getOperand(0)]);
+      return success();
+    }
     if (auto store = dyn_cast<pipe::StoreOp>(op)) {
       Type element = storedElementOf(op);
       std::string value = names[store.getValue()];
@@ -440,7 +520,9 @@ private:
 
 } // namespace
 
-std::string launchBounds(int64_t threads) { return formatv("__launch_bounds__({0}, 1)", threads); }
+std::string launchBounds(int64_t threads, int64_t blocks) {
+  return formatv("__launch_bounds__({0}, {1})", threads, blocks);
+}
 
 LogicalResult printKernel(pipe::KernelOp kernel, KernelForm form, raw_indented_ostream &os) {
   return KernelPrinter(kernel, os).print(form);

@@ -17,7 +17,7 @@ enum class KernelForm : uint8_t {
 
 /// Allows a thread all the registers that one block can have. Without a number of blocks, ptxas
 /// picks an occupancy of its own, and spills registers to reach it.
-std::string launchBounds(int64_t threads);
+std::string launchBounds(int64_t threads, int64_t blocks = 1);
 
 mlir::LogicalResult printKernel(pipe::KernelOp kernel, KernelForm form,
                                 mlir::raw_indented_ostream &os);

@@ -10,6 +10,8 @@ inline constexpr int kWarpThreads = 32;
 inline constexpr int kBlockThreads = 256;
 /// The most elements that a thread takes at a time.
 inline constexpr int kWidestPack = 8;
+/// The longest row that a block's registers hold, at 32 elements a thread.
+inline constexpr int kLongestHeldRow = 8192;
 
 /// Where the blocks of a kernel meet. `counters` are the kernel's own: they start at zero, and it
 /// leaves them so. `partials` is workspace.
