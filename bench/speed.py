@@ -2,7 +2,8 @@
 
 A training step is forward, backward and AdamW in float32, on a batch of 8. gpipe has two stages and
 otherwise default flags, and the peers have all cores. Ratios are medians over rounds, with their
-range. Exported models are kept in build/bench/models. uneven_text.py has the parts on uneven text.
+range. Exported models are kept in build/bench/models. uneven_text.py has the parts on uneven text,
+and low_bit.py those on quantised models.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import low_bit
 import uneven_text
 from gpipe_reference import models
 from gpipe_reference.bench_models import MODELS
@@ -219,7 +221,8 @@ def in_a_process(function: Callable[..., None], name: str, *more: object) -> Non
 
 
 def main() -> None:
-    all_parts = [*PARTS, *uneven_text.PARTS]
+    homes = {part: home for home in [uneven_text, low_bit] for part in home.PARTS}
+    all_parts = [*PARTS, *homes]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--parts", nargs="+", choices=all_parts, default=all_parts)
@@ -228,7 +231,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each in a round")
     arguments = parser.parse_args()
-    text_parts = [part for part in arguments.parts if part in uneven_text.PARTS]
+    text_parts = [part for part in arguments.parts if part in homes]
     arguments.parts = [part for part in arguments.parts if part in PARTS]
     if arguments.parts:
         limit = gemm_rate()
@@ -236,7 +239,7 @@ def main() -> None:
         for name in arguments.models:
             in_a_process(measure, name, limit, arguments)
     for part in text_parts:
-        in_a_process(uneven_text.measure, part, arguments.rounds)
+        in_a_process(homes[part].measure, part, arguments.rounds)
 
 
 if __name__ == "__main__":

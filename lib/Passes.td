@@ -175,6 +175,19 @@ def AutodiffPass : Pass<"nn-autodiff", "nn::ModelOp"> {
                         "Multiply gradients by `loss_scale` until the update">];
 }
 
+def EncodeWeightsPass : Pass<"nn-encode-weights", "mlir::ModuleOp"> {
+  let summary = "Replaces each weight that has an `nn.encoding` by its codes, scales and zero points";
+  let description = [{
+    A GEMM becomes an `nn.quantized_matmul`, and a lookup takes the rows of each. For any other
+    reader a kernel computes the floats.
+  }];
+}
+
+def StoreBytesPass : Pass<"nn-store-bytes", "nn::ModelOp"> {
+  let summary = "Stores the operands of integer GEMMs as bytes";
+  let description = "Stored bytes stay so for kernels and lookups, and are widened for other readers.";
+}
+
 def FormEpiloguesPass : Pass<"nn-form-epilogues", "nn::ModelOp"> {
   let summary = "Moves a bias and an activation into the GEMM before them";
   let description = [{

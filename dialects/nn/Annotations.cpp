@@ -1,3 +1,4 @@
+#include "gpipe/contract/Quantized.h"
 #include "nn/NN.h"
 
 using namespace mlir;
@@ -20,6 +21,19 @@ bool holdsOnlyStrings(Attribute value) {
          llvm::all_of(entries, [](NamedAttribute x) { return isa<StringAttr>(x.getValue()); });
 }
 
+bool isStorage(Type element) {
+  return element.isBF16() || element.isF16() || element.isSignedInteger(8) ||
+         element.isUnsignedInteger(8);
+}
+
+bool suitsEncoding(Operation *op, EncodingAttr encoding) {
+  auto isFloatType = [](Type x) { return x.isF32() || x.isBF16() || x.isF16(); };
+  return isa<WeightOp>(op) && (encoding.getBits() == 4 || encoding.getBits() == 8) &&
+         encoding.getGroup() > 0 && encoding.getGroup() % kGroupQuantum == 0 &&
+         isFloatType(encoding.getScales()) &&
+         (!encoding.getZeroPoints() || isFloatType(encoding.getZeroPoints()));
+}
+
 bool suits(Operation *op, NamedAttribute attribute) {
   Attribute value = attribute.getValue();
   if (isa<ModuleOp>(op))
@@ -37,7 +51,9 @@ bool suits(Operation *op, NamedAttribute attribute) {
   if (isAnyOf(attribute, kPhase))
     return symbolizePhase(cast<StringAttr>(value).getValue()).has_value();
   if (isAnyOf(attribute, kStorage))
-    return isa<BFloat16Type, Float16Type>(cast<TypeAttr>(value).getValue());
+    return isStorage(cast<TypeAttr>(value).getValue());
+  if (isAnyOf(attribute, kEncoding))
+    return suitsEncoding(op, cast<EncodingAttr>(value));
   if (isAnyOf(attribute, kTf32, kChunkRows))
     return isContraction(op);
   if (isAnyOf(attribute, kBatchQuotient))

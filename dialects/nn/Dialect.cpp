@@ -105,14 +105,15 @@ Type storageOf(Value value) {
   auto tag = op ? kStorage.of(op) : nullptr;
   auto attention = dyn_cast_if_present<AttentionOp>(op);
   auto gradient = dyn_cast_if_present<AttentionGradOp>(op);
-  if (!tag || !isFloat(tensor) || (attention && tensor == attention.getStatistics()) ||
+  if (!tag || isa<FloatType>(tag.getValue()) != isFloat(tensor) ||
+      (attention && tensor == attention.getStatistics()) ||
       (gradient && tensor == gradient.getBiasGradient()))
     return elementOf(tensor);
   return tag.getValue();
 }
 
 void setStorage(Operation *op, Type element) {
-  if (element.isF32())
+  if (element.isF32() || element.isSignlessInteger())
     kStorage.removeFrom(op);
   else
     kStorage.set(op, TypeAttr::get(element));

@@ -320,6 +320,11 @@ DimensionRule ScatterAddOp::getDimensionRule() {
 }
 
 DimensionRule MatmulOp::getDimensionRule() { return gemmRule(*this); }
+DimensionRule QuantizedMatmulOp::getDimensionRule() {
+  RuleBuilder r(*this);
+  r.independent({r.in(0, 0), r.out(0)});
+  return r.finish();
+}
 DimensionRule LinearOp::getDimensionRule() {
   DimensionRule rule = gemmRule(*this);
   // The epilogue needs the whole sum.

@@ -36,6 +36,9 @@ using Shape = llvm::SmallVector<int64_t>;
 /// gradient.
 inline constexpr Annotation<HoldingAttr> kHolding{"nn.holding"};
 
+/// On a weight that `--nn-encode-weights` replaces. Until then, it is an ordinary frozen one.
+inline constexpr Annotation<EncodingAttr> kEncoding{"nn.encoding"};
+
 /// A loss of this name, followed by an output's, is one that the model computes.
 inline constexpr llvm::StringLiteral kOutputLoss = "output:";
 /// A loss of this name is the first output of the model `kLossModel`.
@@ -110,7 +113,8 @@ void setOrigin(mlir::Operation *op, int64_t origin);
 /// The type of the elements in memory, if `value`, or the tensor that it views, ever gets there. A
 /// float is rounded to it when it is stored, and not while it stays inside one kernel.
 mlir::Type storageOf(mlir::Value value);
-/// Applies to each float result of `op` but attention's statistics, and its bias's gradient.
+/// A float type applies to each float result of `op` but attention's statistics, and its bias's
+/// gradient. An integer type, of 8 bits, applies to integers that it can hold.
 void setStorage(mlir::Operation *op, mlir::Type element);
 /// The type of `tensor` as a buffer.
 inline mlir::RankedTensorType storedTypeOf(mlir::Value tensor) {

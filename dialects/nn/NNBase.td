@@ -25,7 +25,7 @@ def NN_Dialect : Dialect {
 
 def NN_Tensor : StaticShapeTensorOf<[F32, I64, I32, I1]>;
 // What memory can hold. Arithmetic is always in 32 bits: see `nn::storageOf`.
-def NN_StoredTensor : StaticShapeTensorOf<[F32, BF16, F16, I64, I32, I1]>;
+def NN_StoredTensor : StaticShapeTensorOf<[F32, BF16, F16, I64, I32, SI8, UI8, I1]>;
 def NN_FloatTensor : StaticShapeTensorOf<[F32]>;
 def NN_IndexTensor : StaticShapeTensorOf<[I64]>;
 def NN_BoolTensor : StaticShapeTensorOf<[I1]>;
@@ -193,6 +193,16 @@ def NN_ShareAttr : NN_Struct<"Share", "share"> {
 def NN_HoldingAttr : NN_Struct<"Holding", "holding"> {
   let summary = "The shape of a stored tensor, and the `#nn.share`s that lead to a rank's part";
   let parameters = (ins "::mlir::DenseI64ArrayAttr":$whole, "::mlir::ArrayAttr":$shares);
+}
+
+def NN_EncodingAttr : NN_Struct<"Encoding", "encoding"> {
+  let summary = "How a frozen matrix is held in 4 or 8 bits";
+  let description = [{
+    Each `group` of elements along a row, or if it is `transposed` down a column, shares a scale and
+    a zero point, which are stored in the given types. Without zero points, each is half the range.
+  }];
+  let parameters = (ins "int64_t":$bits, "int64_t":$group, "::mlir::Type":$scales,
+                        OptionalParameter<"::mlir::Type">:$zero_points, NN_Flag:$transposed);
 }
 
 def NN_CollectiveAttr : NN_Struct<"Collective", "collective"> {

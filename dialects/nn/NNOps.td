@@ -389,10 +389,12 @@ def NN_ScatterAddOp : NN_MathOp<"scatter_add", [NN_LibraryCall]> {
 // Library calls. Images are [batch, space..., channels]; filters [outputs, space..., inputs].
 //===------------------------------------------------------------------------------------------===//
 
-def NN_MatmulOp : NN_MathOp<"matmul", [NN_LibraryCall, NN_Contraction]> {
+def NN_MatmulOp : NN_MathOp<"matmul", [NN_LibraryCall, NN_Contraction,
+    SameOperandsAndResultElementType]> {
   let summary = "Multiplies the matrices in the last two axes; the other axes must be equal";
-  let arguments = (ins NN_FloatTensor:$lhs, NN_FloatTensor:$rhs);
-  let results = (outs NN_FloatTensor:$result);
+  let description = "Integers must be bytes: unsigned ones on the left, and signed ones on the right.";
+  let arguments = (ins StaticShapeTensorOf<[F32, I32]>:$lhs, StaticShapeTensorOf<[F32, I32]>:$rhs);
+  let results = (outs StaticShapeTensorOf<[F32, I32]>:$result);
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type(operands) `->` type($result)";
 }
 
@@ -405,6 +407,28 @@ def NN_LinearOp : NN_Op<"linear", [NN_LibraryCall,
   let results = (outs NN_FloatTensor:$result);
   let assemblyFormat = [{
     $activation $lhs `,` $rhs (`bias` $bias^)? attr-dict `:` type(operands) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def NN_QuantizedMatmulOp : NN_Op<"quantized_matmul", [NN_LibraryCall, NN_Contraction, Pure]> {
+  let summary = "Multiplies by a matrix of 4 or 8 bits, or if `transposed` by its transpose";
+  let description = [{
+    It is formed after autodiff. `codes` are bytes, in each of which the lower bits come first.
+    `scales` and `zero_points` have an element for each group along the rows, as in `#nn.encoding`.
+  }];
+  let arguments = (ins NN_FloatTensor:$lhs, StaticShapeTensorOf<[I32]>:$codes, NN_FloatTensor:$scales,
+                       Optional<NN_FloatTensor>:$zero_points, I64Attr:$bits, UnitAttr:$transposed);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = [{
+    $lhs `,` (`transposed` $transposed^)? $codes `bits` $bits `scales` $scales
+    (`zero_points` $zero_points^)? attr-dict `:` type(operands) `->` type($result)
+  }];
+  let extraClassDeclaration = [{
+    /// The elements in a row of the matrix.
+    int64_t getRowLength() {
+      return getCodes().getType().getShape().back() * 8 / getBitsAttr().getInt();
+    }
   }];
   let hasVerifier = 1;
 }

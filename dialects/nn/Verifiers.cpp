@@ -1,5 +1,6 @@
 // The shape and type rules of `nn` ops that TableGen's constraints cannot state.
 
+#include "gpipe/contract/Quantized.h"
 #include "nn/Builder.h"
 #include "nn/Collectives.h"
 #include "nn/Loops.h"
@@ -343,6 +344,22 @@ LogicalResult ScatterAddOp::verify() {
 }
 
 LogicalResult MatmulOp::verify() { return verifyProduct(*this); }
+
+LogicalResult QuantizedMatmulOp::verify() {
+  if (!llvm::all_of(getOperands(), [](Value x) { return rankOf(x) == 2 && sizeOf(x) > 0; }) ||
+      (getBits() != 4 && getBits() != 8))
+    return emitOpError("needs matrices with elements, and codes of 4 or 8 bits");
+  Shape matrix{shapeOf(getCodes()).front(), getRowLength()};
+  Ints groups = shapeOf(getScales());
+  if (groups[0] != matrix[0] || matrix[1] % (groups[1] * kGroupQuantum) != 0 ||
+      (getZeroPoints() && shapeOf(getZeroPoints()) != groups))
+    return emitOpError(
+        "needs a scale, and a zero point or none, for each group of a multiple of 8");
+  if (shapeOf(getLhs()).back() != matrix[getTransposed()])
+    return emitOpError() << "cannot multiply [" << shapeOf(getLhs()) << "] by its matrix";
+  return verifyShape(*this, "a result", getResult(),
+                     {shapeOf(getLhs()).front(), matrix[!getTransposed()]});
+}
 
 LogicalResult LinearOp::verify() {
   if (failed(verifyProduct(*this)))

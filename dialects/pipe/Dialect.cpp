@@ -113,6 +113,8 @@ bool CollectiveOp::isBucket() { return isAccumulated(getBuffers().front()); }
 
 Type scalarTypeOf(Type buffer) {
   Type element = cast<MemRefType>(buffer).getElementType();
+  if (element.isInteger(8))
+    return IntegerType::get(buffer.getContext(), 32);
   return isa<FloatType>(element) ? Float32Type::get(buffer.getContext()) : element;
 }
 

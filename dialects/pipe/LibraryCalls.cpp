@@ -128,7 +128,10 @@ gpipe_matmul forRuntime(GemmAttr call) {
           .b_offset = b.getOffset(),
           .b_transposed = b.getTransposed(),
           .b_leading = b.getLeading(),
-          .b_batch_strides = {b.getOuterStride(), b.getInnerStride()}};
+          .b_batch_strides = {b.getOuterStride(), b.getInnerStride()},
+          .b_bits = call.getBBits(),
+          .b_group = call.getBGroup(),
+          .b_zero_points = call.getBZeroPoints()};
 }
 
 gpipe_attention forRuntime(AttentionAttr call) {
@@ -200,7 +203,11 @@ gpipe_collective_call forRuntime(CollectiveCallAttr call) {
 
 LogicalResult GemmAttr::verify(EmitError emitError, int64_t m, int64_t n, int64_t k, MatricesAttr a,
                                MatricesAttr b, int64_t outerBatch, int64_t innerBatch,
-                               bool accumulate, bool bias, bool gelu, bool) {
+                               bool accumulate, bool bias, bool gelu, bool, int64_t bits,
+                               int64_t group, bool) {
+  if (bits != 0 && ((bits != 4 && bits != 8) || group < 1 || b.getLeading() % group != 0 ||
+                    outerBatch * innerBatch > 1 || accumulate || bias || gelu))
+    return emitError() << "a quantised GEMM is a plain one, with whole groups of 4 or 8 bits";
   if (accumulate && (bias || gelu))
     return emitError() << "a GEMM that accumulates has no epilogue";
   if (k < 0 || a.getLeading() < 0 || b.getLeading() < 0)

@@ -63,7 +63,8 @@ def Pipe_GemmAttr : Pipe_Struct<"Gemm", "gemm"> {
   let summary = "A batch of matrix multiplications, with an epilogue or an accumulator";
   let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k, Pipe_MatricesAttr:$a,
                         Pipe_MatricesAttr:$b, Pipe_Int<"1">:$outer_batch, Pipe_Int<"1">:$inner_batch,
-                        Pipe_Flag:$accumulate, Pipe_Flag:$bias, Pipe_Flag:$gelu, Pipe_Flag:$tf32);
+                        Pipe_Flag:$accumulate, Pipe_Flag:$bias, Pipe_Flag:$gelu, Pipe_Flag:$tf32,
+                        Pipe_Int<"0">:$b_bits, Pipe_Int<"0">:$b_group, Pipe_Flag:$b_zero_points);
   let genVerifyDecl = 1;
 }
 

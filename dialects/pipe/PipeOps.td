@@ -21,7 +21,7 @@ def Pipe_Count : ConfinedAttr<I32Attr, [IntNonNegative]> {
 //===------------------------------------------------------------------------------------------===//
 
 def Pipe_Scalar : AnyTypeOf<[F32, I64, I32, I1]>;
-def Pipe_Buffer : MemRefRankOf<[F32, BF16, F16, I64, I32, I1], [1]>;
+def Pipe_Buffer : MemRefRankOf<[F32, BF16, F16, I64, I32, SI8, UI8, I1], [1]>;
 
 def Pipe_KernelOp : Pipe_Op<"kernel", [IsolatedFromAbove, NoTerminator, SingleBlock, Symbol,
                                        DeclareOpInterfaceMethods<Pipe_Routine>]> {
@@ -29,7 +29,7 @@ def Pipe_KernelOp : Pipe_Op<"kernel", [IsolatedFromAbove, NoTerminator, SingleBl
   let description = [{
     The body's arguments are buffers, and its arithmetic is in the `arith` and `math` dialects.
     The last `row_rank` axes of the space form a row, which `pipe.reduce` combines. Floats are
-    32 bits wide: a load widens those of a buffer, and a store rounds to them.
+    32 bits wide: a load widens those of a buffer, and a store rounds to them. So are bytes.
 
     ```mlir
     pipe.kernel @subtract_max space [8, 64] row_rank 1 {

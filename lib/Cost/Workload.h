@@ -24,6 +24,8 @@ struct MatmulWork {
   /// Whether the result is added to a sum in float32.
   bool accumulates = false;
   Arithmetic arithmetic = Arithmetic::F32;
+  /// Of the right operand, if it is quantised.
+  uint8_t weightBits = 0;
 };
 
 /// In the terms of the forward op. Spatial axes that it lacks come first and have size 1.

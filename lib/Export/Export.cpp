@@ -4,6 +4,7 @@
 #include "Export/TunedWeights.h"
 #include "Onnx/GraphIndex.h"
 #include "Onnx/GraphKey.h"
+#include "Onnx/Weights/QuantizedWeights.h"
 #include "formats/Adapters.h"
 #include "formats/Mapping.h"
 #include "formats/Overwriting.h"
@@ -188,6 +189,8 @@ std::vector<std::string> checkFit(const OnnxFile &model, const Checkpoint &check
     warnings.push_back(concat("Warning: ", problem, ". They are left out."));
   }
   auto read = [&](const std::string &name) {
+    if (std::optional<LazyArray> part = model.quantized().findPart(name))
+      return part->fetch();
     return model.storedTensors().contains(name) ? model.read(name).bytes : Bytes();
   };
   bool isSameGraph = checkpoint.graph == graphKey(model.model());
@@ -221,10 +224,15 @@ std::map<const TensorProto *, std::string> storedNames(const onnx::GraphProto &g
 std::vector<std::string> exportModel(const OnnxFile &model, const Checkpoint &checkpoint,
                                      const fs::path &output, const ExportOptions &options) {
   const ArrayFile &weights = checkpoint.weights;
-  TunedWeights tuned(model, weights);
+  TunedWeights tuned(model, checkpoint);
   std::vector<std::string> notes = checkFit(model, checkpoint, tuned, options.needsAllTensors);
   onnx::ModelProto copy;
   std::set<std::string> leftOut = model.copyOutline(copy);
+  std::set<std::string> inFloats;
+  for (const std::string &name : llvm::make_first_range(model.quantized().published()))
+    if (tuned.changes(name))
+      inFloats.insert(name);
+  model.quantized().restore(*copy.mutable_graph(), inFloats);
   bool isCaptured = !metadataOf(copy, kGraphKeyKey).empty();
   if (options.forInference && isCaptured)
     keepStandardOps(copy);
@@ -264,12 +272,13 @@ std::vector<std::string> exportModel(const OnnxFile &model, const Checkpoint &ch
     for (const onnx::StringStringEntryProto &entry : tensor->external_data())
       if (entry.key() == "location" && !replacesModel)
         refuseToOverwrite({model.path().parent_path() / entry.value()}, {output, data.path});
-    Array array = changes ? tuned.get(name->second) : model.read(*tensor, tensor->name());
+    Bytes bytes =
+        changes ? tuned.get(name->second).bytes : model.readBytes(*tensor, tensor->name());
     clearValues(*tensor);
     if (isExternal(*tensor))
-      data.put(*tensor, array.bytes);
+      data.put(*tensor, bytes);
     else
-      tensor->set_raw_data(array.bytes.text());
+      tensor->set_raw_data(bytes.text());
   }
   std::vector<LazyArray> large;
   large.reserve(leftOut.size());

@@ -1,27 +1,27 @@
 #include "Export/TunedWeights.h"
 
 #include "Import/StoredTensors.h"
+#include "Onnx/Weights/QuantizedWeights.h"
 #include "formats/Adapters.h"
 #include "formats/Error.h"
-
-#include <cstring>
+#include "gpipe/contract/Quantized.h"
 
 namespace gpipe {
 namespace {
 
 constexpr ElementType kFloat32{'f', sizeof(float)};
 
-std::vector<float> floatsOf(const Array &array) {
-  Bytes bytes = convert(array, kFloat32).bytes;
-  std::vector<float> values(array.type.elementCount());
-  std::memcpy(values.data(), bytes.data(), bytes.size());
-  return values;
-}
-
 } // namespace
 
-TunedWeights::TunedWeights(const OnnxFile &model, const ArrayFile &weights)
-    : model(model), weights(weights) {
+TunedWeights::TunedWeights(const OnnxFile &model, const Checkpoint &checkpoint)
+    : model(model), weights(checkpoint.weights) {
+  for (const std::string &name : llvm::make_first_range(checkpoint.base))
+    if (std::optional<PartName> part = PartName::parse(name);
+        part && !model.isStandIn(part->weight)) {
+      part->part = PartName::kValues;
+      if (std::optional<LazyArray> values = model.quantized().findPart(part->text()))
+        rounded[part->weight] = *values;
+    }
   StoredTensors stored(model, {});
   originals = stored.tiedWeights();
   repeated = stored.repeatedWeights();
@@ -50,7 +50,7 @@ bool TunedWeights::hasAdapter(const std::string &name) const {
 }
 
 bool TunedWeights::hasOwnChange(const std::string &name) const {
-  return weights.contains(name) || hasAdapter(name);
+  return weights.contains(name) || hasAdapter(name) || rounded.contains(name);
 }
 
 bool TunedWeights::changes(const std::string &name) const {
@@ -64,6 +64,8 @@ Array TunedWeights::get(const std::string &name) const {
     return get(merged.at(name));
   ArrayType type = model.typeOf(name);
   Array array = weights.contains(name) ? weights.get(name, type.element) : model.read(name);
+  if (auto values = rounded.find(name); values != rounded.end())
+    array = roundFloats({values->second.type, values->second.fetch()}, type.element);
   if (array.type != type)
     throw Error("tensor ", quote(name), " is ", type.name(), " in the model, and ",
                 array.type.name(), " in ", quote(weights.path().string()));

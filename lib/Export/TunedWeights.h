@@ -3,13 +3,15 @@
 #pragma once
 
 #include "Onnx/OnnxFile.h"
+#include "formats/Checkpoint.h"
+#include "formats/Safetensors.h"
 
 namespace gpipe {
 
 class TunedWeights {
 public:
   /// Both must outlive this.
-  TunedWeights(const OnnxFile &model, const ArrayFile &weights);
+  TunedWeights(const OnnxFile &model, const Checkpoint &checkpoint);
 
   bool changes(const std::string &name) const;
   /// A tensor that changes, in the model's own type: the checkpoint's, with its adapter merged, or
@@ -25,6 +27,8 @@ private:
 
   const OnnxFile &model;
   const ArrayFile &weights;
+  /// What `--quantize` made of the weights that the checkpoint was trained beside.
+  std::map<std::string, LazyArray> rounded;
   std::map<std::string, std::string> originals;
   /// For each weight that the checkpoint holds as one with another, that other.
   std::map<std::string, std::string> merged;

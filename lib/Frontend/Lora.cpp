@@ -111,15 +111,6 @@ SmallVector<const NamedWeight *> findMatches(const std::string &glob, ArrayRef<N
   return trained.empty() ? frozen : trained;
 }
 
-/// Whether a layer's inputs run along the weight's rows, as in `x W`, and not along its columns.
-bool sumsOverRows(OpOperand &reader) {
-  bool overRows = reader.getOperandNumber() == 1;
-  for (Operation *op = reader.get().getDefiningOp(); nn::isView(op);
-       op = op->getOperand(0).getDefiningOp())
-    overRows ^= isa<nn::TransposeOp>(op);
-  return isa<nn::MatmulOp>(reader.getOwner()) && overRows;
-}
-
 template <typename Next>
 Bytes makeFloats(uint64_t count, Next next) {
   return Bytes::make(count * sizeof(float), [&](std::byte *output) {

@@ -79,6 +79,16 @@ public:
   DescribedCall describe(LinearOp op) const {
     return gemm(op, op.getBias() != nullptr, op.getActivation() == Activation::Gelu);
   }
+  DescribedCall describe(QuantizedMatmulOp op) const {
+    int64_t k = shapeOf(op.getLhs()).back(), length = op.getRowLength();
+    return {
+        pipe::GemmAttr::get(context, shapeOf(op).front(), shapeOf(op).back(), k,
+                            pipe::MatricesAttr::get(context, k, false, 0, 0, 0),
+                            pipe::MatricesAttr::get(context, length, op.getTransposed(), 0, 0, 0),
+                            1, 1, false, false, false, tf32, op.getBitsAttr().getInt(),
+                            length / shapeOf(op.getScales()).back(), op.getZeroPoints() != nullptr),
+        2 * sizeOf(op) * k};
+  }
   DescribedCall describe(AttentionOp op) const {
     Value statistics = op.getStatistics();
     return attention(
@@ -125,7 +135,7 @@ private:
     int64_t k = shapeOf(op.getLhs()).back();
     return {pipe::GemmAttr::get(context, shapeOf(op).drop_back().back(), shapeOf(op).back(), k,
                                 matricesOf(op.getLhs()), matricesOf(op.getRhs()), levels[0],
-                                levels[1], accumulates, bias, gelu, tf32),
+                                levels[1], accumulates, bias, gelu, tf32, 0, 0, false),
             2 * sizeOf(op) * k};
   }
 

@@ -46,7 +46,7 @@ void DeclaredTypes::noteOp(Operation *op) {
     else
       varying.erase(result);
   // A GEMM with nothing to sum stays float32 in every precision.
-  if (!nn::isContraction(op) ||
+  if (!nn::isContraction(op) || !nn::isFloat(op->getResult(0)) ||
       (isa<nn::MatmulOp>(op) && nn::shapeOf(op->getOperand(0)).back() == 1))
     return;
   hasGemm = true;

@@ -226,7 +226,7 @@ const HandlerTable &HandlerTable::get() {
                            addEinsumHandlers,     addDetHandlers,         addScatterHandlers,
                            addTopKHandlers,       addPoolingHandlers,     addGridSampleHandlers,
                            addRecurrentHandlers,  addLayerHandlers,       addResizeHandlers,
-                           addTrainingHandlers,   addGpipeHandlers})
+                           addTrainingHandlers,   addGpipeHandlers,       addIntegerHandlers})
       addFamily(all);
     return all;
   }();

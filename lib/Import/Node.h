@@ -124,6 +124,7 @@ public:
 
 void addElementwiseHandlers(HandlerTable &table);
 void addTypeHandlers(HandlerTable &table);
+void addIntegerHandlers(HandlerTable &table);
 void addSequenceHandlers(HandlerTable &table);
 void addFusedAttentionHandlers(HandlerTable &table);
 void addFusedLayerHandlers(HandlerTable &table);

@@ -4,6 +4,7 @@
 #include "Onnx/GpipeDomain.h"
 #include "Onnx/Modules.h"
 #include "Onnx/NodeOrder.h"
+#include "Onnx/Weights/QuantizedWeights.h"
 #include "Onnx/Weights/TensorRoles.h"
 #include "Onnx/Weights/TiedWeights.h"
 #include "Support/Globs.h"
@@ -59,6 +60,16 @@ Matches findMatches(const std::string &glob, const OnnxFile &file, const GraphIn
   return matches;
 }
 
+/// They are read as bytes, which makes no difference to these ops alone.
+void checkFourBitTensors(const OnnxFile &file, const GraphIndex &graph) {
+  for (const auto &[name, tensor] : file.storedTensors())
+    for (NodeInput use :
+         hasFourBits(*tensor) ? graph.uses.lookup(name) : SmallVector<NodeInput, 1>())
+      if (!isOneOf(use.node, {"DequantizeLinear", "Cast"}))
+        throw Error("node ", quote(nameOf(*use.node)), " (", use.node->op_type(), ") reads ",
+                    quote(name), ", whose integers of 4 bits can only be dequantised or cast");
+}
+
 } // namespace
 
 StoredTensors::StoredTensors(const OnnxFile &file, const TrainingSelection &selection)
@@ -80,6 +91,9 @@ StoredTensors::StoredTensors(const OnnxFile &file, const TrainingSelection &sele
     if (role && !selection.adapts && metadataOf(*tensor, kRoleKey) == "frozen_parameter")
       roles[name] = nn::WeightRole::Frozen;
   }
+  for (const std::string &name : llvm::make_first_range(file.quantized().published()))
+    roles[name] = nn::WeightRole::Frozen;
+  checkFourBitTensors(file, graph);
   // A small buffer would be a constant.
   for (const onnx::NodeProto *node : graph.nodes)
     if (isGpipeOp(*node, "Assign"))
@@ -113,7 +127,7 @@ void StoredTensors::findMasks(const GraphIndex &graph, const TensorRoles &defaul
     int rank = tensor->dims_size();
     if (rank < 2 || tensor->dims(rank - 1) < 2 ||
         tensor->dims(rank - 1) != tensor->dims(rank - 2) || llvm::is_contained(tensor->dims(), 0) ||
-        trains(name) || defaults.of(name) == nn::WeightRole::Trained ||
+        trains(name) || file.isStandIn(name) || defaults.of(name) == nn::WeightRole::Trained ||
         llvm::any_of(
             graph.uses.lookup(name),
             [](NodeInput use) { return isGpipeOp(*use.node, "Assign"); }) ||
@@ -269,9 +283,15 @@ Value StoredTensors::materialize(nn::Builder &b, const std::string &name) const 
   if (type.elementCount() == 0 ||
       (role == roles.end() && type.elementCount() <= kMaxConstantElements))
     return b.constant(toConstant(context, file.read(name)));
-  Value weight = b.create<nn::WeightOp>(toTensorType(context, type),
-                                        role == roles.end() ? nn::WeightRole::Frozen : role->second,
-                                        name, DenseI64ArrayAttr());
+  auto op = b.create<nn::WeightOp>(toTensorType(context, type),
+                                   role == roles.end() ? nn::WeightRole::Frozen : role->second,
+                                   name, DenseI64ArrayAttr());
+  if (file.isStandIn(name) && !trains(name))
+    if (std::optional<Encoding> encoding = file.quantized().published().at(name).encoding())
+      setEncoding(op, *encoding);
+  if (role == roles.end() && type.element.bytes == 1 && type.element.kind != 'b')
+    nn::setStorage(op, b.builder.getIntegerType(8, type.element.kind == 'i'));
+  Value weight = op;
   return repeated.contains(name) ? b.broadcast(b.slice(weight, 0, 0, 1), type.shape) : weight;
 }
 

@@ -83,6 +83,20 @@ StringAttr declaredTypeName(MLIRContext *context, ElementType declared) {
   return StringAttr::get(context, concat(declared.kind, declared.bytes));
 }
 
+void setEncoding(nn::WeightOp weight, const Encoding &encoding) {
+  mlir::Builder b(weight);
+  auto typeOf = [&](ElementType element) -> Type {
+    if (element.bytes > 2)
+      return b.getF32Type();
+    return element.kind == 'B' ? b.getBF16Type() : b.getF16Type();
+  };
+  nn::kEncoding.set(
+      weight,
+      nn::EncodingAttr::get(b.getContext(), encoding.bits, encoding.group, typeOf(encoding.scales),
+                            encoding.zeroPoints ? typeOf(*encoding.zeroPoints) : nullptr,
+                            encoding.isTransposed));
+}
+
 RankedTensorType toTensorType(MLIRContext *context, const ArrayType &type) {
   type.elementCount(); // Throws on a shape that MLIR cannot hold.
   if (type.element.isFloat())

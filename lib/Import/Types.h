@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "Onnx/Weights/QuantizedMatrix.h"
 #include "formats/Array.h"
 #include "nn/Builder.h"
 
@@ -24,6 +25,8 @@ mlir::Value roundToHalf(nn::Builder &b, mlir::Value x, bool isBrain);
 
 /// For the `declared` of an input or an output. Null if the type is computed in as it is.
 mlir::StringAttr declaredTypeName(mlir::MLIRContext *context, ElementType declared);
+
+void setEncoding(nn::WeightOp weight, const Encoding &encoding);
 
 mlir::RankedTensorType toTensorType(mlir::MLIRContext *context, const ArrayType &type);
 mlir::DenseElementsAttr toConstant(mlir::MLIRContext *context, const Array &stored);

@@ -26,9 +26,13 @@ using namespace nn;
 int64_t chunkRowsFor(const Region &region, int64_t rows, int64_t tensorRanks) {
   constexpr int64_t kFewestRows = 256, kEnoughRows = 2048, kFewestLogits = 8 << 20;
   int64_t most = kFewestRows;
-  for (MatmulOp head : region.heads)
-    most = std::max({most, std::min(3 * shapeOf(head.getLhs()).back(), kEnoughRows),
-                     kFewestLogits / shapeOf(head).back()});
+  for (MatmulOp head : region.heads) {
+    // Quantised weights have no gradient, and are a sign that memory is short.
+    bool isQuantized = kEncoding.isOn(viewedTensor(head.getRhs()).getDefiningOp());
+    most = std::max(
+        {most, std::min(3 * shapeOf(head.getLhs()).back(), kEnoughRows / (isQuantized ? 4 : 1)),
+         kFewestLogits / shapeOf(head).back()});
+  }
   int64_t chunks = region.heads.empty() || region.mixes ? 1 : llvm::divideCeilSigned(rows, most);
   return static_cast<int64_t>(
       llvm::alignTo(llvm::divideCeilSigned(rows, chunks), kRowQuantum * tensorRanks));

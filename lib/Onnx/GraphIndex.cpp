@@ -24,6 +24,13 @@ bool isOneOf(const NodeProto *node, std::initializer_list<StringRef> ops) {
   return node && llvm::is_contained(ops, node->op_type());
 }
 
+int64_t integerAttribute(const onnx::NodeProto &node, llvm::StringRef name, int64_t fallback) {
+  for (const onnx::AttributeProto &attribute : node.attribute())
+    if (attribute.name() == name)
+      return attribute.i();
+  return fallback;
+}
+
 bool hasFurtherOutputs(const NodeProto &node) {
   return llvm::count(node.output(), "") + 1 < node.output_size();
 }

@@ -26,6 +26,8 @@ inline llvm::StringRef inputOf(const onnx::NodeProto *node, int index) {
   return index < node->input_size() ? llvm::StringRef(node->input(index)) : "";
 }
 
+int64_t integerAttribute(const onnx::NodeProto &node, llvm::StringRef name, int64_t fallback);
+
 /// The graph need not be valid. Each search is bounded, so it ends on a cycle too.
 class GraphIndex {
 public:

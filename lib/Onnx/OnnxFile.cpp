@@ -2,6 +2,7 @@
 
 #include "Onnx/GpipeDomain.h"
 #include "Onnx/Weights/MergedWeights.h"
+#include "Onnx/Weights/QuantizedWeights.h"
 #include "formats/Mapping.h"
 
 #include <algorithm>
@@ -74,7 +75,8 @@ ModelInput describeInput(const onnx::ValueInfoProto &info) {
 }
 
 ArrayType typeOfTensor(const TensorProto &tensor) {
-  ArrayType type{elementTypeFromOnnx(tensor.data_type()),
+  ElementType byte{tensor.data_type() == TensorProto::INT4 ? 'i' : 'u', 1};
+  ArrayType type{hasFourBits(tensor) ? byte : elementTypeFromOnnx(tensor.data_type()),
                  {tensor.dims().begin(), tensor.dims().end()}};
   if (type.shape.size() > kMaxRank)
     throw Error("it has more than ", kMaxRank, " axes");
@@ -113,9 +115,8 @@ Bytes readInline(const TensorProto &tensor) {
   case TensorProto::BOOL:
     return readField<bool>(tensor.int32_data());
   default: // Floats of 16 bits are here as their bits, too.
-    return elementTypeFromOnnx(tensor.data_type()).bytes == 2
-               ? readField<uint16_t>(tensor.int32_data())
-               : readField<uint8_t>(tensor.int32_data());
+    return typeOfTensor(tensor).element.bytes == 2 ? readField<uint16_t>(tensor.int32_data())
+                                                   : readField<uint8_t>(tensor.int32_data());
   }
 }
 
@@ -169,6 +170,9 @@ OnnxFile::OnnxFile(fs::path path)
       if (!tensors.emplace(name, &tensor).second)
         throw Error("it stores two tensors named ", quote(name));
     });
+    quantizedWeights = std::make_unique<QuantizedWeights>(*proto, *this);
+    for (const TensorProto &tensor : proto->graph().initializer())
+      tensors.emplace(tensor.name(), &tensor);
   } catch (const Error &error) {
     throw Error("cannot read ", quote(location.string()), ": ", error.what());
   }
@@ -231,18 +235,49 @@ ArrayType OnnxFile::typeOf(const std::string &tensor) const {
   return aboutTensor(tensor, [&] { return typeOfTensor(*tensors.at(tensor)); });
 }
 
-Array OnnxFile::read(const std::string &tensor) const { return read(*tensors.at(tensor), tensor); }
+bool hasFourBits(const TensorProto &tensor) {
+  return tensor.data_type() == TensorProto::INT4 || tensor.data_type() == TensorProto::UINT4;
+}
+
+bool OnnxFile::isStandIn(const std::string &tensor) const {
+  return quantizedWeights && quantizedWeights->published().contains(tensor);
+}
+
+Array OnnxFile::read(const std::string &tensor) const {
+  const TensorProto &stored = *tensors.at(tensor);
+  ArrayType type = typeOf(tensor);
+  if (isStandIn(tensor))
+    return roundFloats({{{'f', sizeof(float)}, type.shape},
+                        quantizedWeights->published().at(tensor).read(*this).values()},
+                       type.element);
+  Bytes bytes = readBytes(stored, tensor);
+  if (!hasFourBits(stored))
+    return {type, bytes};
+  return {type, Bytes::make(type.byteCount(), [&](std::byte *output) {
+            unsigned sign = type.element.kind == 'i' ? 8 : 0;
+            for (uint64_t i = 0, count = type.byteCount(); i < count; ++i) {
+              unsigned bits = static_cast<unsigned>(bytes.data()[i / 2]) >> (i % 2 * 4) & 15U;
+              output[i] = static_cast<std::byte>((bits ^ sign) - sign);
+            }
+          })};
+}
 
 Array OnnxFile::read(const TensorProto &tensor, const std::string &name) const {
+  if (hasFourBits(tensor))
+    throw Error("tensor ", quote(name), " has 4 bits, which only the main graph's tensors may");
+  Bytes bytes = readBytes(tensor, name);
+  return {typeOfTensor(tensor), bytes};
+}
+
+Bytes OnnxFile::readBytes(const TensorProto &tensor, const std::string &name) const {
   return aboutTensor(name, [&] {
     ArrayType type = typeOfTensor(tensor);
-    Bytes bytes = tensor.data_location() == TensorProto::EXTERNAL
-                      ? readExternal(tensor, type.byteCount())
-                      : readInline(tensor);
-    if (bytes.size() != type.byteCount())
-      throw Error("it has ", bytes.size(), " bytes, and ", type.name(), " takes ",
-                  type.byteCount());
-    return Array{type, bytes};
+    uint64_t size = hasFourBits(tensor) ? (type.byteCount() + 1) / 2 : type.byteCount();
+    Bytes bytes = tensor.data_location() == TensorProto::EXTERNAL ? readExternal(tensor, size)
+                                                                  : readInline(tensor);
+    if (bytes.size() != size)
+      throw Error("it has ", bytes.size(), " bytes, and ", type.name(), " takes ", size);
+    return bytes;
   });
 }
 

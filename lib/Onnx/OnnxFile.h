@@ -14,6 +14,8 @@ class TensorProto;
 
 namespace gpipe {
 
+class QuantizedWeights;
+
 /// A size, or a symbol for one. An axis that the file leaves blank has the symbol `INPUT:AXIS`.
 struct Dimension {
   int64_t size = 0;
@@ -54,14 +56,20 @@ public:
   /// The weights that the exporter had merged into equal ones, each with the name of that one. They
   /// are stored tensors of their own here.
   const std::map<std::string, std::string> &separatedWeights() const { return separated; }
+  /// Its quantised matrices. Their stand-ins are stored tensors too.
+  const QuantizedWeights &quantized() const { return *quantizedWeights; }
+  bool isStandIn(const std::string &tensor) const;
   /// The files of the stored tensors' external data.
   std::set<fs::path> dataFiles() const;
 
-  /// Reads nothing but the graph, so external data need not exist.
+  /// Reads nothing but the graph, so external data need not exist. Integers of 4 bits become bytes.
   ArrayType typeOf(const std::string &tensor) const;
   /// Valid for as long as this object is.
   Array read(const std::string &tensor) const;
   Array read(const onnx::TensorProto &tensor, const std::string &name) const;
+
+  /// As the file has them.
+  Bytes readBytes(const onnx::TensorProto &tensor, const std::string &name) const;
 
 private:
   Bytes readExternal(const onnx::TensorProto &tensor, uint64_t bytes) const;
@@ -71,8 +79,11 @@ private:
   int64_t defaultOpset = 0;
   std::map<std::string, const onnx::TensorProto *> tensors;
   std::map<std::string, std::string> separated;
+  std::unique_ptr<QuantizedWeights> quantizedWeights;
   mutable std::map<std::string, Bytes> externalFiles;
 };
+
+bool hasFourBits(const onnx::TensorProto &tensor);
 
 /// The element type with this number in ONNX's `TensorProto.DataType`.
 ElementType elementTypeFromOnnx(int64_t dataType);

@@ -1,6 +1,8 @@
 #include "Pipeline/Model.h"
 
 #include "Frontend/LossGraph.h"
+#include "Frontend/Quantize.h"
+#include "Onnx/Weights/QuantizedWeights.h"
 #include "Pipeline/Pipeline.h"
 #include "Splitting/Splittable.h"
 
@@ -73,6 +75,8 @@ OwningOpRef<ModuleOp> Model::lowerAnew(const CompileOptions &options, const Choi
     if (example && !example->lengths.empty())
       nn::kExampleLengths.set(*module, DenseI64ArrayAttr::get(&context, example->lengths));
   }
+  if (!options.quantize.empty())
+    chooseEncodings(*module, file, options.quantize, lora.isOn());
   if (dump)
     dump->add(*module, "import-onnx");
   run(*module, createLowerModesPass(), dump);
@@ -138,6 +142,8 @@ bool Model::hasNode(StringRef node) {
 LazyArray Model::initialValueOf(const std::string &name) const {
   if (auto adapter = lora.tensors().find(name); adapter != lora.tensors().end())
     return adapter->second;
+  if (std::optional<LazyArray> part = file.quantized().findPart(name))
+    return *part;
   return {name, file.typeOf(name), [this, name] { return file.read(name).bytes; }};
 }
 

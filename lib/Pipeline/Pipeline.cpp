@@ -74,6 +74,7 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   if (trains)
     passes.push_back(createAutodiffPass({.scaleLoss = isF16}));
   passes.push_back(createChunkLossPass());
+  passes.push_back(createEncodeWeightsPass());
   if (target.hasEpilogues())
     passes.push_back(createFormEpiloguesPass());
   passes.push_back(createDecomposePass());
@@ -88,6 +89,7 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   if (target.hasPartialSums())
     passes.push_back(createSplitColumnSumsPass());
   passes.push_back(createLegalizeViewsPass());
+  passes.push_back(createStoreBytesPass());
   passes.push_back(
       createPrecisionPass({options.precision.empty() ? "f32" : options.precision,
                            options.shardWeights && options.reducePrecision == "bf16"}));

@@ -29,7 +29,8 @@ Workload costOf(pipe::GemmAttr call, Type element) {
                     .transposedA = call.getA().getTransposed(),
                     .transposedB = call.getB().getTransposed(),
                     .accumulates = call.getAccumulate(),
-                    .arithmetic = arithmeticOf(element, call.getTf32())};
+                    .arithmetic = arithmeticOf(element, call.getTf32()),
+                    .weightBits = static_cast<uint8_t>(call.getBBits())};
 }
 
 Workload costOf(pipe::ConvolutionAttr call, Type element) {

@@ -10,6 +10,7 @@
 #include "pipe/LibraryCalls.h"
 
 #include "Routines/LoopScratch.h"
+#include "gpipe/contract/Quantized.h"
 #include <bit>
 
 using namespace mlir;
@@ -55,6 +56,13 @@ struct ConvolutionBytes {
 struct CpuWorkspace {
   int64_t operator()(pipe::GemmAttr call) const {
     gpipe_matmul p = forRuntime(call);
+    constexpr int64_t kThreads = 8;
+    if (p.b_bits > 0)
+      return widenedBytes +
+             kThreads * alignBuffer(kFloatBytes * (runtime::cpu::kMatmulScratchFloats +
+                                                   runtime::cpu::quantizedScratchFloats(p)));
+    if (hasBytes)
+      return kThreads * 1536 * kKiB;
     // The runtime may repack a matrix, once for each piece.
     int64_t pieces = p.a_transposed || p.m >= 4 * p.n || nn::product(p.batch) > 1 ? 2 : 1;
     int64_t packed = roundUp(p.k, 16) * roundUp(p.n, 128) * kFloatBytes;
@@ -126,6 +134,7 @@ struct CpuWorkspace {
   }
 
   int64_t widenedBytes;
+  bool hasBytes;
 };
 
 struct CudaWorkspace {
@@ -135,6 +144,11 @@ struct CudaWorkspace {
 
   int64_t operator()(pipe::GemmAttr call) const {
     gpipe_matmul p = forRuntime(call);
+    if (p.b_bits > 0) {
+      int64_t bytes = has16Bits ? 2 : kFloatBytes;
+      return alignBuffer(runtime::cuda::widenedColumns(p, bytes) * p.k * bytes) +
+             std::clamp(matrixBytes(p, 1), kLeast, kAmple);
+    }
     // The runtime pads large operands with unaligned rows, a block at a time.
     bool isUnaligned = (p.a_offset | p.a_leading | p.b_offset | p.b_leading | p.n | p.k |
                         (p.a_transposed ? p.m : 0)) %
@@ -209,8 +223,10 @@ int64_t workspaceReserve(pipe::LaunchOp launch, pipe::Routine routine,
   }
   pipe::LibraryCall call = callOf(cast<pipe::LibraryOp>(*routine));
   int64_t widenedBytes = widenedBytesOf(launch);
-  return alignBuffer(target.isCuda ? std::visit(CudaWorkspace{widenedBytes > 0}, call)
-                                   : std::visit(CpuWorkspace{widenedBytes}, call));
+  int64_t elementBytes = nn::bytesOf(nn::elementOf(buffersOf(launch).front()));
+  return alignBuffer(target.isCuda
+                         ? std::visit(CudaWorkspace{elementBytes == 2}, call)
+                         : std::visit(CpuWorkspace{widenedBytes, elementBytes == 1}, call));
 }
 
 int64_t rankWorkspace(pipe::ProgramOp program, int rank, SymbolTable &routines) {

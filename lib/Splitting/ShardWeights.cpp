@@ -33,6 +33,7 @@ public:
     b.location = b.builder.getUnknownLoc();
     Value all = b.collective(CollectiveKind::AllGather, Group::Data, ranks,
                              b.reshape(shard, {1, 1, count}));
+    setStorage(all.getDefiningOp(), storageOf(weight));
     weight.replaceAllUsesWith(
         b.reshape(b.slice(b.reshape(all, ranks * count), 0, 0, elements), shapeOf(weight)));
   }
@@ -75,7 +76,9 @@ struct ShardWeights : impl::ShardWeightsPassBase<ShardWeights> {
     auto isLarge = [&](WeightOp weight) {
       HoldingAttr holding = kHolding.of(weight);
       ArrayRef<int64_t> whole = holding ? holding.getWhole().asArrayRef() : shapeOf(weight);
-      return isFloat(weight) && sizeOf(weight) >= ranks && !buffers.contains(weight.getName()) &&
+      bool isBytes = storageOf(weight).isInteger(8);
+      return (isFloat(weight) || isBytes) && sizeOf(weight) >= ranks &&
+             !buffers.contains(weight.getName()) &&
              llvm::count_if(whole, [](int64_t size) { return size > 1; }) > 1;
     };
     for (auto model : getOperation().getOps<ModelOp>()) {

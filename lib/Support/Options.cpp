@@ -150,6 +150,10 @@ std::vector<FlagGroup> flagsOf(CompileOptions &options) {
        .field = &o.unfreeze,
        .help = "Trains tensors, whatever --freeze says; repeatable",
        .valueName = "GLOB"},
+      {.name = "quantize",
+       .field = &o.quantize,
+       .help = "Holds the frozen weight matrices in so many bits (default: as the file has them)",
+       .choices = {"int8", "int4"}},
       {.name = "lora",
        .field = &o.lora.globs,
        .help = "Trains low-rank adapters on these weights, nodes or modules, and nothing else but "

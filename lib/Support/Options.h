@@ -49,6 +49,8 @@ struct CompileOptions {
   /// Of gradients between replicas.
   std::string reducePrecision;
   LoraOptions lora;
+  /// "int8", "int4", or empty to keep the weights as the file has them.
+  std::string quantize;
   bool library = false;
   std::filesystem::path bundle;
   /// Of a CPU program.

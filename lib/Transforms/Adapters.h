@@ -13,4 +13,7 @@ std::array<int64_t, 2> asMatrix(llvm::ArrayRef<int64_t> shape);
 /// take an adapter if there are any.
 llvm::SmallVector<mlir::OpOperand *> layersReading(nn::WeightOp weight);
 
+/// Whether a layer's inputs run along the weight's rows, as in `x W`, and not along its columns.
+bool sumsOverRows(mlir::OpOperand &reader);
+
 } // namespace gpipe

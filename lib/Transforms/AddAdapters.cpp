@@ -148,6 +148,14 @@ std::array<int64_t, 2> asMatrix(ArrayRef<int64_t> shape) {
   return {shape.front(), product(shape.drop_front())};
 }
 
+bool sumsOverRows(OpOperand &reader) {
+  bool overRows = reader.getOperandNumber() == 1;
+  for (Operation *op = reader.get().getDefiningOp(); isView(op);
+       op = op->getOperand(0).getDefiningOp())
+    overRows ^= isa<TransposeOp>(op);
+  return isa<MatmulOp>(reader.getOwner()) && overRows;
+}
+
 SmallVector<OpOperand *> layersReading(WeightOp weight) {
   if (!isFloat(weight) || rankOf(weight) < 2)
     return {};

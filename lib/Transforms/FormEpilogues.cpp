@@ -113,7 +113,7 @@ struct FormEpilogues : impl::FormEpiloguesPassBase<FormEpilogues> {
   void runOnOperation() override {
     Block &body = *getOperation().getBody();
     for (auto product : body.getOps<MatmulOp>())
-      if (phaseOf(product) == Phase::Forward)
+      if (phaseOf(product) == Phase::Forward && isFloat(product))
         formEpilogue(product);
     eraseDeadOps(body);
   }

@@ -20,7 +20,8 @@ using namespace nn;
 /// positions into angles, which need all their bits.
 bool gainsFromRounding(Operation *op) {
   bool isOuterProduct = isa<MatmulOp, LinearOp>(op) && shapeOf(op->getOperand(0)).back() == 1;
-  return isContraction(op) && !(isOuterProduct && phaseOf(op) == Phase::Forward);
+  return isContraction(op) && isFloat(op->getResult(0)) &&
+         !(isOuterProduct && phaseOf(op) == Phase::Forward);
 }
 
 /// Whether it adds up the gradient of a sharded weight over the replicas.
@@ -53,6 +54,11 @@ bool magnifies(Operation *op) {
          (binary && binary.getKind() == BinaryKind::Pow);
 }
 
+/// The scales or zero points of a quantised matrix, which keep the type that they are stored in.
+bool isEncoding(OpOperand &operand) {
+  return isa<QuantizedMatmulOp>(operand.getOwner()) && operand.getOperandNumber() > 0;
+}
+
 bool isMaskOrStatistics(OpOperand &operand) {
   constexpr unsigned kHeads = 3;
   if (auto gradient = dyn_cast<AttentionGradOp>(operand.getOwner());
@@ -69,7 +75,7 @@ bool isOnlyReadRounded(Value tensor) {
     Operation *op = reader->getOwner();
     if (isa<CollectiveOp>(op))
       return isOnlyReadRounded(op->getResult(0));
-    return gainsFromRounding(op) && !isMaskOrStatistics(*reader) &&
+    return gainsFromRounding(op) && !isMaskOrStatistics(*reader) && !isEncoding(*reader) &&
            !(isa<LinearOp>(op) && reader->getOperandNumber() == 2);
   });
 }
@@ -173,15 +179,16 @@ private:
       inputs = storageOf(op->getOperand(0));
     if (auto collective = dyn_cast<CollectiveOp>(op))
       inputs = storageOfCollective(collective);
-    Type results = isa<MatmulOp, LinearOp>(op) && isReadWide(op->getResult(0), narrowsGradients)
+    Type results = isa<MatmulOp, LinearOp, QuantizedMatmulOp>(op) &&
+                           isReadWide(op->getResult(0), narrowsGradients)
                        ? wide
                        : inputs;
-    if (!isa<OutputOp>(op) && isa<FloatType>(results))
+    if (!isa<OutputOp>(op) && isa<FloatType>(results) && isFloat(op->getResult(0)))
       setStorage(op, results);
 
     for (OpOperand &operand : op->getOpOperands()) {
       bool isBias = isa<LinearOp>(op) && operand.getOperandNumber() == 2;
-      if (isFloat(operand.get()))
+      if (isFloat(operand.get()) && !isEncoding(operand))
         convert(operand, isMaskOrStatistics(operand) ? wide : (isBias ? results : inputs));
     }
   }

@@ -94,7 +94,7 @@ void sinkTransposes(Block &body) {
 
 void storeFiltersTransposed(Block &body) {
   for (auto weight : body.getOps<WeightOp>()) {
-    if (!weight->hasOneUse() || weight.getPermutation())
+    if (!weight->hasOneUse() || weight.getPermutation() || kEncoding.isOn(weight))
       continue;
     auto transpose = dyn_cast<TransposeOp>(*weight->user_begin());
     if (!transpose || !llvm::all_of(transpose->getUsers(), llvm::IsaPred<ConvOp, ConvInputGradOp>))

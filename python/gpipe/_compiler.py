@@ -16,6 +16,7 @@ from gpipe._arrays import is_torch, save_arrays
 from gpipe._errors import ArgumentError, CompileError
 from gpipe._model import Model
 from gpipe._options import CompileOptions, RunOptions, StrPath, as_flags
+from gpipe._quantized import matrices_of
 from gpipe._sequences import padded
 from gpipe._tool import run_compiler
 
@@ -154,7 +155,8 @@ def compile(
 
         loaded = Model(Path(output), as_flags(run))
         if pairing is not None:
-            loaded._pairing = {key: at for key, at in pairing.items() if key in loaded.weights}
+            held = loaded.weights.keys() | matrices_of(loaded).keys()
+            loaded._pairing = {key: at for key, at in pairing.items() if key in held}
         loaded._remove_files = weakref.finalize(loaded, kept.pop_all().close)
 
     for note in loaded.plan["notes"]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 StrPath = str | os.PathLike[str]
 Globs = str | Sequence[str]
@@ -74,6 +74,7 @@ class CompileOptions(RunOptions, total=False):
     offload_optimizer: bool
     freeze: Globs
     unfreeze: Globs
+    quantize: Literal["int8", "int4"]
     lora: Globs
     lora_rank: int
     lora_alpha: float

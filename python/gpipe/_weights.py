@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gpipe import _quantized
 from gpipe._arrays import Array, to_numpy
 from gpipe._errors import ArgumentError
 from gpipe._model import Model, load
@@ -40,11 +41,26 @@ def _base_of(name: str) -> str:
     return name.removesuffix(".lora_A").removesuffix(".lora_B")
 
 
-def _read_merged(model: Model, name: str) -> Array:
-    if f"{name}.lora_A" not in model.weights:
+def _shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
+    """Of its weights, with each quantised matrix in place of its parts."""
+    matrices = _quantized.matrices_of(model)
+    shapes = {name: spec.shape for name, spec in model.weights.items()}
+    return {n: s for n, s in shapes.items() if not _quantized.is_part(n)} | {
+        name: matrix.shape for name, matrix in matrices.items()
+    }
+
+
+def _read(model: Model, name: str) -> Array:
+    if name in model.weights:
         return model.get_weights([name])[name]
-    parts = model.get_weights([name, f"{name}.lora_B", f"{name}.lora_A", LORA_SCALE])
-    weight, up, down, scale = parts.values()
+    return _quantized.matrices_of(model)[name].read(model)
+
+
+def _read_merged(model: Model, name: str) -> Array:
+    weight = _read(model, name)
+    if f"{name}.lora_A" not in model.weights:
+        return weight
+    up, down, scale = model.get_weights([f"{name}.lora_B", f"{name}.lora_A", LORA_SCALE]).values()
     merged: Array = weight + scale * (up @ down).reshape(weight.shape)
     return merged
 
@@ -68,7 +84,7 @@ def _pair(module: nn.Module, model: Model) -> Pairing:
     """An exporter's optimiser renames, transposes and merges tensors. Their values give them away,
     as long as the module still has those that were exported."""
     tensors = tensors_of(module)
-    pairing = _pair_by_name(tensors, model.weights)
+    pairing = _pair_by_name(tensors, _shapes_of(model))
     # The compiler names a merged weight that it has separated, if that was transposed, `NAME.T`.
     flipped = {name.removesuffix(".T"): name for name in model.weights if name.endswith(".T")}
     for key, source in _pair_by_name(tensors, flipped).items():
@@ -110,8 +126,9 @@ def copy_to(module: nn.Module, model: Model, pairing: Pairing | None) -> Pairing
     for name in model.trained_weights:
         if name not in placed and _base_of(name) not in placed:
             raise ArgumentError(f"the module has no tensor for the weight {name!r}; {ADVICE}")
+    shapes = _shapes_of(model)
     for key, source in pairing.items():
-        shape = model.weights[source.weight].shape[:: -1 if source.transposed else 1]
+        shape = shapes[source.weight][:: -1 if source.transposed else 1]
         if shape != (own := tuple(tensors[key].shape)):
             raise ArgumentError(f"{key!r} has shape {own} in the module, and {shape} in the model")
 

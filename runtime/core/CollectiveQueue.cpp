@@ -68,8 +68,8 @@ struct PieceWork {
 } // namespace
 
 DataType dataTypeOf(gpipe_type type) {
-  constexpr std::array kTypes{DataType::F32, DataType::BF16, DataType::F16,
-                              DataType::I64, DataType::I32,  DataType::U8};
+  constexpr std::array kTypes{DataType::F32, DataType::BF16, DataType::F16, DataType::I64,
+                              DataType::I32, DataType::U8,   DataType::U8,  DataType::U8};
   return kTypes.at(type);
 }
 

@@ -24,9 +24,10 @@ struct Request {
 };
 
 memory::data_type dnnlType(gpipe_type type) {
-  if (type == GPIPE_F32)
-    return memory::data_type::f32;
-  return type == GPIPE_BF16 ? memory::data_type::bf16 : memory::data_type::f16;
+  using enum memory::data_type;
+  // In the order of `gpipe_type`.
+  constexpr std::array kTypes{f32, bf16, f16, undef, s32, undef, u8, s8};
+  return kTypes.at(type);
 }
 
 /// Moves `description` on to the implementation to use.
@@ -51,6 +52,8 @@ Routine inBestTypes(const gpipe_routine &routine, bool isFrugal, const Prepare &
     prepared.method = isFrugal ? "oneDNN, without scratch memory" : "oneDNN";
     return prepared;
   };
+  if (typeOfResult(routine) == GPIPE_I32)
+    return prepareIn(GPIPE_UI8, GPIPE_I32);
   if (is16Bit(typeOfBuffer(routine, 0)))
     try {
       return prepareIn(typeOfBuffer(routine, 0), typeOfResult(routine));
@@ -208,16 +211,16 @@ Routine runOnPackedWeights(const Call &call, const memory::desc &plain,
           packedBytes + std::max(pack.scratch(), call.scratch())};
 }
 
-bool hasAvx512InOneDnn() {
-  constexpr auto kAvx512 = static_cast<unsigned>(dnnl::cpu_isa::avx512_core);
-  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & kAvx512) == kAvx512;
+bool hasInOneDnn(dnnl::cpu_isa instructions) {
+  auto wanted = static_cast<unsigned>(instructions);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
 }
 
 /// Whether our own kernel is faster. Against oneDNN's AVX-512 code, it is only for weights'
 /// gradients.
 bool takesOwnKernel(const gpipe_matmul &p, Request request) {
   constexpr gpipe_int kFewestElements = 32 << 10;
-  bool gains = (p.a_transposed && !p.b_transposed) || !hasAvx512InOneDnn();
+  bool gains = (p.a_transposed && !p.b_transposed) || !hasInOneDnn(dnnl::cpu_isa::avx512_core);
   return gains && request.inputs == GPIPE_F32 && !request.isFrugal && hasWideVectors() &&
          p.n >= 2 * kLine && p.m >= kStrip && p.m * p.k + p.k * p.n + p.m * p.n >= kFewestElements;
 }
@@ -241,7 +244,8 @@ Routine prepareGemm(const gpipe_matmul &p, Request request, gpipe_int resultLead
     attributes.set_post_ops(addToResult);
   }
   bool packs = request.inputs == GPIPE_F32 && !request.isFrugal && gainsFromPacking(p);
-  memory::desc b = matrix(request.inputs, p.k, p.n, p.b_transposed, p.b_leading);
+  memory::desc b = matrix(request.inputs == GPIPE_UI8 ? GPIPE_SI8 : request.inputs, p.k, p.n,
+                          p.b_transposed, p.b_leading);
   dnnl::matmul::primitive_desc description(
       engine(), matrix(request.inputs, p.m, p.k, p.a_transposed, p.a_leading),
       packs ? memory::desc(b.get_dims(), b.get_data_type(), memory::format_tag::any) : b,
@@ -288,7 +292,8 @@ struct Piece {
     for (gpipe_int index = firstMatrix; index < endMatrix; ++index) {
       auto at = [&](void *buffer, gpipe_int offset, const gpipe_int *strides) {
         offset += index / whole.batch[1] * strides[0] + index % whole.batch[1] * strides[1];
-        return static_cast<std::byte *>(buffer) + offset * bytesOfFloat(request.inputs);
+        return static_cast<std::byte *>(buffer) +
+               offset * (request.inputs == GPIPE_UI8 ? 1 : bytesOfFloat(request.inputs));
       };
       std::array<void *, 3> operands{at(buffers[0], block.a_offset, block.a_batch_strides),
                                      at(buffers[1], block.b_offset, block.b_batch_strides),
@@ -374,6 +379,12 @@ Routine prepareMatmul(const gpipe_routine &routine, Exchange &exchange, size_t w
   const gpipe_matmul &p = routine.matmul;
   if (p.bias || p.activation != GPIPE_NO_ACTIVATION)
     throw Error("the program asks for a GEMM with an epilogue, which the CPU lacks");
+  if (p.b_bits > 0)
+    return prepareQuantizedMatmul(routine, exchange, workspaceLimit);
+  // Without VNNI, oneDNN's sums of bytes can saturate.
+  if (typeOfResult(routine) == GPIPE_I32 && !hasInOneDnn(dnnl::cpu_isa::avx512_core_vnni) &&
+      !hasInOneDnn(dnnl::cpu_isa::avx2_vnni))
+    return prepareBytesInFloats(p, exchange, workspaceLimit);
   return within(workspaceLimit, routine,
                 [&](Request request) { return prepareInPieces(p, request, exchange); });
 }

@@ -28,6 +28,10 @@ Routine prepareRoutine(const gpipe_routine &routine, Exchange &exchange, int *ba
                        size_t workspaceLimit = SIZE_MAX);
 
 Routine prepareMatmul(const gpipe_routine &routine, Exchange &exchange, size_t workspaceLimit);
+Routine prepareQuantizedMatmul(const gpipe_routine &routine, Exchange &exchange,
+                               size_t workspaceLimit);
+/// A GEMM of bytes, on any processor.
+Routine prepareBytesInFloats(const gpipe_matmul &p, Exchange &exchange, size_t workspaceLimit);
 Routine prepareAttention(const gpipe_routine &routine, Exchange &exchange, size_t workspaceLimit);
 Routine prepareConvolution(const gpipe_routine &routine, size_t workspaceLimit);
 /// Nothing for a convolution that it does not suit.

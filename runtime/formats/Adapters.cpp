@@ -2,6 +2,7 @@
 
 #include "formats/Checksum.h"
 #include "formats/Pages.h"
+#include "gpipe/contract/Quantized.h"
 
 #include <algorithm>
 
@@ -25,7 +26,8 @@ std::string describeOtherBase(const Checkpoint &checkpoint, bool sameGraph, cons
       checkpoint.frozenChecksum != checksumOfStarts(checkpoint.weights, read))
     return "an adapted tensor differs";
   for (const auto &[name, then] : checkpoint.base) {
-    bool isAdapted = checkpoint.weights.contains(name + kAdapterA);
+    std::optional<PartName> part = PartName::parse(name);
+    bool isAdapted = checkpoint.weights.contains((part ? part->weight : name) + kAdapterA);
     if (!isAdapted && !sameGraph)
       continue;
     // A table that follows the length of the sequences has another size at another length.

@@ -256,6 +256,9 @@ private:
                                              alignment);
     if (declared.isInteger(1))
       return b.create<arith::CmpIOp>(arith::CmpIPredicate::ne, loaded, zeros);
+    if (VectorType wide = vectorOf(load.getType()); declared.isInteger(8))
+      return declared.isSignedInteger() ? Value(b.create<arith::ExtSIOp>(wide, loaded))
+                                        : b.create<arith::ExtUIOp>(wide, loaded);
     return declared == element ? loaded : widenFloats(b, loaded, declared);
   }
 
@@ -266,6 +269,8 @@ private:
     Value value = vectors.at(store.getValue());
     if (declared.isInteger(1))
       value = b.create<arith::ExtUIOp>(vectorOf(element), value);
+    else if (declared.isInteger(8))
+      value = b.create<arith::TruncIOp>(vectorOf(element), value);
     else if (declared != element)
       value = roundFloats(b, value, declared);
 

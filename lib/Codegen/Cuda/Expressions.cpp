@@ -97,6 +97,8 @@ StringRef cudaType(Type scalar) {
     return scalar.isF16() ? "__half" : "float";
   if (scalar.isInteger(1))
     return "bool";
+  if (scalar.isInteger(8))
+    return scalar.isSignedInteger() ? "int8_t" : "uint8_t";
   return scalar.isInteger(32) ? "int32_t" : "int64_t";
 }
 

@@ -30,7 +30,7 @@ namespace {
 using Items = SmallVector<std::string, 0>;
 
 std::string describeTensor(StringRef name, Type element, ArrayRef<int64_t> shape) {
-  char kind = element.isInteger(1) ? 'b' : 'i';
+  char kind = element.isInteger(1) ? 'b' : (element.isUnsignedInteger() ? 'u' : 'i');
   if (isa<FloatType>(element))
     kind = element.isBF16() ? 'B' : 'f';
   return formatv("{{{0}, '{1}', {2}, {3}}", cString(name), kind, nn::bytesOf(element),

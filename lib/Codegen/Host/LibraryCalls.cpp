@@ -52,6 +52,9 @@ std::string initializerOf(const gpipe_matmul &p) {
   fields.add("b_transposed", p.b_transposed);
   fields.add("b_leading", p.b_leading);
   fields.add("b_batch_strides", p.b_batch_strides);
+  fields.add("b_bits", p.b_bits);
+  fields.add("b_group", p.b_group);
+  fields.add("b_zero_points", p.b_zero_points);
   return fields.as("matmul");
 }
 

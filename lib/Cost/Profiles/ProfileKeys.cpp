@@ -19,7 +19,7 @@ struct Members {
   void operator()(MatmulWork &w) {
     field("m", w.m)("n", w.n)("k", w.k)("batch", w.batch)("calls", w.calls);
     field("transposed_a", w.transposedA)("transposed_b", w.transposedB);
-    field("accumulates", w.accumulates)("arithmetic", w.arithmetic);
+    field("accumulates", w.accumulates)("arithmetic", w.arithmetic)("weight_bits", w.weightBits);
   }
   void operator()(ConvolutionWork &w) {
     field("pass", w.pass)("samples", w.samples)("input_channels", w.inputChannels);
@@ -95,6 +95,8 @@ struct Reader {
         (*this)((name + std::to_string(axis)).c_str(), number[axis]);
     else if constexpr (std::is_same_v<Number, int64_t>) // The models divide by sizes.
       number = std::max<int64_t>(std::llround(take(name)), 1);
+    else if constexpr (std::is_same_v<Number, uint8_t>)
+      number = static_cast<Number>(take(name, UINT8_MAX));
     else if constexpr (std::is_same_v<Number, Arithmetic>)
       number = static_cast<Number>(take(name, static_cast<double>(Arithmetic::F16)));
     else if constexpr (std::is_same_v<Number, ConvolutionWork::Pass>)

@@ -131,7 +131,7 @@ void addTypeHandlers(HandlerTable &table) {
   table.add("BitShift", 11, bitShift);
 
   table.add("QuantizeLinear", 10, quantize, "To integers of 8 or 16 bits");
-  table.add("DequantizeLinear", 10, dequantize, "From integers of 8 bits or more");
+  table.add("DequantizeLinear", 10, dequantize, "From integers. Those of 4 bits must be stored");
 }
 
 } // namespace gpipe

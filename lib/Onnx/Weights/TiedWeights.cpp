@@ -70,7 +70,8 @@ TiedWeights findTiedWeights(const OnnxFile &file) {
   std::set<std::pair<int64_t, int64_t>> shapes, embeddingShapes;
   for (const onnx::TensorProto *tensor : graph.initializers) {
     if (!holdsFloats(*tensor) || tensor->dims_size() != 2 || tensor->dims(0) < 2 ||
-        tensor->dims(1) < 2 || !file.storedTensors().contains(tensor->name()))
+        tensor->dims(1) < 2 || !file.storedTensors().contains(tensor->name()) ||
+        file.isStandIn(tensor->name()))
       continue;
     tensors.push_back(tensor);
     shapes.emplace(tensor->dims(0), tensor->dims(1));

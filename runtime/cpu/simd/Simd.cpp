@@ -1,11 +1,13 @@
 #include "cpu/simd/Attention.h"
 #include "cpu/simd/Matmul.h"
 #include "cpu/simd/Pools.h"
+#include "cpu/simd/Quantized.h"
 #include "cpu/simd/Winograd.h"
 
 namespace gpipe::runtime::cpu {
 
 const SimdKernels GPIPE_SIMD_TABLE{
-    attend, attendBack, multiplyMatrices, convolve, findFilterGradient, findMaxima, routeToMaxima};
+    attend,   attendBack,         multiplyMatrices, multiplyQuantized,
+    convolve, findFilterGradient, findMaxima,       routeToMaxima};
 
 } // namespace gpipe::runtime::cpu

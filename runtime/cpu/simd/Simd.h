@@ -21,6 +21,21 @@ struct MatmulCall {
   bool aTransposed, bTransposed, adds;
 };
 
+/// Floats of any type.
+struct Vector {
+  const void *elements;
+  gpipe_type type;
+};
+
+/// c = a b, where `b` is quantised.
+struct QuantizedCall {
+  const gpipe_matmul &shape;
+  const float *a;
+  const unsigned char *codes;
+  Vector scales, zeroPoints;
+  float *c;
+};
+
 /// Channels last.
 struct Image {
   float *pixels;
@@ -56,6 +71,9 @@ struct SimdKernels {
   void (*attendBack)(const AttentionCall &call, gpipe_int sample, gpipe_int keyHead,
                      float *scratch);
   void (*multiplyMatrices)(const MatmulCall &call, float *scratch);
+  /// For the result's columns from `first`, a multiple of 8, up to `end`.
+  void (*multiplyQuantized)(const QuantizedCall &call, gpipe_int first, gpipe_int end,
+                            float *scratch);
   void (*convolve)(const WinogradCall &call, const WinogradPart &part, float *scratch);
   /// Writes the call's filter, from its input and the gradient of its output.
   void (*findFilterGradient)(const WinogradCall &call, const WinogradPart &part, float *scratch);

@@ -90,6 +90,10 @@ std::optional<Routine> preparePaddedMatmul(Libraries &libraries, const gpipe_rou
 }
 
 Routine prepareMatmul(Libraries &libraries, const gpipe_routine &routine) {
+  if (routine.matmul.b_bits > 0)
+    return prepareQuantizedMatmul(libraries, routine);
+  if (typeOfResult(routine) == GPIPE_I32)
+    return prepareByteMatmul(libraries.stream, routine.matmul);
   Gemm plain = gemmOf(routine), fused = plain;
   fused.bias = routine.matmul.bias != 0;
   fused.activation = static_cast<gpipe_activation>(routine.matmul.activation);

@@ -15,6 +15,7 @@ class Libraries;
 // Through NVIDIA's libraries.
 
 Routine prepareMatmul(Libraries &libraries, const gpipe_routine &routine);
+Routine prepareQuantizedMatmul(Libraries &libraries, const gpipe_routine &routine);
 Routine prepareConvolution(Libraries &libraries, const gpipe_routine &routine);
 
 /// A matmul of one pair of matrices on padded copies, if those fit the limit on workspace.
@@ -37,6 +38,19 @@ Routine prepareGather(cudaStream_t stream, const gpipe_routine &routine, int *ba
 Routine prepareScatterAdd(cudaStream_t stream, const gpipe_routine &routine, int *badIndex);
 Routine preparePool(cudaStream_t stream, const gpipe_routine &routine);
 Routine preparePoolGrad(cudaStream_t stream, const gpipe_routine &routine, size_t workspaceLimit);
+
+Routine prepareByteMatmul(cudaStream_t stream, const gpipe_matmul &p);
+
+/// A quantised GEMM of few rows, whose matrix is held with the sum along its rows.
+Routine prepareDirectProduct(cudaStream_t stream, const gpipe_routine &routine);
+
+/// Part of a quantised matrix as it is held. Its columns are multiples of 8.
+struct Tile {
+  gpipe_int firstRow, firstColumn, rows, columns;
+};
+
+/// Takes a quantised GEMM's buffers, and writes the tile to the workspace, in the type of its rows.
+Routine prepareWidening(cudaStream_t stream, const gpipe_routine &routine, Tile tile);
 
 /// A convolution with a group for each channel, if its window is a usual one.
 std::optional<Routine> prepareDepthwise(cudaStream_t stream, const gpipe_routine &routine,

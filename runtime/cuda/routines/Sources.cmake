@@ -1,7 +1,7 @@
 target_sources(gpipe_runtime_cuda PRIVATE
   cuda/routines/Autotune.cpp cuda/routines/Convolution.cpp cuda/routines/Launch.cpp
   cuda/routines/Matmul.cpp cuda/routines/Padding.cpp cuda/routines/Prepare.cpp
-  cuda/routines/Gemm.cpp)
+  cuda/routines/Gemm.cpp cuda/routines/QuantizedMatmul.cpp)
 gpipe_cuda_kernels(
   cuda/routines/Depthwise.cu cuda/routines/DirectConvolution.cu cuda/routines/Elementwise.cu
-  cuda/routines/Lookups.cu cuda/routines/Pools.cu)
+  cuda/routines/Lookups.cu cuda/routines/Pools.cu cuda/routines/QuantizedKernels.cu)

@@ -62,8 +62,18 @@ typedef enum {
 
 // Routines. Their buffers are their inputs, in order, and then their results.
 
-/// How a buffer stores its elements. Floats are computed in 32 bits, however they are stored.
-typedef enum { GPIPE_F32, GPIPE_BF16, GPIPE_F16, GPIPE_I64, GPIPE_I32, GPIPE_I1 } gpipe_type;
+/// How a buffer stores its elements. Floats are computed in 32 bits, however they are stored, and
+/// so are bytes.
+typedef enum {
+  GPIPE_F32,
+  GPIPE_BF16,
+  GPIPE_F16,
+  GPIPE_I64,
+  GPIPE_I32,
+  GPIPE_I1,
+  GPIPE_UI8,
+  GPIPE_SI8
+} gpipe_type;
 
 typedef enum { GPIPE_READS = 1, GPIPE_WRITES = 2, GPIPE_UPDATES = 3 } gpipe_use;
 
@@ -81,10 +91,17 @@ typedef enum { GPIPE_NO_ACTIVATION, GPIPE_GELU } gpipe_activation;
 /// unless `transposed`, and `c` is contiguous. Offsets, leading dimensions and strides count
 /// elements. `a` and `b` have one type, and `c` has that type or is float32. With `bias`, a third
 /// input of `c`'s type has an element for each column. With `tf32`, float32 inputs may be rounded.
+///
+/// Or `a` is unsigned bytes, `b` signed ones and `c` int32, without an epilogue or a sum into `c`.
+///
+/// Or, with `b_bits`, `b` is codes of so many bits. Its scales, and then any zero points, are
+/// further inputs of any float type, with an element for each `b_group` codes. All matrices are
+/// then single and contiguous.
 typedef struct {
   gpipe_int m, n, k, batch[2], accumulate, bias, activation, tf32;
   gpipe_int a_offset, a_transposed, a_leading, a_batch_strides[2];
   gpipe_int b_offset, b_transposed, b_leading, b_batch_strides[2];
+  gpipe_int b_bits, b_group, b_zero_points;
 } gpipe_matmul;
 
 /// Where the rows of a tensor [samples, positions, heads, depth] lie, in elements. Each row is

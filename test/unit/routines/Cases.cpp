@@ -3,6 +3,7 @@
 #include "formats/Error.h"
 #include "formats/Half.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <numbers>
@@ -28,7 +29,10 @@ void withCodec(gpipe_type type, Use use) {
   case GPIPE_I32:
     return plain(int32_t{});
   case GPIPE_I1:
+  case GPIPE_SI8:
     return plain(int8_t{});
+  case GPIPE_UI8:
+    return plain(uint8_t{});
   }
 }
 
@@ -85,6 +89,29 @@ struct Sums {
 
   std::vector<double> totals, sizes;
 };
+
+gpipe_int inA(const gpipe_matmul &p, gpipe_int matrix, gpipe_int row, gpipe_int k) {
+  return p.a_offset + matrix / p.batch[1] * p.a_batch_strides[0] +
+         matrix % p.batch[1] * p.a_batch_strides[1] +
+         (p.a_transposed ? k * p.a_leading + row : row * p.a_leading + k);
+}
+
+gpipe_int inB(const gpipe_matmul &p, gpipe_int matrix, gpipe_int k, gpipe_int column) {
+  return p.b_offset + matrix / p.batch[1] * p.b_batch_strides[0] +
+         matrix % p.batch[1] * p.b_batch_strides[1] +
+         (p.b_transposed ? column * p.b_leading + k : k * p.b_leading + column);
+}
+
+Sums multiply(const gpipe_matmul &p, const std::vector<double> &a, const std::vector<double> &b) {
+  gpipe_int matrices = p.batch[0] * p.batch[1];
+  Sums sums(matrices * p.m * p.n);
+  for (gpipe_int matrix = 0, at = 0; matrix < matrices; ++matrix)
+    for (gpipe_int row = 0; row < p.m; ++row)
+      for (gpipe_int column = 0; column < p.n; ++column, ++at)
+        for (gpipe_int k = 0; k < p.k; ++k)
+          sums.add(at, a[inA(p, matrix, row, k)] * b[inB(p, matrix, k, column)]);
+  return sums;
+}
 
 double activate(double x, gpipe_int activation) {
   if (activation == GPIPE_GELU)
@@ -248,26 +275,13 @@ Case matmulCase(Random &random, const gpipe_matmul &p, gpipe_type inputs, gpipe_
                                   p.a_transposed, p.b_transposed, ", leading ", p.a_leading,
                                   " and ", p.b_leading, ", accumulate ", p.accumulate, ", bias ",
                                   p.bias, ", activation ", p.activation, ", tf32 ", p.tf32)};
-  auto inA = [&](gpipe_int matrix, gpipe_int row, gpipe_int k) {
-    return p.a_offset + matrix / p.batch[1] * p.a_batch_strides[0] +
-           matrix % p.batch[1] * p.a_batch_strides[1] +
-           (p.a_transposed ? k * p.a_leading + row : row * p.a_leading + k);
-  };
-  auto inB = [&](gpipe_int matrix, gpipe_int k, gpipe_int column) {
-    return p.b_offset + matrix / p.batch[1] * p.b_batch_strides[0] +
-           matrix % p.batch[1] * p.b_batch_strides[1] +
-           (p.b_transposed ? column * p.b_leading + k : k * p.b_leading + column);
-  };
   gpipe_int matrices = p.batch[0] * p.batch[1];
-  std::vector<double> a = addTensor(call, random, inputs, inA(matrices - 1, p.m - 1, p.k - 1) + 1);
-  std::vector<double> b = addTensor(call, random, inputs, inB(matrices - 1, p.k - 1, p.n - 1) + 1);
+  std::vector<double> a =
+      addTensor(call, random, inputs, inA(p, matrices - 1, p.m - 1, p.k - 1) + 1);
+  std::vector<double> b =
+      addTensor(call, random, inputs, inB(p, matrices - 1, p.k - 1, p.n - 1) + 1);
   std::vector<double> bias = p.bias ? addTensor(call, random, result, p.n) : std::vector(p.n, 0.0);
-  Sums sums(matrices * p.m * p.n);
-  for (gpipe_int matrix = 0, at = 0; matrix < matrices; ++matrix)
-    for (gpipe_int row = 0; row < p.m; ++row)
-      for (gpipe_int column = 0; column < p.n; ++column, ++at)
-        for (gpipe_int k = 0; k < p.k; ++k)
-          sums.add(at, a[inA(matrix, row, k)] * b[inB(matrix, k, column)]);
+  Sums sums = multiply(p, a, b);
   sums.addResult(call, random, result, p.accumulate, p.tf32);
   // The GEMM may be rounded before the epilogue, whose slope is below 1.2.
   for (size_t i = 0; i < call.expected.size() && (p.bias || p.activation); ++i) {
@@ -275,6 +289,58 @@ Case matmulCase(Random &random, const gpipe_matmul &p, gpipe_type inputs, gpipe_
     call.expected[i] = activate(biased, p.activation);
     call.tolerances[i] = 1.2 * call.tolerances[i] + 2 * roundingOf(result) * std::abs(biased);
   }
+  return call;
+}
+
+static std::vector<double> randomIntegers(Random &random, gpipe_int count, gpipe_int least,
+                                          gpipe_int most) {
+  std::vector<double> values(count);
+  std::ranges::generate(values, [&] { return pick(random, least, most); });
+  return values;
+}
+
+Case quantizedCase(Random &random, const gpipe_matmul &p, gpipe_type inputs, gpipe_type scaleType) {
+  Case call{.parameters = {.function = GPIPE_MATMUL, .matmul = p},
+            .description =
+                concat(p.m, " x ", p.n, " x ", p.k, " in type ", inputs, ", transposed ",
+                       p.b_transposed, ", ", p.b_bits, " bits in groups of ", p.b_group,
+                       ", scales of type ", scaleType, ", zero points ", p.b_zero_points)};
+  gpipe_int range = gpipe_int{1} << p.b_bits, groups = p.n * p.k / p.b_group;
+  std::vector<double> a = addTensor(call, random, inputs, p.m * p.k);
+  std::vector<double> codes = randomIntegers(random, p.n * p.k, 0, range - 1), bytes;
+  for (size_t i = 0; i < codes.size(); i += 8 / p.b_bits)
+    bytes.push_back(codes[i] + (p.b_bits == 4 ? 16 * codes[i + 1] : 0));
+  call.tensors.push_back(tensorOf(GPIPE_UI8, GPIPE_READS, bytes));
+  std::vector<double> scales =
+      addTensor(call, random, scaleType, groups, GPIPE_READS, 1 / static_cast<double>(range));
+  std::vector<double> zeroPoints(groups, static_cast<double>(range) / 2);
+  if (p.b_zero_points) {
+    zeroPoints = randomIntegers(random, groups, 0, range - 1);
+    call.tensors.push_back(tensorOf(GPIPE_BF16, GPIPE_READS, zeroPoints));
+  }
+  Sums sums(p.m * p.n);
+  for (gpipe_int at = 0; at < p.m * p.n; ++at)
+    for (gpipe_int k = 0; k < p.k; ++k) {
+      gpipe_int i = p.b_transposed ? at % p.n * p.k + k : k * p.n + at % p.n;
+      sums.add(at, a[at / p.n * p.k + k] * (codes[i] - zeroPoints[i / p.b_group]) *
+                       scales[i / p.b_group]);
+    }
+  sums.addResult(call, random, inputs, /*accumulates=*/false);
+  // The matrix may be rounded to the rows' type, and those errors add up at random.
+  for (size_t i = 0; i < call.tolerances.size(); ++i)
+    call.tolerances[i] += 4 * roundingOf(inputs) * sums.sizes[i] / std::sqrt(p.k);
+  return call;
+}
+
+Case byteMatmulCase(Random &random, const gpipe_matmul &p) {
+  Case call = matmulCase(random, p, GPIPE_F32, GPIPE_F32);
+  auto countOf = [&](int tensor) { return std::ssize(call.tensors[tensor].values()); };
+  std::vector<double> a = randomIntegers(random, countOf(0), 0, 255);
+  std::vector<double> b = randomIntegers(random, countOf(1), -128, 127);
+  call.tensors = {tensorOf(GPIPE_UI8, GPIPE_READS, a), tensorOf(GPIPE_SI8, GPIPE_READS, b),
+                  tensorOf(GPIPE_I32, GPIPE_WRITES, randomIntegers(random, countOf(2), 1, 9))};
+  call.expected = multiply(p, a, b).totals;
+  call.tolerances.assign(call.expected.size(), 0);
   return call;
 }
 

@@ -59,9 +59,9 @@ gpipe_matmul plainMatmul(gpipe_int m, gpipe_int n, gpipe_int k, bool aTransposed
 /// With batches, offsets, gaps and transposes, but no epilogue.
 gpipe_matmul randomMatmul(Random &random);
 
-/// Square, 2-D, and padded by half its size.
 /// From its other fields.
 void setOutputExtents(gpipe_window &w);
+/// Square, 2-D, and padded by half its size.
 gpipe_window plainWindow(gpipe_int samples, gpipe_int inputs, gpipe_int outputs, gpipe_int extent,
                          gpipe_int size, gpipe_int stride);
 /// Of one to three axes, with strides, dilations and padding.
@@ -70,6 +70,9 @@ gpipe_window randomWindow(Random &random, gpipe_int inputs, gpipe_int outputs, g
 gpipe_window randomConvolution(Random &random);
 
 Case matmulCase(Random &random, const gpipe_matmul &p, gpipe_type inputs, gpipe_type result);
+/// `p` is a plain one, with `b_bits` and `b_group`.
+Case quantizedCase(Random &random, const gpipe_matmul &p, gpipe_type inputs, gpipe_type scaleType);
+Case byteMatmulCase(Random &random, const gpipe_matmul &p);
 Case convolutionCase(Random &random, gpipe_function function, const gpipe_window &w,
                      gpipe_type type);
 /// Its inputs take few values, so that maxima tie.

@@ -31,6 +31,31 @@ TEST(Routines, Matmul) {
     }
 }
 
+/// Few rows and many, in both directions, with sums that end inside a vector and span several
+/// tiles.
+TEST(Routines, QuantizedMatmul) {
+  Random random(11);
+  for (int trial = 0; trial < 48; ++trial) {
+    gpipe_int group = 8 * pick(random, 1, 17), length = group * pick(random, 1, trial % 8 ? 4 : 12);
+    gpipe_int rows = pick(random, 1, trial % 5 ? 40 : 230), m = trial % 4 ? pick(random, 1, 16) : 1;
+    bool transposed = trial % 6 != 1;
+    gpipe_matmul p = plainMatmul(trial % 3 ? m : m + 16, transposed ? rows : length,
+                                 transposed ? length : rows, false, transposed);
+    p.b_bits = 4 << pick(random, 0, 1);
+    p.b_group = group;
+    p.b_zero_points = pick(random, 0, 1);
+    gpipe_type inputs = kFloatTypes[pick(random, 0, 2)];
+    expectRight(quantizedCase(random, p, inputs, kFloatTypes[pick(random, 0, 2)]));
+  }
+}
+
+TEST(Routines, MatmulOfBytes) {
+  Random random(12);
+  for (int trial = 0; trial < 20; ++trial)
+    expectRight(byteMatmulCase(random, randomMatmul(random)));
+  expectRight(byteMatmulCase(random, plainMatmul(70, 200, 600)));
+}
+
 /// The logits of a tied embedding, and their two gradients.
 TEST(Routines, MatmulWithAnOddVocabulary) {
   Random random(2);
