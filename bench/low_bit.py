@@ -19,7 +19,7 @@ import gpipe
 from gpipe_reference.tools import Program, attempt, run
 from uneven_text import DECODER, ENCODER, compare, paragraphs
 
-IGNORED = -100
+IGNORED, CORES = -100, len(os.sched_getaffinity(0))
 
 
 def integers(folder: Path, rounds: int) -> None:
@@ -57,24 +57,24 @@ def integers(folder: Path, rounds: int) -> None:
     assert np.linalg.norm(ours - theirs) < np.linalg.norm(theirs - floats)
 
 
+def peer_tool(name: str) -> Path:
+    return Path(os.environ["GPIPE_PEERS"], "bin", name)
+
+
+def write_ggufs(folder: Path) -> list[Path]:
+    """In float32 and in Q4_0, from the model and the tokenizer that are saved in `folder`."""
+    floats, quantized = folder / "float32.gguf", folder / "Q4_0.gguf"
+    run(peer_tool("python"), Path(__file__).with_name("write_gguf.py"), folder, floats)
+    run(peer_tool("llama-quantize"), floats, quantized, "Q4_0")
+    return [floats, quantized]
+
+
 def llama_cpp_perplexities(folder: Path, text: str, length: int) -> dict[str, float]:
-    tools, floats = Path(os.environ["GPIPE_PEERS"], "bin"), folder / "float32.gguf"
     (folder / "text").write_text(text)
-    run(tools / "python", Path(__file__).with_name("write_gguf.py"), folder, floats)
-    run(tools / "llama-quantize", floats, folder / "Q4_0.gguf", "Q4_0")
     found = {}
-    for file in [floats, folder / "Q4_0.gguf"]:
-        words = [
-            "-m",
-            file,
-            "-f",
-            folder / "text",
-            "-c",
-            length,
-            "-t",
-            len(os.sched_getaffinity(0)),
-        ]
-        printed = attempt(tools / "llama-perplexity", *words)
+    for file in write_ggufs(folder):
+        words = ["-m", file, "-f", folder / "text", "-c", length, "-t", CORES]
+        printed = attempt(peer_tool("llama-perplexity"), *words)
         found[file.stem] = float(re.findall(r"PPL = ([\d.]+)", printed.stdout + printed.stderr)[0])
     return found
 

@@ -3,7 +3,7 @@
 A training step is forward, backward and AdamW in float32, on a batch of 8. gpipe has two stages and
 otherwise default flags, and the peers have all cores. Ratios are medians over rounds, with their
 range. Exported models are kept in build/bench/models. uneven_text.py has the parts on uneven text,
-and low_bit.py those on quantised models.
+low_bit.py those on quantised models, and generating.py those on generation.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import generating
 import low_bit
 import uneven_text
 from gpipe_reference import models
@@ -221,7 +222,7 @@ def in_a_process(function: Callable[..., None], name: str, *more: object) -> Non
 
 
 def main() -> None:
-    homes = {part: home for home in [uneven_text, low_bit] for part in home.PARTS}
+    homes = {part: home for home in [uneven_text, low_bit, generating] for part in home.PARTS}
     all_parts = [*PARTS, *homes]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))

@@ -134,6 +134,27 @@ def PackPass : Pass<"nn-pack", "nn::ModelOp"> {
   ];
 }
 
+def DeriveGenerationPass : Pass<"nn-derive-generation", "nn::ModelOp"> {
+  let summary = "Turns `@generate`, a causal model of one sample, into a step over many requests";
+  let description = [{
+    Each row of the step is one position of one request, so prompts and new tokens share a step. Tables
+    over the positions are computed or looked up for those rows alone. Attention goes through a cache,
+    and only the rows that end a request's tokens go on from the last attention to the logits, which
+    are sampled. What does not depend on the tokens stays whole, as an encoder does. Any other op that
+    mixes positions is an error.
+  }];
+  let options = [
+    Option<"slots", "slots", "int64_t", "1", "The requests in flight">,
+    Option<"rows", "rows", "int64_t", "256", "The rows of a step, unless the slots need more">,
+    Option<"cacheTokens", "cache-tokens", "int64_t", "0",
+           "The positions that the cache holds, or with 0 those of one request">
+  ];
+}
+
+def AddCachesPass : Pass<"nn-add-caches", "nn::ModelOp"> {
+  let summary = "Gives each `nn.cached_attention` a cache, in the type that its keys are stored in";
+}
+
 def SplitVocabularyPass : Pass<"nn-split-vocabulary", "mlir::ModuleOp"> {
   let summary = "Cuts the embedding and the head into a part for each stage";
   let description = [{

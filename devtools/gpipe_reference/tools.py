@@ -80,6 +80,13 @@ class Program:
         with np.load(output) as arrays:
             return dict(arrays)
 
+    def generate(self, data: Path, **options: object) -> np.ndarray:
+        output = Path(f"{self.path}.npz")
+        self.call("generate", data=data, output=output, **options)
+        with np.load(output) as arrays:
+            tokens: np.ndarray = arrays["tokens"]
+            return tokens
+
     def train_log(self, data: Path, **options: object) -> list[dict[str, Any]]:
         log = Path(f"{self.path}.jsonl")
         self.call("train", data=data, log=log, **options)

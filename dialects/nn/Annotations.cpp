@@ -44,6 +44,8 @@ bool suits(Operation *op, NamedAttribute attribute) {
                    kSequenceLength);
   if (isAnyOf(attribute, kPackings))
     return llvm::all_of(cast<ArrayAttr>(value), llvm::IsaPred<PackingAttr>);
+  if (isAnyOf(attribute, kGeneration))
+    return kPackings.isOn(op);
   if (isAnyOf(attribute, kHolding))
     return llvm::all_of(cast<HoldingAttr>(value).getShares(), llvm::IsaPred<ShareAttr>);
   if (isAnyOf(attribute, kTableExtent))

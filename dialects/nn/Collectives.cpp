@@ -27,7 +27,10 @@ std::optional<int> packingWithRows(Operation *op) {
   auto input = dyn_cast<InputOp>(op);
   StringRef name = input && input.getSource() == InputSource::Packing ? input.getName() : "";
   int number = 0;
-  if ((name.consume_front(names::kRowSamples) || name.consume_front(names::kRowPositions)) &&
+  auto isPrefix = [&](StringRef prefix) { return name.consume_front(prefix); };
+  if (llvm::any_of(std::array{names::kRowSamples, names::kRowPositions, names::kRowTokens,
+                              names::kRowSlots, names::kRowSources, names::kRowDraws},
+                   isPrefix) &&
       llvm::to_integer(name, number))
     return number;
   return std::nullopt;

@@ -357,6 +357,29 @@ DimensionRule AttentionOp::getDimensionRule() {
   return attentionRule(*this, {r.in(0, 0), r.out(0)}, {r.in(1, 0), r.in(2, 0)}, r.out(0, 1));
 }
 
+/// A row reads the keys of other rows, so only the heads are independent.
+DimensionRule CachedAttentionOp::getDimensionRule() {
+  constexpr int64_t kHeads = 2;
+  RuleBuilder r(*this);
+  SmallVector<RuleBuilder::Place> likeQuery{r.in(0, kHeads), r.out(kHeads)};
+  for (MutableOperandRange optional : {getBiasMutable(), getMaskMutable()})
+    for (OpOperand &operand : optional)
+      likeQuery.emplace_back(operand, kHeads);
+  SmallVector<RuleBuilder::Place> all(likeQuery);
+  all.append({r.in(1, kHeads), r.in(2, kHeads)});
+  int64_t keyHeads = shapeOf(getKey())[kHeads], group = shapeOf(getQuery())[kHeads] / keyHeads;
+  r.factor(FactorKind::Independent, keyHeads, all);
+  if (group > 1)
+    r.factor(FactorKind::Independent, group, likeQuery);
+  return r.finish();
+}
+
+DimensionRule SampleOp::getDimensionRule() {
+  RuleBuilder r(*this);
+  r.independent(r.everywhere(0));
+  return r.finish();
+}
+
 DimensionRule AttentionGradOp::getDimensionRule() {
   RuleBuilder r(*this);
   SmallVector<RuleBuilder::Place> likeQuery{

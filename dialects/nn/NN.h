@@ -39,6 +39,14 @@ inline constexpr Annotation<HoldingAttr> kHolding{"nn.holding"};
 /// On a weight that `--nn-encode-weights` replaces. Until then, it is an ordinary frozen one.
 inline constexpr Annotation<EncodingAttr> kEncoding{"nn.encoding"};
 
+/// On a model that generates, and on its program.
+inline constexpr Annotation<GenerationAttr> kGeneration{"nn.generation"};
+
+/// Whether a file of weights has the tensors in this role.
+inline bool isInWeightsFile(WeightRole role) {
+  return role != WeightRole::OptimizerState && role != WeightRole::Cache;
+}
+
 /// A loss of this name, followed by an output's, is one that the model computes.
 inline constexpr llvm::StringLiteral kOutputLoss = "output:";
 /// A loss of this name is the first output of the model `kLossModel`.

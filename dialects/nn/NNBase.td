@@ -57,7 +57,7 @@ def NN_Activation : NN_Enum<"Activation", "function that a GEMM can end in", [
 
 def NN_WeightRole : NN_Enum<"WeightRole", "role of a stored tensor", [
   ["Frozen", "frozen"], ["Trained", "trained"], ["OptimizerState", "optimizer_state"],
-  ["Rounded", "rounded"]]>;
+  ["Rounded", "rounded"], ["Cache", "cache"]]>;
 
 def NN_InputSource : NN_Enum<"InputSource", "where the runtime finds an input", [
   ["Data", "data"], ["SampleWeights", "sample_weights"], ["Hyperparameter", "hyperparameter"],
@@ -182,6 +182,12 @@ def NN_PackingAttr : NN_Struct<"Packing", "packing"> {
                         NN_Int<"0">:$after, NN_Int<"0">:$margin, NN_Flag:$exact, NN_Flag:$from_start,
                         NN_Flag:$has_steps, NN_Int<"1">:$ranks, "::mlir::ArrayAttr":$needs,
                         "::mlir::ArrayAttr":$keys);
+}
+
+def NN_GenerationAttr : NN_Struct<"Generation", "generation"> {
+  let summary = "The requests that a step of generation serves, as `gpipe_generation` describes them";
+  let parameters = (ins "int64_t":$length, "int64_t":$slots, "int64_t":$pages,
+                        "::mlir::StringAttr":$prompt);
 }
 
 def NN_ShareAttr : NN_Struct<"Share", "share"> {

@@ -30,7 +30,7 @@ class NN_MathOp<string mnemonic, list<Trait> traits = []>
 
 def NN_ModelOp : Op<NN_Dialect, "model", [IsolatedFromAbove, NoRegionArguments, NoTerminator,
                                           SingleBlock, Symbol, NN_OnlyDeclaredAttributes]> {
-  let summary = "What a program computes for one of its commands: infer, eval or train";
+  let summary = "What a program computes for one of its commands: infer, eval, train or generate";
   let description = "`micro_batches` are those of a step over all replicas, which buffers average over.";
   let arguments = (ins SymbolNameAttr:$sym_name,
                        ConfinedAttr<I64Attr, [IntPositive]>:$micro_batch_size,
@@ -65,7 +65,7 @@ def NN_WeightOp : NN_Op<"weight", [NN_Source, Pure]> {
     It has the value that it had when the step began. With a `permutation`, the runtime transposes
     the tensor by it on loading, and back on saving. A `rounded` weight is the copy in 16 bits of
     the weight with its name. A 16-bit `--nn-precision` keeps only that copy of a `roundable` one.
-    `--nn-fuse` makes a `pipe.global` of it.
+    A `cache` is in no file, and belongs to one `cached_attention`. `--nn-fuse` makes a `pipe.global` of it.
   }];
   let arguments = (ins NN_WeightRole:$role, StrAttr:$name,
                        OptionalAttr<DenseI64ArrayAttr>:$permutation, UnitAttr:$roundable);
@@ -468,6 +468,41 @@ def NN_AttentionGradOp : NN_Op<"attention_grad", [NN_LibraryCall, NN_Contraction
   let assemblyFormat = NN_AttentionFormat # [{
     `gave` $output `,` $statistics `with` $gradient $scores attr-dict `:` functional-type(operands, results)
   }];
+  let hasVerifier = 1;
+}
+
+def NN_CachedAttentionOp : NN_Op<"cached_attention", [NN_LibraryCall, NN_Contraction, Pure,
+    AttrSizedOperandSegments]> {
+  let summary = "Attention of rows from many requests, each to the keys that its request has had";
+  let description = [{
+    Queries, keys and values are [1, rows, heads, depth], and the mask is [1, rows of keys, heads, 1].
+    `slots` and `positions` say whose each row is. The rows of keys, values and the mask join the
+    cache first, in the `pages` of their slot. With `cross`, they are all the keys of the one slot that
+    `pages` names. The bias and the segments are those of `attention` for one sample.
+
+    The cache follows from the shapes and the storage that a rank ends up with, so `--nn-add-caches`
+    adds it last.
+  }];
+  let arguments = (ins NN_FloatTensor:$query, NN_FloatTensor:$key, NN_FloatTensor:$value,
+                       Optional<NN_FloatTensor>:$bias, Optional<NN_FloatTensor>:$mask,
+                       Optional<NN_IndexTensor>:$segments, NN_IndexTensor:$slots,
+                       NN_IndexTensor:$positions, StaticShapeTensorOf<[I32]>:$pages,
+                       Optional<StaticShapeTensorOf<[UI8]>>:$cache, NN_ScoresAttr:$scores,
+                       UnitAttr:$cross);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = [{
+    (`cross` $cross^)? $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)?
+    (`segments` $segments^)? `at` $slots `,` $positions `pages` $pages (`cache` $cache^)? $scores
+    attr-dict `:` functional-type(operands, results)
+  }];
+  let hasVerifier = 1;
+}
+
+def NN_SampleOp : NN_Op<"sample", [NN_LibraryCall, Pure]> {
+  let summary = "A token from each row of logits, as the words of that row's `Draw` ask";
+  let arguments = (ins NN_FloatTensor:$logits, StaticShapeTensorOf<[I32]>:$draws);
+  let results = (outs NN_IndexTensor:$result);
+  let assemblyFormat = "$logits `,` $draws attr-dict `:` type(operands) `->` type($result)";
   let hasVerifier = 1;
 }
 

@@ -371,6 +371,45 @@ LogicalResult LinearOp::verify() {
 LogicalResult AttentionOp::verify() { return verifyAttention(*this, getResult()); }
 LogicalResult AttentionGradOp::verify() { return verifyAttention(*this, getOutput()); }
 
+LogicalResult CachedAttentionOp::verify() {
+  Ints query = shapeOf(getQuery()), value = shapeOf(getValue());
+  if (query.size() != 4 || value.size() != 4 || value[2] < 1 || query[2] % value[2] != 0)
+    return emitOpError("needs tensors of four axes, and key heads that divide the query's");
+  ScoresAttr scores = getScores();
+  int64_t queries = scores.getQueries(), keys = scores.getKeys(), rows = query[1], heads = query[2];
+  if (scores.getSamples() != 1 || scores.getDropout() || (!getCross() && scores.getAhead() > 0))
+    return emitOpError(
+        "needs the scores of one sample, without dropout, and causal ones unless it is `cross`");
+  if (getCache() && (rankOf(getCache()) != 2 || !getCache().hasOneUse()))
+    return emitOpError("needs a cache of its own, with a row for each page");
+  int64_t keyRows = getCross() ? keys : rows;
+  auto has = [&](const char *what, Value tensor, Ints shape) {
+    return !tensor || succeeded(verifyShape(*this, what, tensor, shape));
+  };
+  return success(has("a query", getQuery(), {1, rows, heads, query[3]}) &&
+                 has("a key", getKey(), {1, keyRows, value[2], query[3]}) &&
+                 has("a value", getValue(), {1, keyRows, value[2], value[3]}) &&
+                 has("an output", getResult(), {1, rows, heads, value[3]}) &&
+                 has("a bias", getBias(),
+                     scores.getRelative() ? Shape{1, 1, heads, queries + keys - 1}
+                                          : Shape{1, queries, heads, keys}) &&
+                 has("a mask", getMask(), {1, keyRows, heads, 1}) &&
+                 has("segments", getSegments(), {1, queries + keys}) &&
+                 has("slots", getSlots(), rows) && has("positions", getPositions(), rows) &&
+                 has("pages", getPages(),
+                     getCross() ? Shape{1}
+                                : Shape{sizeOf(getPages()) / pagesFor(std::max<int64_t>(keys, 1)),
+                                        pagesFor(keys)}));
+}
+
+LogicalResult SampleOp::verify() {
+  if (rankOf(getLogits()) != 2 || sizeOf(getLogits()) == 0)
+    return emitOpError("needs a matrix of logits");
+  int64_t rows = shapeOf(getLogits()).front();
+  return success(succeeded(verifyShape(*this, "draws", getDraws(), {rows, kDrawWords})) &&
+                 succeeded(verifyShape(*this, "a result", getResult(), rows)));
+}
+
 LogicalResult StepOp::verify() { return verifyStepOf(*this, getInput(), getResult()); }
 LogicalResult StackOp::verify() { return verifyStepOf(*this, getResult(), getInput()); }
 

@@ -187,6 +187,12 @@ LogicalResult PipeDialect::verifyOperationAttribute(Operation *op, NamedAttribut
                            << attribute.getValue();
 }
 
+UseOp cacheOf(LaunchOp launch, const SymbolTable &symbols) {
+  auto use =
+      launch.getInputs().empty() ? nullptr : launch.getInputs().back().getDefiningOp<UseOp>();
+  return use && use.lookUp(symbols).getRole() == nn::WeightRole::Cache ? use : nullptr;
+}
+
 ProgramOp mainProgramOf(ModuleOp module) {
   if (auto train = module.lookupSymbol<ProgramOp>(names::kTrain))
     return train;

@@ -32,6 +32,11 @@ gpipe_function functionFor(LookupAttr call) {
 
 gpipe_function functionFor(CollectiveCallAttr) { return GPIPE_COLLECTIVE; }
 
+gpipe_function functionFor(CachedAttentionAttr call) {
+  return call.getCross() ? GPIPE_CROSS_ATTENTION : GPIPE_CACHED_ATTENTION;
+}
+gpipe_function functionFor(SamplerAttr) { return GPIPE_SAMPLE; }
+
 gpipe_heads headsOf(HeadsAttr heads) {
   if (!heads)
     return {};
@@ -107,6 +112,12 @@ StringRef nameOf(gpipe_function function) {
     return "collective";
   case GPIPE_LOOP:
     return "loop";
+  case GPIPE_CACHED_ATTENTION:
+    return "cached_attention";
+  case GPIPE_CROSS_ATTENTION:
+    return "cross_attention";
+  case GPIPE_SAMPLE:
+    return "sample";
   }
   llvm_unreachable("not a gpipe_function");
 }
@@ -172,6 +183,9 @@ gpipe_attention forRuntime(AttentionAttr call) {
                  real(dropout.getScale())};
   return a;
 }
+
+gpipe_attention forRuntime(CachedAttentionAttr call) { return forRuntime(call.getAttention()); }
+gpipe_sampler forRuntime(SamplerAttr call) { return {call.getRows(), call.getWords()}; }
 
 gpipe_window forRuntime(ConvolutionAttr call) {
   gpipe_window window = windowOf(call.getImages());

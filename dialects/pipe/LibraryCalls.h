@@ -10,7 +10,7 @@
 namespace gpipe::pipe {
 
 using LibraryCall = std::variant<GemmAttr, AttentionAttr, ConvolutionAttr, PoolAttr, LookupAttr,
-                                 CollectiveCallAttr>;
+                                 CollectiveCallAttr, CachedAttentionAttr, SamplerAttr>;
 
 LibraryCall callOf(LibraryOp op);
 
@@ -21,6 +21,8 @@ llvm::StringRef nameOf(gpipe_function function);
 // The parameters as the runtime gets them.
 gpipe_matmul forRuntime(GemmAttr call);
 gpipe_attention forRuntime(AttentionAttr call);
+gpipe_attention forRuntime(CachedAttentionAttr call);
+gpipe_sampler forRuntime(SamplerAttr call);
 gpipe_window forRuntime(ConvolutionAttr call);
 gpipe_window forRuntime(PoolAttr call);
 gpipe_lookup forRuntime(LookupAttr call);

@@ -135,6 +135,9 @@ inline bool isResident(mlir::Operation *op) {
   return llvm::isa_and_present<UseOp, nn::ConstantOp>(op);
 }
 
+/// The cache that a launch of cached attention writes, which is its last input. Null for any other.
+UseOp cacheOf(LaunchOp launch, const mlir::SymbolTable &symbols);
+
 /// The program that trains, or else the first. It owns the globals. Null if there is none.
 ProgramOp mainProgramOf(mlir::ModuleOp module);
 

@@ -85,6 +85,16 @@ def Pipe_AttentionAttr : Pipe_Struct<"Attention", "attention"> {
   let genVerifyDecl = 1;
 }
 
+def Pipe_CachedAttentionAttr : Pipe_Struct<"CachedAttention", "cached_attention"> {
+  let summary = "Attention through a cache: of a request's own earlier keys, or with `cross` its encoder's";
+  let parameters = (ins Pipe_AttentionAttr:$attention, Pipe_Flag:$cross);
+}
+
+def Pipe_SamplerAttr : Pipe_Struct<"Sampler", "sampler"> {
+  let summary = "Picks a token from each of `rows` of logits";
+  let parameters = (ins "int64_t":$rows, "int64_t":$words);
+}
+
 def Pipe_ImagesAttr : Pipe_Struct<"Images", "images"> {
   let summary = "The shapes of a forward op's input and output, as [samples, space..., channels]";
   let parameters = (ins "::mlir::DenseI64ArrayAttr":$input, "::mlir::DenseI64ArrayAttr":$output,

@@ -142,7 +142,7 @@ def Pipe_GlobalOp : Pipe_Op<"global", [Symbol]> {
   let description = [{
     `role`, `tensor_name` and `permutation` are as for `nn.weight`. A rank holds it once, however many
     programs use it there. One program alone may write it: in a rank's update, once, after its last
-    read.
+    read. A cache is the exception: its one launch both writes and reads it.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, NN_WeightRole:$role, StrAttr:$tensor_name,
                        OptionalAttr<DenseI64ArrayAttr>:$permutation,

@@ -49,6 +49,7 @@ public:
       model.apply(attempt, given);
       alternative.plan = summarizePlan(*attempt.module, model.modules);
       notePrecision(*alternative.plan, model.precision, attempt.planner->ranks());
+      noteGeneration(*alternative.plan, *attempt.module, attempt.planner->ranks());
       if (module && alternative.plan->stepUs >= summary.stepUs)
         continue;
       summary = *alternative.plan;
@@ -69,7 +70,7 @@ public:
   std::vector<LazyArray> weights() {
     std::set<std::string> tensors;
     for (auto global : module->getOps<pipe::GlobalOp>())
-      if (global.getRole() != nn::WeightRole::OptimizerState)
+      if (nn::isInWeightsFile(global.getRole()))
         tensors.insert(global.getTensorName().str());
     std::vector<LazyArray> arrays;
     arrays.reserve(tensors.size());
@@ -181,7 +182,8 @@ fs::path programPathOf(const CompileOptions &options) {
 
 void planModel(const CompileOptions &options, std::ostream &out) {
   // A profile knows its model by the weights of all three programs, and a dump replays them all.
-  PlannedModel model(options, /*mainOnly=*/options.profile.empty() && options.dumpIr.empty());
+  PlannedModel model(options, /*mainOnly=*/options.profile.empty() && options.dumpIr.empty() &&
+                                  !options.generate);
   PendingReports reports(options, model);
   checkMappedFiles();
   flushOutput(out << formatPlan(model.summary) << formatComparison(model.alternatives));

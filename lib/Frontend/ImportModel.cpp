@@ -5,6 +5,7 @@
 #include "Frontend/BatchImporter.h"
 #include "Onnx/GraphKey.h"
 #include "Onnx/Modules.h"
+#include "Support/Errors.h"
 #include "Support/Globs.h"
 
 using namespace mlir;
@@ -29,6 +30,8 @@ public:
       // A loss in a file of its own is part of training, though it has nothing that trains.
       add(loss.predictions.empty() ? Purpose::Infer : Purpose::Train, names::kInfer);
     }
+    if (source.signature.generates)
+      addModelToGenerate();
     recordFindings();
     return std::move(module);
   }
@@ -80,6 +83,22 @@ private:
       independent.push_back(names::kEval);
     if (microBatches > 1)
       train.setMicroBatches(microBatches);
+  }
+
+  /// It comes last, since the first program that does not train owns the weights.
+  void addModelToGenerate() try {
+    Signature unpadded = withoutPadding(source.signature);
+    BatchedImport imported =
+        importBatched({source.context, source.file, stored, unpadded, loss.output}, Purpose::Infer,
+                      loss, trains, /*size=*/1, /*pieces=*/1);
+    nn::ModelOp model = imported.model();
+    model.setSymName(StringRef(names::kGenerate));
+    model->moveBefore(module->getBody(), module->getBody()->end());
+    independent.push_back(names::kGenerate);
+  } catch (const FixedBatchError &) {
+    throw Error(
+        "--generate needs a model that can take one sample; export it with a batch of 1 or a "
+        "dynamic one");
   }
 
   void recordFindings() {

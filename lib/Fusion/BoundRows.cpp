@@ -32,6 +32,8 @@ public:
     for (auto input : program.getOps<nn::InputOp>())
       if (std::optional<int> packing = nn::packingWithRows(input))
         known[input] = rowsIn(input, rowsExtent(*packing));
+    if (nn::kGeneration.isOn(program))
+      boundEncoder(program);
     return boundAll(*program.getBody());
   }
 
@@ -77,6 +79,42 @@ private:
     }
     return pipe::BoundAttr::get(launch.getContext(), cut, along.extent, along.capacity,
                                 DenseI64ArrayAttr::get(launch.getContext(), prefixes));
+  }
+
+  Attribute callOf(Operation *op) const {
+    auto launch = dyn_cast<pipe::LaunchOp>(op);
+    auto library = launch ? routines.lookup<pipe::LibraryOp>(launch.getRoutine()) : nullptr;
+    return library ? library.getParameters() : nullptr;
+  }
+
+  /// What serves only the keys of cross-attention runs in the steps that bring new ones.
+  void boundEncoder(pipe::ProgramOp program) {
+    auto servesKeys = [&](OpOperand &use) {
+      auto call = dyn_cast_if_present<pipe::CachedAttentionAttr>(callOf(use.getOwner()));
+      if (!call || !call.getCross())
+        return encoder.contains(use.getOwner());
+      unsigned number = use.getOperandNumber(), mask = call.getAttention().getBias() ? 4 : 3;
+      return number == 1 || number == 2 || (number == mask && call.getAttention().getMask());
+    };
+    for (Operation &op : llvm::reverse(*program.getBody())) {
+      auto launch = dyn_cast<pipe::LaunchOp>(op);
+      if (!launch || !llvm::all_of(launch->getUses(), servesKeys))
+        continue;
+      encoder.insert(launch);
+      auto results = llvm::to_vector(llvm::seq<int64_t>(
+          launch.getNumOperands(), launch.getNumOperands() + launch.getNumResults()));
+      relaunch(launch, routines.lookup(launch.getRoutine()),
+               pipe::BoundAttr::get(launch.getContext(), pipe::Cut::Uncut, kEncoderExtent, 1,
+                                    DenseI64ArrayAttr::get(launch.getContext(), results)));
+    }
+  }
+
+  /// For a call that reads only the live rows of its inputs, wherever those lie.
+  void boundToPacking(pipe::LaunchOp launch, Operation *routine, int packing) {
+    RowsOfBuffers rows(launch.getNumOperands());
+    BufferRows own = known[launch.getResult(0)] = rowsIn(launch.getResult(0), rowsExtent(packing));
+    rows.emplace_back(own);
+    relaunch(launch, routine, boundOf(launch, pipe::Cut::Length, own, rows));
   }
 
   /// It finds the live rows in its spans.
@@ -131,11 +169,17 @@ private:
   }
 
   bool bound(pipe::LaunchOp launch) {
+    if (encoder.contains(launch))
+      return true;
     Operation *routine = routines.lookup(launch.getRoutine());
     if (auto loop = dyn_cast<pipe::LoopOp>(routine))
       return boundLoop(launch, loop);
     auto library = dyn_cast<pipe::LibraryOp>(routine);
-    Attribute call = library ? library.getParameters() : nullptr;
+    Attribute call = callOf(launch);
+    if (isa_and_present<pipe::CachedAttentionAttr, pipe::SamplerAttr>(call)) {
+      boundToPacking(launch, routine, isa<pipe::SamplerAttr>(call) ? kSampledRows : kAllRows);
+      return true;
+    }
     if (auto attention = dyn_cast_if_present<pipe::AttentionAttr>(call)) {
       boundAttention(launch, library, attention);
       return true;
@@ -179,6 +223,7 @@ private:
   DenseMap<Value, BufferRows> known;
   DenseMap<std::pair<Operation *, Attribute>, Operation *> copies;
   DenseSet<Block *> boundBodies;
+  DenseSet<Operation *> encoder;
 };
 
 void keepAllPositions(pipe::ProgramOp program, pipe::LaunchOp cause) {

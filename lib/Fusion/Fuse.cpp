@@ -26,7 +26,7 @@ public:
 
   /// A weight that training does not reach is frozen there alone, so that model has the last word.
   pipe::GlobalOp intern(nn::WeightOp weight) {
-    bool isState = weight.getRole() == nn::WeightRole::OptimizerState;
+    bool isState = !nn::isInWeightsFile(weight.getRole());
     RankedTensorType type = nn::storedTypeOf(weight);
     nn::HoldingAttr holding = nn::kHolding.of(weight);
     pipe::GlobalOp &global =
@@ -82,6 +82,8 @@ public:
     builder.setInsertionPointToEnd(program.getBody());
     if (ArrayAttr packings = nn::kPackings.of(model))
       nn::kPackings.set(program, packings);
+    if (nn::GenerationAttr generation = nn::kGeneration.of(model))
+      nn::kGeneration.set(program, generation);
   }
 
   void addAll(ArrayRef<OpCluster> clusters, const nn::Loops &loops) {
@@ -159,6 +161,8 @@ LogicalResult checkReadyToFuse(nn::ModelOp model) {
       return op.emitOpError("cannot be fused; run --nn-apply-optimizer first");
     if (!nn::isFusable(&op) && !nn::isLibraryCall(&op) && !isa<nn::OutputOp, nn::LoopEdge>(op))
       return op.emitOpError("cannot be fused; run --nn-decompose first");
+    if (auto attention = dyn_cast<nn::CachedAttentionOp>(op); attention && !attention.getCache())
+      return op.emitOpError("cannot be fused; run --nn-add-caches first");
     if (!hasLegalOperands(&op))
       return op.emitOpError("cannot read its operands; run --nn-legalize-views first");
   }

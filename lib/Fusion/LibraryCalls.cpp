@@ -95,6 +95,18 @@ public:
         op, statistics.use_empty() ? nullptr : dyn_cast<AttentionGradOp>(*statistics.user_begin()));
   }
   DescribedCall describe(AttentionGradOp op) const { return attention(op, op); }
+  DescribedCall describe(CachedAttentionOp op) const {
+    ArrayRef<int64_t> query = shapeOf(op.getQuery()), value = shapeOf(op.getValue());
+    auto attention = pipe::AttentionAttr::get(
+        context, op.getScores(), query[2], value[2], query[3], value[3], headsOf(op.getQuery()),
+        headsOf(op.getKey()), headsOf(op.getValue()), headsOf(op.getBias()), headsOf(op.getMask()),
+        op.getSegments() != nullptr, query[1], value[1], false, false, false);
+    return {pipe::CachedAttentionAttr::get(context, attention, op.getCross()),
+            2 * (sizeOf(op.getQuery()) + sizeOf(op)) * op.getScores().getKeys()};
+  }
+  DescribedCall describe(SampleOp op) const {
+    return {pipe::SamplerAttr::get(context, sizeOf(op), shapeOf(op.getLogits()).back())};
+  }
   DescribedCall describe(ConvOp op) const {
     return convolution(pipe::ConvolutionPass::Forward, op, op.getInput(), op.getFilter(), op);
   }
@@ -123,6 +135,13 @@ public:
   }
 
 private:
+  pipe::HeadsAttr headsOf(Value operand) const {
+    if (!operand)
+      return {};
+    Shape at = asHeads(operand).value();
+    return pipe::HeadsAttr::get(context, at[0], at[1], at[2], at[3]);
+  }
+
   template <typename Op>
   DescribedCall gemm(Op op, bool bias, bool gelu) const {
     Shape levels = batchLevels(op->getOperands().take_front(2)).value();
@@ -142,12 +161,6 @@ private:
   template <typename Op>
   DescribedCall attention(Op op, AttentionGradOp gradient) const {
     constexpr bool kIsGradient = std::is_same_v<Op, AttentionGradOp>;
-    auto headsOf = [&](Value operand) -> pipe::HeadsAttr {
-      if (!operand)
-        return {};
-      Shape at = asHeads(operand).value();
-      return pipe::HeadsAttr::get(context, at[0], at[1], at[2], at[3]);
-    };
     ArrayRef<int64_t> query = shapeOf(op.getQuery()), value = shapeOf(op.getValue());
     int64_t heads = query[2], depth = query[3], valueDepth = value[3];
     ScoresAttr scores = op.getScores();
@@ -225,8 +238,8 @@ bool isReadableByLibrary(OpOperand &operand) {
   if (isa<MatmulOp, LinearOp>(op) && number < 2)
     return batchLevels(op->getOperands().take_front(number + 1)).has_value();
   // The gradient's last three operands are the forward op's results and the gradient of one.
-  if (isFloat(value) &&
-      (isa<AttentionOp>(op) || (isa<AttentionGradOp>(op) && number + 3 < op->getNumOperands())))
+  if (isFloat(value) && (isa<AttentionOp, CachedAttentionOp>(op) ||
+                         (isa<AttentionGradOp>(op) && number + 3 < op->getNumOperands())))
     return asHeads(value).has_value();
   return sizeOf(value) == sizeOf(tensor) && layoutOf(value) == Layout::contiguous(sizeOf(value));
 }

@@ -97,6 +97,12 @@ RowFlow followRows(pipe::CollectiveCallAttr collective, const BufferRows &along,
   nn::CollectiveAttr call = collective.getCall();
   int64_t part = collective.getElements(), spanned = along.stride * along.capacity;
   if (call.getJoins() == nn::Joins::None) {
+    auto pieceOf = [&](bool hasAll) { return hasAll ? part * call.getRanks() : part; };
+    if (int64_t outer = collective.getOuter();
+        outer > 1 && spansRows(outer, pieceOf(nn::takesAllParts(call.getKind())), along)) {
+      rows.back() = rowsAlong(along, outer, pieceOf(nn::givesAllParts(call.getKind())));
+      return {};
+    }
     rows.back() = along;
     bool hasParts = nn::takesAllParts(call.getKind()) || nn::givesAllParts(call.getKind());
     return part % spanned != 0 ? kUnsound

@@ -3,6 +3,7 @@
 
 #include "Batching/BatchStrides.h"
 #include "Lengths/Demands.h"
+#include "Lengths/OpsOnRows.h"
 #include "Lengths/PackedRows.h"
 #include "Passes.h"
 
@@ -109,7 +110,8 @@ private:
     Value result;
     if (reads) {
       reads->front().shift += read.shift;
-      result = repeat(b, op, at, fetch(b, op->getOperand(0), reads->front(), region), region);
+      result =
+          repeatOnRows(b, op, at, samples, fetch(b, op->getOperand(0), reads->front(), region));
     } else if (own) {
       result =
           rowsOf(region).repack(b, packed.at(value), rowsOf(own->region), at.length, read.shift);
@@ -119,56 +121,13 @@ private:
     return fetched[key] = result;
   }
 
-  /// Repeats an op that keeps its operands' rank, or a reshape. It does nothing along the
-  /// positions.
-  Value repeat(nn::Builder &b, Operation *op, TokenStrides strides, ValueRange operands,
-               int region) {
-    Shape shape = packedShape(op->getResult(0), strides, samples, rowsOf(region).capacity);
-    if (isa<ReshapeOp>(op))
-      return b.reshape(operands.front(), shape);
-    if (isa<BroadcastOp>(op)) {
-      // One broadcast instead of two, so that a bias's gradient is one sum.
-      auto inner = operands.front().getDefiningOp<BroadcastOp>();
-      return b.broadcast(inner ? inner.getInput() : operands.front(), shape);
-    }
-    Operation *copy = b.builder.clone(*op);
-    copy->setOperands(operands);
-    for (OpResult result : copy->getResults()) {
-      shape.back() = result.getResultNumber() == 0 ? shape.back() : 1;
-      result.setType(typeOf(result).clone(shape));
-    }
-    int64_t axis = axisOfBatch(op->getResult(0), strides.position, strides.length).value();
-    auto cleared = [&](ArrayRef<int64_t> offsets) {
-      Shape own(offsets);
-      own[axis] = 0;
-      return own;
-    };
-    if (auto slice = dyn_cast<SliceOp>(copy))
-      slice.setStarts(cleared(slice.getStarts()));
-    if (auto pad = dyn_cast<PadOp>(copy))
-      pad.setBefore(cleared(pad.getBefore()));
-    if (auto remaps = dyn_cast<RemapsAxes>(copy))
-      remaps.remapAxes(axisRange(kNewAxis, rankOf(op->getResult(0))));
-    return copy->getNumResults() == 1 ? b.fold(copy) : copy->getResult(0);
-  }
-
   Value packMatmul(nn::Builder &b, MatmulOp gemm, ArrayRef<Value> x, int region) {
-    if (x[1])
-      return b.matmul(x[0], x[1]);
-    int64_t depth = shapeOf(x[0]).back();
-    Value product = b.matmul(b.reshape(x[0], {sizeOf(x[0]) / depth, depth}),
-                             b.reshape(gemm.getRhs(), shapeOf(gemm.getRhs()).take_back(2)));
+    Value product = multiplyRows(b, gemm, x);
     if (int64_t chunk = chunkRows.at(region);
-        chunk < rowsOf(region).capacity && llvm::is_contained(demands.region(region).heads, gemm))
+        !x[1] && chunk < rowsOf(region).capacity &&
+        llvm::is_contained(demands.region(region).heads, gemm))
       kChunkRows.set(product.getDefiningOp(), b.builder.getI64IntegerAttr(chunk));
     return product;
-  }
-
-  static Value packGather(nn::Builder &b, GatherOp gather, ArrayRef<Value> x) {
-    int64_t axis = gather.getAxisAttr().getInt();
-    if (x[0])
-      return b.gather(x[0], gather.getIndices(), axis + 1);
-    return b.moveAxis(b.gather(gather.getTable(), x[1], axis), axis, 0);
   }
 
   /// The rows are one long sequence, and the margins keep the samples apart.
@@ -198,13 +157,13 @@ private:
     if (auto gemm = dyn_cast<MatmulOp>(op))
       return packMatmul(b, gemm, x, demand.region);
     if (auto gather = dyn_cast<GatherOp>(op))
-      return packGather(b, gather, x);
+      return gatherRows(b, gather, x);
 
     PackedRows &own = rowsOf(demand.region);
     if (reads.front().strides.length == demand.strides.length)
-      return repeat(b, op, demand.strides, x, demand.region);
+      return repeatOnRows(b, op, demand.strides, samples, x);
     if (isa<PadOp>(op))
-      return own.keepWithin(b, repeat(b, op, demand.strides, x, demand.region), reads.front().shift,
+      return own.keepWithin(b, repeatOnRows(b, op, demand.strides, samples, x), reads.front().shift,
                             reads.front().strides.length);
     Value joined = x.front();
     for (auto [part, read] : llvm::drop_begin(llvm::zip_equal(x, reads))) {
@@ -316,6 +275,8 @@ struct Pack : impl::PackPassBase<Pack> {
   using Base::Base;
 
   void runOnOperation() override {
+    if (kGeneration.isOn(getOperation())) // It has its packings.
+      return markAllAnalysesPreserved();
     showIgnoredRows(getOperation());
     Packer(getOperation(), tensor, context).run();
   }

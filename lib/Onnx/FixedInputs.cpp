@@ -4,6 +4,7 @@
 #include "formats/Npy.h"
 
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/StringExtras.h"
 
 #include <cstring>
@@ -48,6 +49,16 @@ bool isPast(const ModelInput &input) {
 }
 
 } // namespace
+
+Array oneOf(ElementType element) { return convert(parseNumbers("1", element), element); }
+
+Array positionsUpTo(int64_t length, ElementType element) {
+  auto positions = llvm::seq(length);
+  return convert(element.isFloat()
+                     ? toArray(std::vector<double>(positions.begin(), positions.end()))
+                     : toArray(std::vector<int64_t>(positions.begin(), positions.end())),
+                 element);
+}
 
 PreparedInputs::PreparedInputs(std::vector<ModelInput> inputs, const DimensionBindings &bindings,
                                const ArrayFile *example, const std::vector<std::string> &constants)
@@ -105,9 +116,8 @@ void PreparedInputs::prepareDecoder(const DimensionBindings &bindings, const Arr
   };
   hasEmptyCache = llvm::none_of(pasts, isGiven);
   if (ModelInput *branch = find("use_cache_branch"))
-    values.try_emplace(
-        branch->name,
-        convert(parseNumbers(hasEmptyCache ? "0" : "1", branch->element), branch->element));
+    values.try_emplace(branch->name,
+                       hasEmptyCache ? zeroOf(branch->element) : oneOf(branch->element));
   if (!hasEmptyCache)
     return;
 

@@ -23,4 +23,8 @@ private:
   ModelInput *find(std::string_view name);
 };
 
+/// A scalar 1, and the vector 0, 1, 2, ...
+Array oneOf(ElementType element);
+Array positionsUpTo(int64_t length, ElementType element);
+
 } // namespace gpipe

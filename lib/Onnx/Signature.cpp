@@ -136,4 +136,25 @@ Signature bindInputs(const std::vector<ModelInput> &declared, const DimensionBin
   return signature;
 }
 
+Signature withoutPadding(Signature signature) {
+  bool hasEncoder = llvm::any_of(signature.inputs, [](const BoundInput &input) {
+    return input.name == concat(names::kDecoder, names::kTokens);
+  });
+  std::erase_if(signature.inputs, [&](const BoundInput &input) {
+    llvm::StringRef name = input.name;
+    if (hasEncoder && name != "cache_position" && !name.consume_front(names::kDecoder))
+      return false;
+    bool isMask = name == llvm::StringRef(names::kMask) && input.type.shape.size() == 2;
+    if (!isMask &&
+        ((name != "position_ids" && name != "cache_position") || input.type.shape.empty()))
+      return false;
+    signature.fixedInputs.push_back(
+        {input, isMask ? oneOf(input.type.element)
+                       : positionsUpTo(input.type.shape.back(), input.type.element)});
+    return true;
+  });
+  signature.pool.clear();
+  return signature;
+}
+
 } // namespace gpipe

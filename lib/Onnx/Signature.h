@@ -42,6 +42,8 @@ struct Signature {
   std::vector<std::string> outputs;
   /// "mean", "cls" or "last", or empty.
   std::string pool;
+  /// Whether a further model, `@generate`, is imported for one sample that has no padding.
+  bool generates = false;
 };
 
 /// `bindings` come first, then the shapes in `example`, if there is one. `constants` are flags of
@@ -50,5 +52,8 @@ struct Signature {
 Signature bindInputs(const std::vector<ModelInput> &declared, const DimensionBindings &bindings,
                      const ArrayFile *example = nullptr,
                      const std::vector<std::string> &constants = {});
+
+/// Fixes the decoder's mask and positions, as they are for a sample that fills its length.
+Signature withoutPadding(Signature signature);
 
 } // namespace gpipe

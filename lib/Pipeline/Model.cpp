@@ -35,14 +35,16 @@ Model::Model(const CompileOptions &options, bool mainOnly)
                          example ? &example->shapes : nullptr, options.constants);
   signature.outputs = options.outputs;
   signature.pool = options.pool;
+  signature.generates = options.generate;
   batch = {
       signature.fixedBatch, signature.boundBatch,
       llvm::any_of(signature.inputs, [](const BoundInput &x) { return x.batchAxis.has_value(); })};
 }
 
 ModuleOp Model::lower(const CompileOptions &options, const Choices &choices) {
-  OwningOpRef<ModuleOp> &known = lowered[{choices.pieces(), choices.microBatchSize,
-                                          options.precision, choices.target, choices.divisions()}];
+  OwningOpRef<ModuleOp> &known =
+      lowered[{choices.pieces(), choices.microBatchSize, options.precision, choices.target,
+               choices.divisions(), options.generate ? choices.share() : 0}];
   try {
     if (!known)
       known = lowerAnew(options, choices, nullptr);
@@ -68,6 +70,7 @@ OwningOpRef<ModuleOp> Model::lowerAnew(const CompileOptions &options, const Choi
                      {objective.ownOutput()});
   std::string loss = objective.prepare(*module, choices.pieces());
   CompileOptions settled = withChoices(options, choices);
+  settled.batch = choices.batch;
   precision = settled.precision =
       options.precision.empty() ? precisionOf(*module) : options.precision;
   if (std::optional<int64_t> length = sequenceLengthOf(signature)) {

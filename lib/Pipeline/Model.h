@@ -60,8 +60,9 @@ private:
   mlir::MLIRContext context;
   std::string firstError;
   mlir::ScopedDiagnosticHandler keepFirstError;
-  /// By the micro-batches of a step, their size, precision, the target, and how ops are divided.
-  std::map<std::tuple<int64_t, int64_t, std::string, Target, Divisions>,
+  /// By the micro-batches of a step, their size, precision, the target, how ops are divided, and
+  /// the slots of generation.
+  std::map<std::tuple<int64_t, int64_t, std::string, Target, Divisions, int64_t>,
            mlir::OwningOpRef<mlir::ModuleOp>>
       lowered;
 };

@@ -14,6 +14,10 @@ using namespace mlir;
 namespace gpipe {
 namespace {
 
+/// Enough that a prompt's GEMMs are not bound by reading the weights. More would only hold up the
+/// requests that decode beside it.
+constexpr int64_t kGenerationRowsOnGpus = 512, kGenerationRowsOnCpus = 256;
+
 namespace generated {
 #define GEN_PASS_REGISTRATION
 #include "gpipe/Passes.h.inc"
@@ -56,6 +60,12 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   Passes passes;
   passes.push_back(createRecognizeAttentionPass());
   passes.push_back(createBoundIndicesPass());
+  if (options.generate)
+    passes.push_back(createDeriveGenerationPass(
+        {.slots = llvm::divideCeilSigned(std::max<int64_t>(options.batch, 1),
+                                         std::max(options.replicas, 1)),
+         .rows = target.isCuda ? kGenerationRowsOnGpus : kGenerationRowsOnCpus,
+         .cacheTokens = options.cacheTokens}));
   if (options.skipPadding)
     passes.push_back(createSkipPaddingPass());
   int tensor = std::max(options.tensorParallel, 1), context = std::max(options.contextParallel, 1);
@@ -93,6 +103,8 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   passes.push_back(
       createPrecisionPass({options.precision.empty() ? "f32" : options.precision,
                            options.shardWeights && options.reducePrecision == "bf16"}));
+  if (options.generate)
+    passes.push_back(createAddCachesPass());
   passes.push_back(createFusePass());
   passes.push_back(createBoundRowsPass());
   return passes;

@@ -50,6 +50,10 @@ void Choices::divideAs(const CompileOptions &options) {
   context = std::max(options.contextParallel, 1);
   shardsWeights = options.shardWeights;
   splitsVocabulary = options.splitVocabulary;
+  if (options.generate && (context > 1 || splitsVocabulary))
+    throw UsageError("--generate cannot take ",
+                     context > 1 ? "--context-parallel" : "--split-vocabulary",
+                     "; use --tensor-parallel or more --stages");
   if (splitsVocabulary && options.optimizer == "lamb" && !options.loss.empty())
     throw UsageError("--optimizer lamb needs each weight's norm on one stage, so it cannot take "
                      "--split-vocabulary");
@@ -115,9 +119,12 @@ Choices choose(const CompileOptions &options, const std::optional<Cluster> &clus
         options.microBatches == llvm::divideCeilSigned(choices.share(), *fixed))
       choices.microBatchSize = *fixed;
 
-  // With one micro-batch, stages take turns. That still spreads a model over GPUs' memory.
+  // With one micro-batch or one request, stages take turns. That still spreads a model over GPUs'
+  // memory.
+  bool takesTurns =
+      choices.microBatchSize >= choices.share() || (options.generate && options.loss.empty());
   if (options.stages == 0 && !cluster && choices.target != Target::Cuda && options.pins.empty() &&
-      options.cuts.empty() && choices.microBatchSize >= choices.share())
+      options.cuts.empty() && takesTurns)
     choices.stages = 1;
   return choices;
 }

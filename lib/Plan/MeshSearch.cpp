@@ -123,7 +123,8 @@ private:
       mesh.splitsVocabulary = options.splitVocabulary;
       meshes.push_back(mesh);
       mesh.splitsVocabulary = true;
-      if (!options.splitVocabulary && trains && options.optimizer != "lamb" && mesh.stages > 1 &&
+      if (!options.splitVocabulary && !options.generate && trains && options.optimizer != "lamb" &&
+          mesh.stages > 1 &&
           mesh.stages <= std::min<int64_t>(model.words, units / kUnitsBesideAPart))
         meshes.push_back(mesh);
     }
@@ -135,7 +136,8 @@ private:
     };
     std::vector<Mesh> meshes;
     for (int tensor : degrees(devices, options.tensorParallel))
-      for (int context : degrees(devices / tensor, options.contextParallel))
+      for (int context :
+           degrees(devices / tensor, std::max<int>(options.contextParallel, options.generate)))
         for (int replicas : sizesWithin(devices / tensor / context, options.replicas))
           if (replicas <= (keepsBatchWhole ? 1 : batch))
             addVariants({devices / tensor / context / replicas, replicas, tensor, context}, meshes);

@@ -4,6 +4,7 @@
 #include "Cost/Devices/Gpus.h"
 #include "Passes.h"
 #include "Plan/FollowCuts.h"
+#include "Plan/GrowCaches.h"
 #include "Plan/Pins.h"
 #include "Plan/Reasons.h"
 #include "Plan/Record.h"
@@ -107,7 +108,8 @@ public:
   void record(ModuleOp into, const Plan &plan) {
     auto recordIn = [&](const ProgramGraph &read, const Plan &own) {
       recordPlan(into.lookupSymbol<pipe::ProgramOp>(read.name), read.graph, ranks, own,
-                 {choices.target, choices.batch, options.offloadOptimizer, choices.divisions()});
+                 {choices.target, generates(read.name) ? choices.replicas : choices.batch,
+                  options.offloadOptimizer, choices.divisions()});
     };
     recordIn(mainGraph, plan);
     if (!llvm::hasSingleElement(into.getOps<pipe::ProgramOp>()))
@@ -115,11 +117,18 @@ public:
         recordIn(other, follow(other, plan));
   }
 
+  /// Plans are searched with the cache of one request, unless the flags give its size.
+  void growCachesBeside(const Plan &plan) {
+    auto find = [](ModuleOp in) { return in.lookupSymbol<pipe::ProgramOp>(names::kGenerate); };
+    if (options.cacheTokens == 0 && find(module) && nn::kGeneration.isOn(find(module)))
+      growCaches(find(module), find(*applyToCopy(plan, /*withOthers=*/true)), ranks.memory);
+  }
+
   ProgramGraph read(pipe::ProgramOp program) {
     return {program,
             times,
-            {kinds, microBatches(), target, options.offloadOptimizer, replicas.optimizerShards(),
-             mappings.front()}};
+            {kinds, microBatchesIn(program.getSymName()), target, options.offloadOptimizer,
+             replicas.optimizerShards(), mappings.front()}};
   }
 
   void recordNotes() {
@@ -162,6 +171,10 @@ private:
 
   int microBatches() const { return static_cast<int>(choices.microBatches()); }
 
+  static bool generates(StringRef program) { return program == StringRef(names::kGenerate); }
+  /// A step of generation has one. Its steps follow each other through the stages instead.
+  int microBatchesIn(StringRef program) const { return generates(program) ? 1 : microBatches(); }
+
   /// The programs beside the main one, which are read only once a plan for that is known.
   const std::vector<ProgramGraph> &others() {
     if (otherGraphs.empty())
@@ -172,7 +185,8 @@ private:
   }
 
   Plan follow(const ProgramGraph &other, const Plan &plan) const {
-    return planForwardOnly(other.graph, ranks, microBatches(), plan.assignment.form.placement,
+    return planForwardOnly(other.graph, ranks, microBatchesIn(other.name),
+                           plan.assignment.form.placement,
                            followCuts(other, mainGraph, plan.assignment.chunkOf));
   }
 
@@ -234,8 +248,12 @@ private:
     return result;
   }
 
-  /// Applies a plan to a copy of the main program, and perhaps of the others.
   std::vector<int64_t> measurePeaks(const Plan &plan, bool withOthers) {
+    return pipe::peakBytesOf(*applyToCopy(plan, withOthers));
+  }
+
+  /// A copy of the main program, and perhaps of the others.
+  OwningOpRef<ModuleOp> applyToCopy(const Plan &plan, bool withOthers) {
     OwningOpRef<ModuleOp> copy = ModuleOp::create(module->getLoc());
     for (Operation &op : *module.getBody())
       if (withOthers || !isa<pipe::ProgramOp>(op) || &op == main)
@@ -251,7 +269,7 @@ private:
                                       [&](Diagnostic &x) { cause += x.str(); });
     if (failed(passes.run(*copy)))
       throw InternalError(concat("its plan for ", quote(plan.name), " cannot be applied: ", cause));
-    return pipe::peakBytesOf(*copy);
+    return copy;
   }
 
   std::vector<ProgramGraph> otherGraphs;
@@ -279,9 +297,12 @@ void ModulePlanner::record(PlanSearch search) {
   if (!self.othersFit(search.best)) {
     search.best = self.search(std::numeric_limits<double>::infinity(), /*withOthers=*/true).best;
     if (!search.best.fits())
-      throw Error("no plan leaves room for evaluation and inference beside training: ",
-                  describeShortfall(findLeanest()));
+      throw Error("no plan leaves room for ",
+                  self.options.generate ? "generation and its cache"
+                                        : "evaluation and inference beside training",
+                  ": ", describeShortfall(findLeanest()));
   }
+  self.growCachesBeside(search.best);
   self.record(self.module, search.best);
   recordSearch(self.main, self.mainGraph.graph, search,
                {explainLinks(self.ranks), self.mappingReason});

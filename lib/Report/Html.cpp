@@ -335,6 +335,7 @@ Markup model(const PlanSummary &plan) {
   std::vector<std::string> lines = plan.notes;
   llvm::append_range(lines, describeTensors(plan));
   llvm::append_range(lines, describeTraffic(plan));
+  llvm::append_range(lines, describeGeneration(plan));
   return section("model", "The model", "", list(lines));
 }
 

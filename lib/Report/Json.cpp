@@ -21,6 +21,21 @@ Json arrayOf(const Range &items, Describe describe) {
   return array;
 }
 
+Json generationAsJson(const PlanSummary::Generation &generation) {
+  Json json;
+  json["context"] = generation.context;
+  json["requests"] = generation.requests;
+  json["cache_tokens"] = generation.cacheTokens;
+  json["cache_bytes"] = generation.cacheBytes;
+  json["peak_bytes"] = generation.peakBytes;
+  json["prompt_tokens"] = generation.promptTokens;
+  json["first_token_us"] = generation.firstTokenUs;
+  json["tokens_per_second"] = generation.tokensPerSecond;
+  json["busy_requests"] = generation.busyRequests;
+  json["busy_tokens_per_second"] = generation.busyTokensPerSecond;
+  return json;
+}
+
 void addOutline(Json &json, const PlanSummary &plan) {
   json["schedule"] = plan.schedule;
   if (!plan.recompute.empty())
@@ -53,6 +68,8 @@ void addOutline(Json &json, const PlanSummary &plan) {
   json["bottleneck_us"] = plan.bottleneckUs;
   json["lower_bound_us"] = plan.lowerBoundUs;
   json["gap"] = plan.gap();
+  if (plan.generation)
+    json["generation"] = generationAsJson(*plan.generation);
 }
 
 Json stageAsJson(const PlanSummary::Stage &stage) {

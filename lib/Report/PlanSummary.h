@@ -81,6 +81,18 @@ struct PlanSummary {
     std::optional<double> stepUs;
   };
 
+  /// For requests whose context, and whose prompt, is `promptTokens` long.
+  struct Generation {
+    int64_t context = 0, requests = 0, cacheTokens = 0, promptTokens = 0;
+    /// By stage: the caches, and all that generation takes.
+    std::vector<int64_t> cacheBytes, peakBytes;
+    double firstTokenUs = 0;
+    /// Of one request alone, and of as many as the caches hold, which is `busyRequests`.
+    double tokensPerSecond = 0, busyTokensPerSecond = 0;
+    int64_t busyRequests = 0;
+  };
+
+  std::optional<Generation> generation;
   bool trains = false;
   std::string schedule, recompute;
   /// The CSV of a schedule that came from a file.
@@ -155,6 +167,9 @@ PlanSummary summarizePlan(mlir::ModuleOp module, const NodeModules &modules = {}
 
 /// Adds what the module does not say: the precision, and the devices' peak in it.
 void notePrecision(PlanSummary &plan, const std::string &precision, const Ranks &ranks);
+
+/// Predicts the times of generation, if the module has that program.
+void noteGeneration(PlanSummary &plan, mlir::ModuleOp module, const Ranks &ranks);
 
 std::string formatPlan(const PlanSummary &plan);
 

@@ -143,6 +143,8 @@ std::string formatPlan(const PlanSummary &plan) {
       formatDuration(plan.bottleneckUs), formatDuration(plan.lowerBoundUs),
       formatPercent(plan.gap()));
   text += paragraphs(describeTraffic(plan));
+  if (plan.generation)
+    text += "\n" + paragraphs(describeGeneration(plan));
   if (!plan.reasons.empty())
     text += "\nWhy this plan:\n" + paragraphs(plan.reasons, "- ");
   return text;

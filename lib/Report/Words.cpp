@@ -91,6 +91,26 @@ std::vector<std::string> describeRates(const PlanSummary &plan) {
           lengths + (plan.skipsPadding ? ". Padding is skipped." : ". Padding is computed.")};
 }
 
+std::vector<std::string> describeGeneration(const PlanSummary &plan) {
+  if (!plan.generation)
+    return {};
+  const PlanSummary::Generation &own = *plan.generation;
+  return {
+      formatv("Generation: up to {0} in flight, of up to {1} each. The cache holds {2} tokens, and "
+              "takes up to {3} on a rank, which then has up to {4} in use.",
+              formatCount(own.requests, "request", "requests"),
+              formatCount(own.context, "token", "tokens"),
+              formatNumber(static_cast<double>(own.cacheTokens)),
+              formatSize(*llvm::max_element(own.cacheBytes)),
+              formatSize(*llvm::max_element(own.peakBytes))),
+      formatv(
+          "Predicted after a prompt of {0}: the first token in {1}, and then {2} tokens a second, "
+          "or {3} in all for {4}.",
+          formatCount(own.promptTokens, "token", "tokens"), formatDuration(own.firstTokenUs),
+          formatNumber(own.tokensPerSecond), formatNumber(own.busyTokensPerSecond),
+          formatCount(own.busyRequests, "request", "requests"))};
+}
+
 std::vector<std::string> describeTensors(const PlanSummary &plan) {
   std::vector<std::string> lines;
   if (plan.trains)

@@ -19,6 +19,9 @@ std::string describePlan(const PlanSummary &plan);
 /// How long the samples are, if they are sequences, and how fast the devices are used.
 std::vector<std::string> describeRates(const PlanSummary &plan);
 
+/// What generation holds, and how fast it should be. Empty for a program without it.
+std::vector<std::string> describeGeneration(const PlanSummary &plan);
+
 /// Which tensors train, and what a step launches and offloads: a line each.
 std::vector<std::string> describeTensors(const PlanSummary &plan);
 std::vector<std::string> describeTraffic(const PlanSummary &plan);

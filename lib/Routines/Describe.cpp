@@ -70,6 +70,22 @@ Workload costOf(pipe::AttentionAttr call, Type element) {
                        .isStaged = runtime::cuda::needsStaging(a)};
 }
 
+/// For rows whose requests have had half their context.
+Workload costOf(pipe::CachedAttentionAttr call, Type element) {
+  gpipe_attention a = forRuntime(call);
+  return describeCachedAttention(a, a.query_rows, call.getCross() ? a.keys : a.keys / 2 + 1,
+                                 nn::bytesOf(element));
+}
+
+/// As two passes over the logits, which is what a greedy choice takes.
+Workload costOf(pipe::SamplerAttr call, Type element) {
+  int64_t logits = call.getRows() * call.getWords();
+  return KernelWork{.points = logits,
+                    .rowLength = call.getWords(),
+                    .passes = 2,
+                    .bytesRead = static_cast<double>(logits * nn::bytesOf(element))};
+}
+
 Workload costOf(pipe::PoolAttr call, Type element) {
   gpipe_window w = forRuntime(call);
   int64_t planes = w.samples * w.input_channels;
@@ -145,6 +161,15 @@ KernelWork describeKernel(pipe::KernelOp kernel) {
 }
 
 } // namespace
+
+Workload describeCachedAttention(const gpipe_attention &a, int64_t rows, int64_t keys,
+                                 int64_t elementBytes) {
+  // Both targets multiply in float32, and a narrow cache has that much less to move.
+  return MatmulWork{.m = a.heads / a.key_heads,
+                    .n = std::clamp<int64_t>(a.behind + a.ahead + 1, 1, keys),
+                    .k = std::max<int64_t>((a.depth + a.value_depth) * elementBytes / 4, 1),
+                    .batch = rows * a.key_heads};
+}
 
 Workload describeLaunch(pipe::LaunchOp launch, pipe::Routine routine) {
   if (auto kernel = dyn_cast<pipe::KernelOp>(*routine))

@@ -11,4 +11,8 @@ namespace gpipe {
 /// For a loop, it is the copies of one step.
 Workload describeLaunch(pipe::LaunchOp launch, pipe::Routine routine);
 
+/// As GEMMs, for `rows` that each have so many `keys` to see.
+Workload describeCachedAttention(const gpipe_attention &a, int64_t rows, int64_t keys,
+                                 int64_t elementBytes);
+
 } // namespace gpipe

@@ -17,7 +17,7 @@ namespace gpipe {
 std::string modelKey(ModuleOp module) {
   std::set<std::string> tensors;
   for (auto global : module.getOps<pipe::GlobalOp>())
-    if (global.getRole() != nn::WeightRole::OptimizerState)
+    if (nn::isInWeightsFile(global.getRole()))
       tensors.insert(
           concat(global.getTensorName().str(), " ", nn::product(pipe::wholeShapeOf(global))));
   return llvm::utohexstr(llvm::xxh3_64bits(llvm::join(tensors, "\n")), /*LowerCase=*/true);

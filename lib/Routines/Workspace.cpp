@@ -87,6 +87,16 @@ struct CpuWorkspace {
     return part * std::min(heads, std::max(kThreads, kAmple / part));
   }
 
+  int64_t operator()(pipe::CachedAttentionAttr call) const {
+    constexpr int64_t kThreads = 64;
+    return kThreads *
+           alignBuffer(kFloatBytes * runtime::cpu::cachedScratchFloats(forRuntime(call)));
+  }
+  int64_t operator()(pipe::SamplerAttr call) const {
+    constexpr int64_t kThreads = 8;
+    return std::min(kThreads, call.getRows()) * alignBuffer(kFloatBytes * call.getWords());
+  }
+
   int64_t operator()(pipe::PoolAttr) const { return widenedBytes; }
   int64_t operator()(pipe::CollectiveCallAttr) const { return 0; }
   int64_t operator()(pipe::LookupAttr call) const { return call.getScatters() ? widenedBytes : 0; }
@@ -204,7 +214,12 @@ struct CudaWorkspace {
     return alignBuffer(16 * indices) + call.getOuter() * chunks * call.getInner() * kFloatBytes;
   }
 
+  int64_t operator()(pipe::CachedAttentionAttr call) const {
+    return kFloatBytes * runtime::cuda::cachedWorkspaceFloats(forRuntime(call));
+  }
+
   int64_t operator()(pipe::CollectiveCallAttr) const { return 0; }
+  int64_t operator()(pipe::SamplerAttr) const { return 0; }
 
   bool has16Bits;
 };

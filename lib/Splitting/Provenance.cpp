@@ -7,7 +7,8 @@ using namespace gpipe::nn;
 
 namespace gpipe {
 
-Provenance::Provenance(ModelOp model) : loops(*model.getBody()) {
+Provenance::Provenance(ModelOp model)
+    : generates(kGeneration.isOn(model)), loops(*model.getBody()) {
   ArrayAttr packings = kPackings.of(model);
   for (Operation &op : *model.getBody()) {
     classify(&op);
@@ -56,7 +57,7 @@ std::optional<Provenance::Rows> Provenance::rowsOfResult(Operation *op, ArrayAtt
     }
     if (isa<CustomGradientOp>(op) && shapeOf(operand.get()) == shapeOf(result))
       return own->second;
-    if (isa<AttentionOp, ConvOp>(op))
+    if (isa<AttentionOp, CachedAttentionOp, ConvOp>(op))
       return operand.getOperandNumber() == 0 ? std::optional(Rows{sizeOf(result) / sets, sets})
                                              : std::nullopt;
     if (std::optional<int64_t> moved = strideInResult(operand, stride, sets))
@@ -79,8 +80,8 @@ bool Provenance::allows(Value value, Distribution held, const RankAxis &axis) co
   if (!dividesRows(value, held))
     return true;
   auto [stride, sets] = rows.at(value);
-  return !axis.pads(held) && held.period() == sizeOf(value) && stride * sets == sizeOf(value) &&
-         stride % axis.ranks == 0;
+  return !generates && !axis.pads(held) && held.period() == sizeOf(value) &&
+         stride * sets == sizeOf(value) && stride % axis.ranks == 0;
 }
 
 } // namespace gpipe

@@ -25,6 +25,9 @@ public:
   bool dividesRows(mlir::Value value, Distribution split) const;
   bool allows(mlir::Value value, Distribution held, const RankAxis &axis) const;
 
+  /// Whether the model is a step of generation, which often has too few rows to divide.
+  const bool generates;
+
 private:
   /// As `gpipe_packing` counts them.
   struct Rows {

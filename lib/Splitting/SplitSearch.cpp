@@ -19,14 +19,17 @@ constexpr double kProductCost = 0.25, kTableCost = 4;
 /// A table that is so many times smaller than the largest weight is not worth any traffic.
 constexpr double kSmallTable = 8;
 
+/// In generation, only an all-reduce stops at the live rows, which are usually few.
+constexpr double kDeadRowsFactor = 8;
+
 /// Bounds the search on a graph that reshapes its tensors in many ways.
 constexpr size_t kMostDistributions = 24;
 
 double productsOf(Operation *op) {
   auto size = [](Value x) { return static_cast<double>(sizeOf(x)); };
-  if (auto attention = dyn_cast<AttentionOp>(op))
-    return (size(attention.getQuery()) + size(attention.getResult())) *
-           static_cast<double>(attention.getScores().getKeys());
+  if (auto scores = op->getAttrOfType<ScoresAttr>("scores"))
+    return (size(op->getOperand(0)) + size(op->getResult(0))) *
+           static_cast<double>(scores.getKeys());
   if (isa<MatmulOp>(op))
     return size(op->getResult(0)) * static_cast<double>(shapeOf(op->getOperand(0)).back());
   if (!isa<ConvOp, ConvInputGradOp>(op))
@@ -84,7 +87,8 @@ void SplitSearch::findStrategies() {
          isSeed(op) && slot < std::min<int>(static_cast<int>(op->getNumOperands()), 2); ++slot) {
       Value tensor = slot == kResultSlot ? op->getResult(0) : op->getOperand(slot);
       for (auto [along, size] : llvm::enumerate(shapeOf(tensor)))
-        if (size >= axis.ranks || (size > 1 && along == 2 && isa<AttentionOp>(op))) {
+        if (size >= axis.ranks ||
+            (size > 1 && along == 2 && isa<AttentionOp, CachedAttentionOp>(op))) {
           Distribution split = axis.along(tensor, static_cast<int64_t>(along));
           note(tensor, split);
           visit(op, slot, split);
@@ -163,7 +167,7 @@ double SplitSearch::costOf(Operation *op, const Strategy &strategy) {
       cost += kTableCost * (strategy.method == Entries
                                 ? supply.needed
                                 : supply.weights + static_cast<double>(sizeOf(op->getResult(0))));
-    if (supply.weights > 0 && !isa<AttentionOp>(op))
+    if (supply.weights > 0 && !isa<AttentionOp, CachedAttentionOp>(op))
       cost += kProductCost * productsOf(op) * supply.needed / supply.weights;
   }
   if (strategy.method == Halo)
@@ -190,7 +194,10 @@ void SplitSearch::solve() {
   for (auto &[op, own] : strategies)
     for (Value value : op->getResults()) {
       auto cost = [&](Distribution from, Distribution to) {
-        return costOfResharding(sizeOf(value), from, to, axis);
+        bool movesDeadRows =
+            provenance.generates && (from.isSplit() || (from.isPartial && to.isSplit()));
+        return (movesDeadRows ? kDeadRowsFactor : 1) *
+               costOfResharding(sizeOf(value), from, to, axis);
       };
       int source = variables.at(op);
       auto made = llvm::map_to_vector(own, [](const Strategy &x) { return x.result; });

@@ -175,11 +175,18 @@ std::vector<FlagGroup> flagsOf(CompileOptions &options) {
        .showsDefault = true,
        .needs = "lora"},
   };
-  return {{"", files},
-          {"Pipeline", pipeline},
-          {"Steering the planner", steering},
-          {"Shapes", shapes},
-          {"Training", training}};
+  std::vector<Flag> generation{
+      {"generate", &o.generate,
+       "Adds the generate command. The length is the longest context, and --batch the requests in "
+       "flight"},
+      {.name = "cache-tokens",
+       .field = &o.cacheTokens,
+       .help = "The positions that a replica's cache holds (default: all requests', or what fits)",
+       .most = int64_t{1} << 34U,
+       .needs = "generate"},
+  };
+  return {{"", files},        {"Pipeline", pipeline}, {"Steering the planner", steering},
+          {"Shapes", shapes}, {"Training", training}, {"Generation", generation}};
 }
 
 int64_t parseSize(const std::string &text) {

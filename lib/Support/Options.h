@@ -51,6 +51,9 @@ struct CompileOptions {
   LoraOptions lora;
   /// "int8", "int4", or empty to keep the weights as the file has them.
   std::string quantize;
+  bool generate = false;
+  /// The positions that each replica's cache holds.
+  int64_t cacheTokens = 0;
   bool library = false;
   std::filesystem::path bundle;
   /// Of a CPU program.

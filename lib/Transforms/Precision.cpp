@@ -42,7 +42,7 @@ bool isReadWide(Value tensor, bool narrowsGradients) {
     if (passesOn)
       return !(narrowsGradients && scattersGradient(op)) &&
              isReadWide(op->getResult(0), narrowsGradients);
-    return isa<AccumulateOp, TotalOp, AdvanceOp, OutputOp>(op);
+    return isa<AccumulateOp, TotalOp, AdvanceOp, OutputOp, SampleOp>(op);
   });
 }
 
@@ -65,7 +65,7 @@ bool isMaskOrStatistics(OpOperand &operand) {
       gradient &&
       (&operand == &gradient.getOutputMutable() || &operand == &gradient.getGradientMutable()))
     return false;
-  return isa<AttentionOp, AttentionGradOp>(operand.getOwner()) &&
+  return isa<AttentionOp, AttentionGradOp, CachedAttentionOp>(operand.getOwner()) &&
          operand.getOperandNumber() >= kHeads;
 }
 

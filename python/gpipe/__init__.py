@@ -8,6 +8,7 @@ model.copy_to(module)
 
 from gpipe._compiler import compile, export
 from gpipe._errors import ArgumentError, CompileError, Error
+from gpipe._generation import TokenStream
 from gpipe._model import Evaluation, Model, Plan, Spec, Step, load
 from gpipe._options import CompileOptions, RunOptions
 from gpipe._world import World
@@ -23,6 +24,7 @@ __all__ = [
     "RunOptions",
     "Spec",
     "Step",
+    "TokenStream",
     "World",
     "compile",
     "export",

@@ -157,6 +157,9 @@ def compile(
         if pairing is not None:
             held = loaded.weights.keys() | matrices_of(loaded).keys()
             loaded._pairing = {key: at for key, at in pairing.items() if key in held}
+        if "decoder_input_ids" in loaded.inputs:
+            config = getattr(model, "config", None)
+            loaded._start_token = getattr(config, "decoder_start_token_id", None)
         loaded._remove_files = weakref.finalize(loaded, kept.pop_all().close)
 
     for note in loaded.plan["notes"]:

@@ -7,17 +7,20 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 import numpy as np
 
 from gpipe._arguments import Arguments
 from gpipe._arrays import DTYPES, Array, describe, to_numpy
+from gpipe._errors import ArgumentError
+from gpipe._generation import Requests, Sampling, TokenStream
 from gpipe._native import CEvaluation, CInfo, CSpecs, CStepResult, Handle, encode
 from gpipe._options import RunOptions, StrPath, as_flags
-from gpipe._sequences import OFFSETS, flattened
+from gpipe._sequences import DECODER, OFFSETS, flattened
 from gpipe._world import World
 
 if TYPE_CHECKING:
@@ -120,6 +123,8 @@ class Model:
         self.last_step: Step | None = None
         self._arguments = Arguments(**json.loads(self.plan.get("arguments", "{}")))
         self._pairing: Pairing | None = None
+        self._requests = Requests(self._handle)
+        self._start_token: int | None = None
         self._remove_files: Callable[[], object] = lambda: None
 
     def close(self) -> None:
@@ -183,6 +188,75 @@ class Model:
             bool(result.skipped),
         )
         return self.last_step.loss
+
+    @overload
+    def generate(
+        self, prompts: object = ..., /, *, stream: Literal[False] = ..., **options: Any
+    ) -> list[list[int]]: ...
+
+    @overload
+    def generate(
+        self, prompts: object = ..., /, *, stream: Literal[True], **options: Any
+    ) -> TokenStream: ...
+
+    def generate(
+        self,
+        prompts: object = None,
+        /,
+        *,
+        max_new_tokens: int = 0,
+        temperature: float = 0,
+        top_k: int = 0,
+        top_p: float = 1,
+        seed: int | None = None,
+        stop_token: int | Sequence[int] = (),
+        stream: bool = False,
+        **named: Any,
+    ) -> list[list[int]] | TokenStream:
+        """The new tokens for each prompt, with the present weights.
+
+        Args:
+            prompts: The model's first input, such as a list of tokens for each prompt. Or a
+                mapping of inputs, such as a tokenizer gives.
+            seed: Without one, each call draws anew.
+            stream: Returns an iterator, of a prompt's number and a token.
+            named: Further inputs, such as `attention_mask` or `decoder_input_ids`.
+        """
+        if seed is None:
+            seed = (self._requests.submitted << 32) % 2**64
+        stops = [stop_token] if isinstance(stop_token, int | np.integer) else stop_token
+        sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed, stops)
+        # Python sees Ctrl-C only between polls, and the pipeline drains at the end of each.
+        capacity = 1 if stream else 16 * self.batch
+        tokens = TokenStream(
+            self._requests, self._gather_prompts(prompts, named), sampling, capacity
+        )
+        if stream:
+            return tokens
+        results: list[list[int]] = [[] for _ in range(tokens.prompts)]
+        with closing(tokens):
+            for prompt, token in tokens:
+                results[prompt].append(token)
+        return results
+
+    def _gather_prompts(self, prompts: object, named: Mapping[str, object]) -> dict[str, Array]:
+        first = "input_ids" if "input_ids" in self.inputs else next(iter(self.inputs))
+        given = {**(prompts if isinstance(prompts, Mapping) else {first: prompts})}
+        given = {name: x for name, x in given.items() if x is not None}
+        known = self.inputs.keys() | OFFSETS | {"attention_mask", DECODER + "attention_mask"}
+        if unknown := named.keys() - known:
+            raise ArgumentError(f"{min(unknown)!r} is no option of generate, and no input")
+        if twice := named.keys() & given.keys():
+            raise ArgumentError(f"array {min(twice)!r} was given by position and by name")
+        wanted = {
+            name: x for name, x in (given | {**named}).items() if name in known and x is not None
+        }
+        arrays = {name: to_numpy(name, x) for name, x in flattened(wanted).items()}
+        if self._start_token is not None and DECODER + "input_ids" not in arrays:
+            arrays[DECODER + "input_ids"] = np.full(
+                (self._count_samples(arrays), 1), self._start_token
+            )
+        return arrays
 
     @property
     def steps_taken(self) -> int:

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_float, c_int, c_int64, c_long, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int64, c_long, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 from gpipe._errors import ArgumentError, Error
@@ -61,6 +61,26 @@ class CStepResult(ctypes.Structure):
         ("loss_scale", c_float),
         ("skipped", c_int),
     ]
+
+
+class CSampling(ctypes.Structure):
+    _fields_ = [
+        ("max_new_tokens", c_int64),
+        ("temperature", c_float),
+        ("top_k", c_int64),
+        ("top_p", c_float),
+        ("seed", c_uint64),
+        ("stop_tokens", POINTER(c_int64)),
+        ("stop_token_count", c_size_t),
+    ]
+
+
+class CRequests(ctypes.Structure):
+    _fields_ = [("first", c_int64), ("count", c_int64)]
+
+
+class CToken(ctypes.Structure):
+    _fields_ = [("request", c_int64), ("token", c_int64), ("ending", c_int)]
 
 
 def encode(text: str | os.PathLike[str]) -> bytes:

@@ -79,6 +79,8 @@ class CompileOptions(RunOptions, total=False):
     lora_rank: int
     lora_alpha: float
     lora_seed: int
+    generate: bool
+    cache_tokens: int
 
 
 def _spell(value: object) -> str:

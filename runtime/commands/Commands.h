@@ -5,6 +5,7 @@
 #include "commands/Stepper.h"
 #include "core/Device.h"
 #include "core/Program.h"
+#include "generation/Request.h"
 
 #include <optional>
 
@@ -35,6 +36,8 @@ struct TrainingOptions : StepOptions {
 };
 
 void infer(const gpipe_program &program, const CommonOptions &options, const fs::path &output);
+void generate(const gpipe_program &program, const CommonOptions &options,
+              const SamplingOptions &sampling, const fs::path &output);
 void evaluate(const gpipe_program &program, const CommonOptions &options);
 void train(const gpipe_program &program, const CommonOptions &options,
            const TrainingOptions &given);

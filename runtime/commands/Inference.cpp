@@ -112,6 +112,9 @@ void printInfo(const gpipe_program &program, const CommonOptions &options) {
   std::cout << program.description;
   for (const gpipe_pipeline &pipeline : items(program.pipelines)) {
     std::cout << "\n" << pipeline.name << "\n";
+    if (generates(pipeline))
+      std::cout << "  reads " << quote(pipeline.generation.prompt) << ": int64[samples, up to "
+                << pipeline.generation.context << "]\n";
     printPorts("reads", items(pipeline.inputs));
     if (pipeline.name == names::kInfer)
       printPorts("writes", items(pipeline.outputs));

@@ -28,10 +28,29 @@ void addRunFlags(CLI::App &command, CommonOptions &options) {
       ->required();
   addDeviceFlags(command, options.platform);
   command.add_flag("--verbose", options.verbose, "Print the method that each routine takes");
+}
+
+void addMeasuringFlags(CLI::App &command, CommonOptions &options) {
   command.add_flag("--timings", options.printsTimings,
                    "Print measured times and memory beside the plan's");
   command.add_option("--profile", options.profile,
                      "A JSON file for each routine's measured time, to plan with");
+}
+
+void addSamplingFlags(CLI::App &command, SamplingOptions &options) {
+  constexpr int64_t kMostNewTokens = 1 << 24;
+  command.add_option("--max-new-tokens", options.mostNewTokens, "The most for each prompt")
+      ->check(upTo(kMostNewTokens))
+      ->required();
+  command.add_option("--temperature", options.temperature,
+                     "Divides the logits (default: 0, which is greedy)");
+  command.add_option("--top-k", options.topK, "Sample from only so many of the likeliest tokens");
+  command.add_option("--top-p", options.topP,
+                     "Sample from the fewest of the likeliest that have this probability together");
+  command.add_option("--seed", options.seed, "Seeds sampling (default: 0)");
+  command.add_option("--stop-token", options.stopTokens, "Ends a sample; repeatable")
+      ->type_name("ID")
+      ->allow_extra_args(false);
 }
 
 void addTrainingFlags(CLI::App &command, TrainingOptions &options) {
@@ -122,13 +141,21 @@ int runProgram(const gpipe_program &program, const std::string &name, int argc, 
 
   CommonOptions options;
   TrainingOptions training;
+  SamplingOptions sampling;
   fs::path output;
   CLI::App *inferCommand = addCommand(app, "infer", "Compute the model's outputs", options);
-  inferCommand->add_option("--output", output, "The .npz file to write")->required();
+
   CLI::App *trainCommand = addCommand(app, "train", "Train the model", options);
   CLI::App *evalCommand = addCommand(app, "eval", "Print the loss over the data, as JSON", options);
-  for (CLI::App *command : {inferCommand, trainCommand, evalCommand})
+  CLI::App *generateCommand =
+      addCommand(app, "generate", "Continue prompts, token by token", options);
+  for (CLI::App *command : {inferCommand, generateCommand})
+    command->add_option("--output", output, "The .npz file to write")->required();
+  for (CLI::App *command : {inferCommand, trainCommand, evalCommand, generateCommand})
     addRunFlags(*command, options);
+  for (CLI::App *command : {inferCommand, trainCommand, evalCommand})
+    addMeasuringFlags(*command, options);
+  addSamplingFlags(*generateCommand, sampling);
   addTrainingFlags(*trainCommand, training);
   addOptimizerFlags(*trainCommand, training.optimizer);
   for (CLI::App *command : {inferCommand, trainCommand})
@@ -137,7 +164,7 @@ int runProgram(const gpipe_program &program, const std::string &name, int argc, 
   LinkOptions links;
   CLI::App *linksCommand = addLinksCommand(app, program, links);
   bool forks = false;
-  for (CLI::App *command : {inferCommand, trainCommand, evalCommand, linksCommand})
+  for (CLI::App *command : {inferCommand, trainCommand, evalCommand, generateCommand, linksCommand})
     command->add_flag("--processes", forks, "Run each rank as a process, as a cluster does");
 
   auto command = [&] {
@@ -151,6 +178,8 @@ int runProgram(const gpipe_program &program, const std::string &name, int argc, 
       train(program, options, training);
     } else if (evalCommand->parsed()) {
       evaluate(program, options);
+    } else if (generateCommand->parsed()) {
+      generate(program, options, sampling, output);
     } else if (linksCommand->parsed()) {
       checkOutputs(options, training, links.output);
       timeLinks(links);

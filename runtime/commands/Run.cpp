@@ -13,6 +13,8 @@ namespace gpipe::runtime {
 const gpipe_pipeline &findPipeline(const gpipe_program &program, std::string_view command) {
   if (const gpipe_pipeline *found = tryFindPipeline(program, command))
     return *found;
+  if (command == names::kGenerate)
+    throw Error("to generate, compile the model with --generate");
   throw Error("this program can only infer; to ", command, ", compile the model with --loss");
 }
 
@@ -39,18 +41,16 @@ Feed feedOf(DataSet &data) {
           .sampleIn = std::bind_front(&DataSet::sampleIn, &data)};
 }
 
-void withRun(const gpipe_program &program, std::string_view command, const CommonOptions &options,
-             const std::function<void(const Run &)> &takeSteps, StepCare care) {
-  const gpipe_pipeline &pipeline = findPipeline(program, command);
+void withExecutor(const gpipe_program &program, const Pipelines &pipelines,
+                  const CommonOptions &options, const std::function<void()> &openData,
+                  const std::function<void(Executor &)> &takeSteps, StepCare care) {
+  const gpipe_pipeline &pipeline = *pipelines.front();
   PlatformOptions choices = options.platform;
   choices.timesRoutines = !options.profile.empty();
   choices.timesWork = choices.timesRoutines || options.printsTimings || !options.trace.empty();
-  Pipelines pipelines{&pipeline};
-  if (care.validates)
-    pipelines.push_back(&findPipeline(program, names::kEval));
+
   std::unique_ptr<Platform> platform = openPlatform(pipelines, choices);
-  DataSet data(openShards(options.data), pipeline);
-  checkData(data);
+  openData();
 
   deferSignals(); // From here on, there are files to finish or to remove.
   Observers observers;
@@ -74,7 +74,7 @@ void withRun(const gpipe_program &program, std::string_view command, const Commo
     Executor executor(session, pipelines);
     if (options.verbose)
       executor.printMethods(std::cerr);
-    takeSteps({pipeline, data, executor});
+    takeSteps(executor);
   } catch (const Interrupted &) {
     interruption = std::current_exception();
   }
@@ -89,6 +89,19 @@ void withRun(const gpipe_program &program, std::string_view command, const Commo
     std::cerr << observers.profile->formatTable();
   if (interruption)
     std::rethrow_exception(interruption);
+}
+
+void withRun(const gpipe_program &program, std::string_view command, const CommonOptions &options,
+             const std::function<void(const Run &)> &takeSteps, StepCare care) {
+  const gpipe_pipeline &pipeline = findPipeline(program, command);
+  Pipelines pipelines{&pipeline};
+  if (care.validates)
+    pipelines.push_back(&findPipeline(program, names::kEval));
+  std::unique_ptr<DataSet> data;
+  withExecutor(
+      program, pipelines, options,
+      [&] { checkData(*(data = std::make_unique<DataSet>(openShards(options.data), pipeline))); },
+      [&](Executor &executor) { takeSteps({pipeline, *data, executor}); }, care);
 }
 
 void LossSums::add(const gpipe_port &output, const std::byte *tensor) {

@@ -30,8 +30,13 @@ struct StepCare {
   bool validates = false;
 };
 
-/// Sets up a command's pipeline and calls `takeSteps`. Then writes the trace and the measurements
-/// that were asked for, after Ctrl-C too.
+/// Calls `openData`, sets up the pipelines and calls `takeSteps`. Then writes the trace and the
+/// measurements that were asked for, after Ctrl-C too.
+void withExecutor(const gpipe_program &program, const Pipelines &pipelines,
+                  const CommonOptions &options, const std::function<void()> &openData,
+                  const std::function<void(Executor &)> &takeSteps, StepCare care = {});
+
+/// The same, for a command that takes its data in batches.
 void withRun(const gpipe_program &program, std::string_view command, const CommonOptions &options,
              const std::function<void(const Run &)> &takeSteps, StepCare care = {});
 

@@ -48,6 +48,22 @@ public:
   void stream(const gpipe_pipeline &pipeline, int64_t batches, const Feed &feed,
               const std::function<void(int64_t)> &finished);
 
+  /// Steps that depend on the outputs of earlier ones. Calls never overlap.
+  struct StepSource {
+    /// Readies the next step for the feed. Returns false if it has none until an earlier one
+    /// finishes.
+    std::function<bool(int64_t step)> plan;
+    /// With each step in turn, once its outputs are written.
+    std::function<void(int64_t step)> finish;
+  };
+  /// Takes steps for as long as `source` has any, with one in flight for each stage. The order of
+  /// its calls does not depend on timing, so all processes plan alike.
+  void serve(const gpipe_pipeline &pipeline, const Feed &feed, const StepSource &source);
+  /// Whether the pipeline's transient memory is as it left it, and the weights are too.
+  bool hasTurn(const gpipe_pipeline &pipeline) const {
+    return hasCopies && &current->session.pipeline == &pipeline;
+  }
+
   /// The present values of the tensors in `role`, as files store them. All
   /// processes must fetch the same ones in the same order.
   std::vector<LazyArray> residents(gpipe_role role);
@@ -94,6 +110,8 @@ private:
                      const std::function<void(int64_t)> &finished);
   void streamProcesses(int64_t batches, const Feed &feed,
                        const std::function<void(int64_t)> &finished);
+  void serveThreads(const Feed &feed, const StepSource &source);
+  void serveProcesses(const Feed &feed, const StepSource &source);
   /// What one rank holds of a tensor, between two places.
   Bytes fetch(Holders::Holder holder, size_t first, size_t end);
   Bytes fetchWhole(std::span<const Holders::Holder> holders);

@@ -5,6 +5,7 @@
 #include "core/Device.h"
 
 #include "core/AttentionBuffers.h"
+#include "core/CachedBuffers.h"
 #include <vector>
 
 namespace gpipe::runtime {
@@ -31,12 +32,19 @@ struct Buffer {
   }
 };
 
+/// Takes a routine's buffers in turn, each so many `bytes` in. One that is not there is null.
+struct BufferReader {
+  Buffer operator()(bool isThere = true, gpipe_int bytes = 0) {
+    return {isThere ? static_cast<std::byte *>(*buffers++) + bytes : nullptr};
+  }
+
+  void *const *buffers;
+};
+
 inline AttentionBuffers nameBuffers(const gpipe_routine &routine, void *const *buffers) {
   const gpipe_attention &a = routine.attention;
   gpipe_type type = typeOfBuffer(routine, 0);
-  auto next = [&](bool isThere = true, gpipe_int bytes = 0) {
-    return Buffer{isThere ? static_cast<std::byte *>(*buffers++) + bytes : nullptr};
-  };
+  BufferReader next{buffers};
   bool isGradient = routine.function == GPIPE_ATTENTION_GRAD;
   return {.type = type,
           .q = next(true, a.q.offset * bytesOfFloat(type)),
@@ -55,6 +63,27 @@ inline AttentionBuffers nameBuffers(const gpipe_routine &routine, void *const *b
           .kGrad = next(isGradient),
           .vGrad = next(isGradient),
           .biasGrad = next(isGradient && a.trains_bias)};
+}
+
+inline CachedBuffers nameCachedBuffers(const gpipe_routine &routine, void *const *buffers) {
+  const gpipe_attention &a = routine.attention;
+  gpipe_type type = typeOfBuffer(routine, 0);
+  BufferReader next{buffers};
+  return {.type = type,
+          .q = next(true, a.q.offset * bytesOfFloat(type)),
+          .k = next(true, a.k.offset * bytesOfFloat(type)),
+          .v = next(true, a.v.offset * bytesOfFloat(type)),
+          .bias = next(a.biased, a.bias.offset * bytesOfFloat(GPIPE_F32)),
+          .mask = next(a.masked, a.mask.offset * bytesOfFloat(GPIPE_F32)),
+          .segments = next(a.segmented),
+          .slots = next(),
+          .positions = next(),
+          .pages = next(),
+          .cache = next(),
+          .output = next(),
+          .isCross = routine.function == GPIPE_CROSS_ATTENTION,
+          .layout = pageLayoutOf(a.heads, a.key_heads, a.depth, a.value_depth, bytesOfFloat(type),
+                                 a.masked != 0)};
 }
 
 /// Rounds up a part of the workspace, so that the next part is as aligned as a buffer.

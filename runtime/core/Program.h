@@ -54,6 +54,8 @@ inline const gpipe_rank &tablesOf(const gpipe_pipeline &pipeline, int rank) {
 
 inline bool trains(const gpipe_pipeline &pipeline) { return pipeline.name == names::kTrain; }
 
+inline bool generates(const gpipe_pipeline &pipeline) { return pipeline.generation.context > 0; }
+
 /// Those that take turns on one set of devices. The first owns the store.
 using Pipelines = std::vector<const gpipe_pipeline *>;
 

@@ -29,7 +29,8 @@ Rank::Rank(const Session &session, RankMemory &memory, int number)
       frames(locateFrames()), portsOfFragments(findPorts()),
       io(pipeline, number, unionOf(portsOfFragments), session.platform, memory),
       routines(program, items(tables.routines), device, launchedCollectives,
-               std::bind_front(&Rank::prepareRoutine, this), !session.platform.isHost(),
+               std::bind_front(&Rank::prepareRoutine, this),
+               generates(pipeline) ? kGenerationLadder : kPackingLadder, !session.platform.isHost(),
                session.options.overridesPlan ? session.options.workspaceLimit : 0),
       dispatcher(memory, routines, launchedCollectives, io, *session.cancellation),
       startingActions(tables.actions.count) {
@@ -153,14 +154,15 @@ std::function<void()> Rank::makePost(int subject, int microBatch, size_t ticket)
   gpipe_int identity = ordinal * pipeline.micro_batches + microBatch;
   int peer = peerOf(pipeline, number, transfer);
   // A process that cannot read its data takes all rows for live, and its peer would not know.
-  bool trims = !Processes::current() || !session.survivesBadData;
+  bool trims = !Processes::current() || !session.survivesBadData || generates(pipeline);
   return [this, &transfer, microBatch, ticket, peer, buffers, identity, trims]() mutable {
     for (size_t index = 0; trims && index < buffers.size(); ++index)
-      if (const gpipe_buffer &whole = transfer.buffers.items[index]; whole.capacity > 0)
-        buffers[index] = {
-            buffers[index].data(),
-            static_cast<size_t>(whole.bytes / whole.capacity *
-                                liveRows(extents[microBatch], whole.extent, whole.capacity))};
+      if (const gpipe_buffer &whole = transfer.buffers.items[index]; whole.capacity > 0) {
+        gpipe_int rows = liveRows(extents[microBatch], whole.extent, whole.capacity);
+        // No message is empty, even of an encoder that did not run.
+        buffers[index] = {buffers[index].data(), static_cast<size_t>(std::max<gpipe_int>(
+                                                     whole.bytes / whole.capacity * rows, 1))};
+      }
     device.post(ticket, Message{transfer.sends != 0, peer, buffers, identity});
   };
 }
@@ -217,7 +219,7 @@ void Rank::chooseRecordings() {
 void Rank::startStep(int64_t newBatch, const Feed &feed) {
   batch = newBatch;
   ++steps;
-  if (pipeline.packings.count > 0) {
+  if (pipeline.packings.count > 0 || generates(pipeline)) {
     for (int microBatch = 0; microBatch < pipeline.micro_batches; ++microBatch)
       extents[microBatch] = feed.extentsOf({batch, replica * pipeline.micro_batches + microBatch});
     chooseRecordings();

@@ -9,7 +9,8 @@ namespace gpipe::runtime {
 ArrayType typeInFiles(const gpipe_resident &resident);
 
 inline bool isWeight(const gpipe_resident &resident) {
-  return resident.role != GPIPE_CONSTANT && resident.role != GPIPE_OPTIMIZER_STATE;
+  return resident.role != GPIPE_CONSTANT && resident.role != GPIPE_OPTIMIZER_STATE &&
+         resident.role != GPIPE_CACHE;
 }
 
 /// Throws unless the file has the tensor, in its shape.

@@ -26,6 +26,12 @@ void cutToRows(gpipe_routine &routine, std::span<gpipe_operand> operands, gpipe_
     cut(operands[buffer].bytes);
   if (routine.function == GPIPE_GATHER || routine.function == GPIPE_SCATTER_ADD) {
     cut(bound.cut == GPIPE_CUT_BATCH ? routine.lookup.outer : routine.lookup.indices);
+  } else if (routine.function == GPIPE_SAMPLE) {
+    cut(routine.sampler.rows);
+  } else if (routine.function == GPIPE_CACHED_ATTENTION) {
+    routine.attention.query_rows = routine.attention.key_rows = rows;
+  } else if (routine.function == GPIPE_CROSS_ATTENTION) {
+    routine.attention.query_rows = rows;
   } else if (routine.function != GPIPE_MATMUL) {
     cut(routine.window.input[2]);
     cut(routine.window.output[2]);
@@ -37,9 +43,9 @@ void cutToRows(gpipe_routine &routine, std::span<gpipe_operand> operands, gpipe_
 }
 
 /// All the rows that an extent can give a bound, but for its capacity.
-std::vector<gpipe_int> smallerExtents(const gpipe_bound &bound) {
+std::vector<gpipe_int> smallerExtents(const gpipe_bound &bound, ExtentLadder ladder) {
   std::vector<gpipe_int> all;
-  for (gpipe_int rows = 0; (rows = extentFor(rows + 1, bound.capacity)) < bound.capacity;)
+  for (gpipe_int rows = 0; (rows = extentFor(rows + 1, bound.capacity, ladder)) < bound.capacity;)
     all.push_back(rows);
   return all;
 }
@@ -47,7 +53,7 @@ std::vector<gpipe_int> smallerExtents(const gpipe_bound &bound) {
 /// The live rows that a loop's last chunk can have.
 std::set<gpipe_int> lastChunksOf(const gpipe_routine &loop) {
   std::set<gpipe_int> all;
-  for (gpipe_int rows : smallerExtents(loop.bound))
+  for (gpipe_int rows : smallerExtents(loop.bound, kPackingLadder))
     all.insert((lengthOf(loop, rows) - 1) % loop.loop.chunk + 1);
   return all;
 }
@@ -56,9 +62,9 @@ std::set<gpipe_int> lastChunksOf(const gpipe_routine &loop) {
 
 RoutineSet::RoutineSet(const gpipe_program &program, std::span<const gpipe_int> numbers,
                        Device &device, CollectiveQueue &collectives, Prepare prepare,
-                       bool preparesAllSizes, size_t workspaceLimit)
+                       ExtentLadder ladder, bool preparesAllSizes, size_t workspaceLimit)
     : program(program), device(device), collectives(collectives), prepare(std::move(prepare)),
-      isPreparedAhead(preparesAllSizes), workspaceLimit(workspaceLimit),
+      ladder(ladder), isPreparedAhead(preparesAllSizes), workspaceLimit(workspaceLimit),
       sizes(program.routines.count) {
   for (gpipe_int number : numbers) {
     atSize(static_cast<int>(number), program.routines.items[number].bound.capacity);
@@ -77,7 +83,7 @@ void RoutineSet::prepareAllSizes(int number) {
       for (const gpipe_call &call : items(routine.loop.calls))
         atSize(call.routine, std::min(rows, program.routines.items[call.routine].bound.capacity));
   } else if (routine.bound.extent != kChunkExtent) {
-    for (gpipe_int rows : smallerExtents(routine.bound))
+    for (gpipe_int rows : smallerExtents(routine.bound, ladder))
       atSize(number, rows);
   }
 }
@@ -119,7 +125,9 @@ void RoutineSet::run(int number, void *const *buffers, std::span<const gpipe_int
                      std::byte *workspace) {
   const gpipe_routine &routine = program.routines.items[number];
   gpipe_int rows = liveRows(extents, routine.bound.extent, routine.bound.capacity);
-  if (routine.function == GPIPE_LOOP)
+  if (rows == 0 && routine.bound.capacity > 0)
+    collectives.finish(0); // The program counts this one among those that are under way.
+  else if (routine.function == GPIPE_LOOP)
     runLoop(routine, buffers, lengthOf(routine, rows), workspace);
   else if (routine.function == GPIPE_COLLECTIVE)
     collectives.start(routine, rows, buffers);

@@ -21,8 +21,8 @@ public:
   /// With `preparesAllSizes`, nothing is left to prepare inside a step. Otherwise a size is
   /// prepared when it is first met, and may take `workspaceLimit` if that is more than its reserve.
   RoutineSet(const gpipe_program &program, std::span<const gpipe_int> numbers, Device &device,
-             CollectiveQueue &collectives, Prepare prepare, bool preparesAllSizes,
-             size_t workspaceLimit);
+             CollectiveQueue &collectives, Prepare prepare, ExtentLadder ladder,
+             bool preparesAllSizes, size_t workspaceLimit);
 
   size_t workspaceBytes() const { return mostWorkspace; }
   /// At full size.
@@ -53,6 +53,7 @@ private:
   Device &device;
   CollectiveQueue &collectives;
   Prepare prepare;
+  ExtentLadder ladder;
   bool isPreparedAhead;
   size_t workspaceLimit, mostWorkspace = SIZE_MAX;
   /// By routine, and then by rows.

@@ -58,7 +58,7 @@ void Executor::open(const gpipe_pipeline &pipeline) {
 
 void Executor::switchTo(const gpipe_pipeline &pipeline) {
   open(pipeline);
-  if (hasCopies && &current->session.pipeline == &pipeline)
+  if (hasTurn(pipeline))
     return;
   current = &turns.at(&pipeline);
   hasCopies = false;
@@ -128,8 +128,8 @@ static bool lacksMomentum(const ArrayFile &file, const gpipe_resident &resident)
 void Executor::load(const ArrayFile &weights, const ArrayFile *optimizerState) {
   auto fileFor = [&](const gpipe_resident &resident) {
     const ArrayFile *file = resident.role == GPIPE_OPTIMIZER_STATE ? optimizerState : &weights;
-    return resident.role != GPIPE_CONSTANT && file && !lacksMomentum(*file, resident) ? file
-                                                                                      : nullptr;
+    bool isStored = isWeight(resident) || resident.role == GPIPE_OPTIMIZER_STATE;
+    return isStored && file && !lacksMomentum(*file, resident) ? file : nullptr;
   };
   for (const gpipe_rank &stage : items(session.pipeline.ranks))
     for (const gpipe_resident &resident : items(stage.residents))

@@ -55,6 +55,11 @@ Routine prepareRoutine(const gpipe_routine &routine, Exchange &exchange, int *ba
   case GPIPE_ATTENTION:
   case GPIPE_ATTENTION_GRAD:
     return prepareAttention(routine, exchange, workspaceLimit);
+  case GPIPE_CACHED_ATTENTION:
+  case GPIPE_CROSS_ATTENTION:
+    return prepareCachedAttention(routine, exchange, workspaceLimit);
+  case GPIPE_SAMPLE:
+    return prepareSampler(routine, exchange, workspaceLimit);
   case GPIPE_POOL:
     return preparePool(routine);
   case GPIPE_POOL_GRAD:

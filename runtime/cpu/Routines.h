@@ -33,6 +33,9 @@ Routine prepareQuantizedMatmul(const gpipe_routine &routine, Exchange &exchange,
 /// A GEMM of bytes, on any processor.
 Routine prepareBytesInFloats(const gpipe_matmul &p, Exchange &exchange, size_t workspaceLimit);
 Routine prepareAttention(const gpipe_routine &routine, Exchange &exchange, size_t workspaceLimit);
+Routine prepareCachedAttention(const gpipe_routine &routine, Exchange &exchange,
+                               size_t workspaceLimit);
+Routine prepareSampler(const gpipe_routine &routine, Exchange &exchange, size_t workspaceLimit);
 Routine prepareConvolution(const gpipe_routine &routine, size_t workspaceLimit);
 /// Nothing for a convolution that it does not suit.
 std::optional<Routine> prepareWinograd(const gpipe_routine &routine, Exchange &exchange,

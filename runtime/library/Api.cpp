@@ -134,6 +134,25 @@ gpipe_status gpipe_set_learning_rate(gpipe_model *model, double rate) {
   return with(model, [&](Model &self) { self.setLearningRate(rate); });
 }
 
+gpipe_status gpipe_submit(gpipe_model *model, const gpipe_array *inputs, size_t count,
+                          const gpipe_sampling *sampling, gpipe_requests *requests) {
+  return with(model, [&](Model &self) {
+    gpipe_requests &result = *nonNull(requests, "requests");
+    result = self.submit(viewArrays(inputs, count, "inputs"), *nonNull(sampling, "sampling"));
+  });
+}
+
+gpipe_status gpipe_poll(gpipe_model *model, gpipe_token *tokens, size_t capacity, size_t *count) {
+  return with(model, [&](Model &self) {
+    size_t &result = *nonNull(count, "count") = 0;
+    result = self.poll({nonNull(tokens, "tokens"), capacity});
+  });
+}
+
+gpipe_status gpipe_cancel(gpipe_model *model, int64_t request) {
+  return with(model, [&](Model &self) { self.cancel(request); });
+}
+
 gpipe_status gpipe_get_weights(gpipe_model *model, const gpipe_array *weights, size_t count) {
   return with(model, [&](Model &self) { self.getWeights(viewArrays(weights, count, "weights")); });
 }

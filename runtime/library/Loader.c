@@ -137,6 +137,17 @@ gpipe_status gpipe_set_learning_rate(gpipe_model *model, double rate) {
   FORWARD(gpipe_set_learning_rate, rate);
 }
 
+gpipe_status gpipe_submit(gpipe_model *model, const gpipe_array *inputs, size_t count,
+                          const gpipe_sampling *sampling, gpipe_requests *requests) {
+  FORWARD(gpipe_submit, inputs, count, sampling, requests);
+}
+
+gpipe_status gpipe_poll(gpipe_model *model, gpipe_token *tokens, size_t capacity, size_t *count) {
+  FORWARD(gpipe_poll, tokens, capacity, count);
+}
+
+gpipe_status gpipe_cancel(gpipe_model *model, int64_t request) { FORWARD(gpipe_cancel, request); }
+
 gpipe_status gpipe_get_weights(gpipe_model *model, const gpipe_array *weights, size_t count) {
   FORWARD(gpipe_get_weights, weights, count);
 }

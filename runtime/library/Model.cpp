@@ -5,6 +5,7 @@
 #include "commands/Settings.h"
 #include "commands/WeightCopies.h"
 #include "commands/Weights.h"
+#include "generation/Prompts.h"
 #include "library/Outputs.h"
 
 #include <charconv>
@@ -35,11 +36,15 @@ const gpipe_pipeline &Model::pipelineFor(std::string_view command) const {
   return *blamingArguments([&] { return &findPipeline(program, command); });
 }
 
-std::unique_ptr<DataSet> Model::openData(const Arrays &inputs, const gpipe_pipeline &pipeline) {
+static ArrayFile asInputs(const Model::Arrays &inputs) {
   std::map<std::string, Array> arrays;
   for (const CallerArray &input : inputs)
     arrays[input.name] = input.read();
-  ArrayFile file = asFile("inputs", arrays);
+  return asFile("inputs", arrays);
+}
+
+std::unique_ptr<DataSet> Model::openData(const Arrays &inputs, const gpipe_pipeline &pipeline) {
+  ArrayFile file = asInputs(inputs);
   std::unique_ptr<DataSet> data;
   blamingArguments([&] {
     agreeOnArrays("inputs", file);
@@ -292,6 +297,50 @@ gpipe_evaluation Model::evaluate(const Arrays &inputs) {
   LossSums sums;
   withWeights([&](Executor &executor) { sums = sumLosses({pipeline, *data, executor}); });
   return {sums.mean(), sums.correct ? sums.accuracy() : NAN, data->samples()};
+}
+
+// Generation.
+
+Generator &Model::generator() {
+  return requests ? *requests : requests.emplace(pipelineFor(names::kGenerate));
+}
+
+gpipe_requests Model::submit(const Arrays &inputs, const gpipe_sampling &sampling) {
+  const gpipe_pipeline &pipeline = pipelineFor(names::kGenerate);
+  SamplingOptions options{sampling.max_new_tokens, sampling.temperature, sampling.top_k,
+                          sampling.top_p == 0 ? 1 : sampling.top_p, sampling.seed};
+  if (sampling.stop_token_count > 0)
+    options.stopTokens.assign(nonNull(sampling.stop_tokens, "stop_tokens"),
+                              sampling.stop_tokens + sampling.stop_token_count);
+  checkSamplingOptions(options);
+  ArrayFile file = asInputs(inputs);
+  std::vector<GenerationRequest> all;
+  blamingArguments([&] {
+    agreeOnArrays("inputs", file);
+    // Processes that differ in any of these would plan different steps.
+    agreeOn("sampling", concat(options.mostNewTokens, " new tokens, and stop tokens ",
+                               formatShape(options.stopTokens)));
+    Prompts prompts(file, pipeline);
+    for (int64_t sample = 0; sample < prompts.samples(); ++sample)
+      all.push_back(prompts.requestFor(sample, options, sample));
+  });
+  int64_t last = 0;
+  for (GenerationRequest &request : all)
+    last = generator().submit(std::move(request));
+  return {last + 1 - std::ssize(all), std::ssize(all)};
+}
+
+size_t Model::poll(std::span<gpipe_token> tokens) {
+  std::deque<NewToken> &ready = generator().tokens;
+  if (ready.size() < tokens.size() && generator().unfinished() > 0)
+    withWeights([&](Executor &executor) { generator().run(executor, tokens.size()); });
+  size_t count = std::min(tokens.size(), ready.size());
+  for (gpipe_token &token : tokens.first(count)) {
+    token = {ready.front().request, ready.front().token,
+             static_cast<gpipe_ending>(ready.front().ending)};
+    ready.pop_front();
+  }
+  return count;
 }
 
 } // namespace gpipe::library

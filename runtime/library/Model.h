@@ -4,6 +4,7 @@
 
 #include "commands/Stepper.h"
 #include "data/DataSet.h"
+#include "generation/Generator.h"
 #include "library/Arrays.h"
 #include "library/Engine.h"
 #include "library/Info.h"
@@ -25,6 +26,10 @@ public:
   int64_t stepsTaken() const { return stepper ? stepper->stepsTaken() : 0; }
   void setLearningRate(double rate);
 
+  gpipe_requests submit(const Arrays &inputs, const gpipe_sampling &sampling);
+  size_t poll(std::span<gpipe_token> tokens);
+  void cancel(int64_t request) { generator().cancel(request); }
+
   void getWeights(const Arrays &weights);
   void setWeights(const Arrays &weights);
   void save(const fs::path &folder, bool overwrites);
@@ -35,6 +40,7 @@ public:
 private:
   const gpipe_pipeline &pipelineFor(std::string_view command) const;
   std::unique_ptr<runtime::DataSet> openData(const Arrays &inputs, const gpipe_pipeline &pipeline);
+  runtime::Generator &generator();
   const WeightInfo &weightFor(const CallerArray &array) const;
   /// All weights, but for what steps have done to them.
   ArrayFile storedWeights() const;
@@ -71,6 +77,7 @@ private:
   std::optional<runtime::Stepper> stepper;
   /// Set while the trainer is one that replaced a broken one, and has restored nothing yet.
   bool isLost = false;
+  std::optional<runtime::Generator> requests;
 };
 
 } // namespace gpipe::library

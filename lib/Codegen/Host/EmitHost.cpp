@@ -165,6 +165,13 @@ private:
     ArrayAttr packings = nn::kPackings.of(program);
     if (!packings)
       return "";
+    if (nn::GenerationAttr generation = nn::kGeneration.of(program)) {
+      auto rows = cast<nn::PackingAttr>(packings[kAllRows]);
+      return formatv(",\n .generation = {{{0}, .skips_rows = {1}, .prompt = {2}}",
+                     cNumbers({generation.getLength(), generation.getSlots(), generation.getPages(),
+                               rows.getCapacity()}),
+                     int{rows.getExact()}, cString(generation.getPrompt()));
+    }
     Items items;
     for (auto packing : packings.getAsRange<nn::PackingAttr>())
       items.push_back(

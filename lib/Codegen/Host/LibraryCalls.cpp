@@ -123,6 +123,13 @@ std::string initializerOf(const gpipe_lookup &lookup) {
   return fields.as("lookup");
 }
 
+std::string initializerOf(const gpipe_sampler &sampler) {
+  Fields fields;
+  fields.add("rows", sampler.rows);
+  fields.add("words", sampler.words);
+  return fields.as("sampler");
+}
+
 std::string initializerOf(const gpipe_collective_call &call) {
   Fields fields;
   fields.addText("kind", enumerator(stringifyEnum(static_cast<nn::CollectiveKind>(call.kind))));

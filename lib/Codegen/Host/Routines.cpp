@@ -16,16 +16,18 @@ using llvm::formatv;
 namespace gpipe {
 namespace {
 
-StringRef useOf(FusedLaunch::Buffer buffer) {
+StringRef useOf(FusedLaunch::Buffer buffer, const SymbolTable &symbols) {
   if (buffer.number >= buffer.launch.getNumOperands())
     return pipe::isAccumulated(buffer.value) ? "updates" : "writes";
+  if (pipe::UseOp cache = pipe::cacheOf(buffer.launch, symbols); cache && buffer.value == cache)
+    return "updates";
   ArrayRef<int> writes = buffer.launch.getWrites().value_or(ArrayRef<int>());
   return llvm::is_contained(writes, static_cast<int>(buffer.number)) ? "updates" : "reads";
 }
 
 } // namespace
 
-HostRoutines::HostRoutines(ModuleOp module) : fusedLaunches(module) {
+HostRoutines::HostRoutines(ModuleOp module) : symbols(module), fusedLaunches(module) {
   llvm::StringMap<pipe::LaunchOp> launches;
   module.walk([&](pipe::LaunchOp launch) { launches[launch.getRoutine()] = launch; });
 
@@ -70,7 +72,7 @@ void HostRoutines::add(StringRef name, StringRef function, ArrayRef<FusedLaunch:
   auto operands = llvm::map_to_vector<0>(buffers, [&](FusedLaunch::Buffer buffer) -> std::string {
     return formatv("{{{0}, {1}, {2}}",
                    enumerator(formatv("{0}", nn::elementOf(buffer.value)).str()),
-                   nn::bytesOf(buffer.value), enumerator(useOf(buffer)));
+                   nn::bytesOf(buffer.value), enumerator(useOf(buffer, symbols)));
   });
   int64_t workspaceBytes = 0;
   std::vector<std::string> keys;

@@ -33,6 +33,7 @@ private:
   void add(llvm::StringRef name, llvm::StringRef function,
            llvm::ArrayRef<FusedLaunch::Buffer> buffers, llvm::ArrayRef<llvm::StringRef> members);
 
+  mlir::SymbolTable symbols;
   FusedLaunchTable fusedLaunches;
   llvm::StringMap<int64_t> numbers;
   llvm::StringMap<Traits> traits;

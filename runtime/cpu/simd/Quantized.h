@@ -38,16 +38,6 @@ inline Words loadWords(const unsigned char *from, gpipe_int count) {
 #endif
 }
 
-inline float sumOfLanes(Floats x) {
-  using Four = float __attribute__((vector_size(16)));
-  Four parts[kLanes / 4];
-  __builtin_memcpy(parts, &x, sizeof x);
-  for (int width = kLanes / 8; width > 0; width /= 2)
-    for (int part = 0; part < width; ++part)
-      parts[part] += parts[part + width];
-  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
-}
-
 inline void widenFloats(Vector vector, gpipe_int first, gpipe_int count, float *to) {
   if (vector.type == GPIPE_F32) {
     __builtin_memcpy(to, static_cast<const float *>(vector.elements) + first,

@@ -1,4 +1,5 @@
 #include "cpu/simd/Attention.h"
+#include "cpu/simd/CachedAttention.h"
 #include "cpu/simd/Matmul.h"
 #include "cpu/simd/Pools.h"
 #include "cpu/simd/Quantized.h"
@@ -7,7 +8,7 @@
 namespace gpipe::runtime::cpu {
 
 const SimdKernels GPIPE_SIMD_TABLE{
-    attend,   attendBack,         multiplyMatrices, multiplyQuantized,
-    convolve, findFilterGradient, findMaxima,       routeToMaxima};
+    attend,   attendBack,         attendCached, multiplyMatrices, multiplyQuantized,
+    convolve, findFilterGradient, findMaxima,   routeToMaxima};
 
 } // namespace gpipe::runtime::cpu

@@ -4,12 +4,22 @@
 #pragma once
 
 #include "core/AttentionBuffers.h"
+#include "core/CachedBuffers.h"
 #include "gpipe/program.h"
 
 namespace gpipe::runtime::cpu {
 
 struct AttentionCall : AttentionBuffers {
   const gpipe_attention &shape;
+};
+
+struct CachedCall : CachedBuffers {
+  const gpipe_attention &shape;
+};
+
+/// Neighbouring rows of a step, which have one slot.
+struct CachedRows {
+  gpipe_int first, count;
 };
 
 /// c = a b, or c += a b, where `a` has `m` rows of `k` unless it is transposed.
@@ -63,13 +73,15 @@ struct PoolWindow {
   gpipe_int count, channels;
 };
 
-/// CpuBlocking.h has the sizes of their scratch memory.
+/// The headers of `contract` have the sizes of their scratch memory.
 struct SimdKernels {
   /// For one head of queries.
   void (*attend)(const AttentionCall &call, gpipe_int sample, gpipe_int head, float *scratch);
   /// For one head of keys, and all heads of queries that share it.
   void (*attendBack)(const AttentionCall &call, gpipe_int sample, gpipe_int keyHead,
                      float *scratch);
+  /// Likewise, once the step's keys are in their pages.
+  void (*attendCached)(const CachedCall &call, CachedRows rows, gpipe_int keyHead, float *scratch);
   void (*multiplyMatrices)(const MatmulCall &call, float *scratch);
   /// For the result's columns from `first`, a multiple of 8, up to `end`.
   void (*multiplyQuantized)(const QuantizedCall &call, gpipe_int first, gpipe_int end,

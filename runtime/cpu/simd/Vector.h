@@ -51,6 +51,16 @@ inline bool isAll(Integers truths) {
   return all != 0;
 }
 
+inline float sumOfLanes(Floats x) {
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  __builtin_memcpy(parts, &x, sizeof x);
+  for (int width = kLanes / 8; width > 0; width /= 2)
+    for (int part = 0; part < width; ++part)
+      parts[part] += parts[part + width];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
 /// Within two units in the last place, for `x` up to 88. Results that would be subnormal are 0.
 inline Floats exponential(Floats x) {
   constexpr float kSmallest = -87.3F, kLog2e = 1.44269504F;

@@ -23,9 +23,12 @@ Memory allocateCounters(unsigned count, cudaStream_t stream) {
 
 Routine prepareGenerated(const gpipe::cuda::Kernel &kernel, const gpipe_bound &bound,
                          cudaStream_t stream) {
-  // Blocks that share an item are numbered part by part, so those of the live items are no prefix.
+  // A thread may take several rows, so fewer than a quantum have no prefix of the blocks.
+  gpipe_int covered =
+      std::min((bound.rows + kRowQuantum - 1) / kRowQuantum * kRowQuantum, bound.capacity);
+  // Nor have those of blocks that share an item, which are numbered part by part.
   gpipe_int blocks = bound.cut == GPIPE_CUT_ITEMS && kernel.counters == 0
-                         ? (kernel.blocks * bound.rows + bound.capacity - 1) / bound.capacity
+                         ? (kernel.blocks * covered + bound.capacity - 1) / bound.capacity
                          : kernel.blocks;
   Launch launch(kernel.entry, static_cast<unsigned>(blocks), kernel.threads, stream);
   Memory counters = kernel.counters > 0 ? allocateCounters(kernel.counters, stream) : nullptr;
@@ -82,6 +85,11 @@ Routine prepareRoutine(Libraries &libraries, const gpipe_routine &routine, int *
   case GPIPE_ATTENTION:
   case GPIPE_ATTENTION_GRAD:
     return prepareAttention(libraries, routine);
+  case GPIPE_CACHED_ATTENTION:
+  case GPIPE_CROSS_ATTENTION:
+    return prepareCachedAttention(stream, routine);
+  case GPIPE_SAMPLE:
+    return prepareSampler(stream, routine.sampler);
   case GPIPE_COLLECTIVE: // The core runs these two.
   case GPIPE_LOOP:
     break;

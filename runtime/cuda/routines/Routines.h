@@ -39,6 +39,10 @@ Routine prepareScatterAdd(cudaStream_t stream, const gpipe_routine &routine, int
 Routine preparePool(cudaStream_t stream, const gpipe_routine &routine);
 Routine preparePoolGrad(cudaStream_t stream, const gpipe_routine &routine, size_t workspaceLimit);
 
+/// In float32, without tensor cores.
+Routine prepareCachedAttention(cudaStream_t stream, const gpipe_routine &routine);
+Routine prepareSampler(cudaStream_t stream, const gpipe_sampler &sampler);
+
 Routine prepareByteMatmul(cudaStream_t stream, const gpipe_matmul &p);
 
 /// A quantised GEMM of few rows, whose matrix is held with the sum along its rows.

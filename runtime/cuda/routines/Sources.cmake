@@ -4,4 +4,5 @@ target_sources(gpipe_runtime_cuda PRIVATE
   cuda/routines/Gemm.cpp cuda/routines/QuantizedMatmul.cpp)
 gpipe_cuda_kernels(
   cuda/routines/Depthwise.cu cuda/routines/DirectConvolution.cu cuda/routines/Elementwise.cu
-  cuda/routines/Lookups.cu cuda/routines/Pools.cu cuda/routines/QuantizedKernels.cu)
+  cuda/routines/Lookups.cu cuda/routines/Pools.cu cuda/routines/QuantizedKernels.cu
+  cuda/routines/Sampler.cu)

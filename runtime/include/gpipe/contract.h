@@ -6,6 +6,7 @@
 #include "gpipe/contract/CpuBlocking.h"
 #include "gpipe/contract/CudaLimits.h"
 #include "gpipe/contract/Extents.h"
+#include "gpipe/contract/Generation.h"
 #include "gpipe/contract/Mesh.h"
 #include "gpipe/contract/Names.h"
 #include "gpipe/contract/NcclBuffers.h"

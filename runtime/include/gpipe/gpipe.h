@@ -152,6 +152,55 @@ gpipe_status gpipe_get_steps_taken(gpipe_model *model, int64_t *steps);
 /// Replaces `--lr` for the steps to come. A warm-up or a schedule scales it.
 gpipe_status gpipe_set_learning_rate(gpipe_model *model, double rate);
 
+// Generation, for a model compiled with `--generate`.
+
+/// The flags of a program's `generate`. Zero is the default of each but the first.
+typedef struct {
+  int64_t max_new_tokens;
+  /// 0 is greedy.
+  float temperature;
+  /// 0 keeps all tokens, for both.
+  int64_t top_k;
+  float top_p;
+  /// That of the first sample. Each further one's is larger by 2^32.
+  uint64_t seed;
+  const int64_t *stop_tokens;
+  size_t stop_token_count;
+} gpipe_sampling;
+
+/// `count` requests, with the numbers from `first` on.
+typedef struct {
+  int64_t first, count;
+} gpipe_requests;
+
+/// Queues a request for each sample of `inputs`, which are as `generate` takes them, or on an error
+/// none.
+gpipe_status gpipe_submit(gpipe_model *model, const gpipe_array *inputs, size_t count,
+                          const gpipe_sampling *sampling, gpipe_requests *requests);
+
+/// Why a token is its request's last.
+typedef enum {
+  GPIPE_GOES_ON = 0,
+  GPIPE_ENDS_AT_STOP_TOKEN = 1,
+  GPIPE_ENDS_AT_MAX_NEW_TOKENS = 2,
+  GPIPE_ENDS_AT_CONTEXT = 3,
+  /// The logits were not finite, and the token is -1.
+  GPIPE_ENDS_NOT_FINITE = 4
+} gpipe_ending;
+
+typedef struct {
+  int64_t request, token;
+  gpipe_ending ending;
+} gpipe_token;
+
+/// Generates until it has filled `tokens` with `capacity` new ones, of any requests, or none is
+/// left. Nothing runs between calls, so a small capacity gives tokens sooner, and a large one keeps
+/// the stages busier. Requests use the present weights. A failure ends them all.
+gpipe_status gpipe_poll(gpipe_model *model, gpipe_token *tokens, size_t capacity, size_t *count);
+
+/// Ends a request if it has not ended, and drops its tokens that no poll has given.
+gpipe_status gpipe_cancel(gpipe_model *model, int64_t request);
+
 // State.
 
 /// Fills each array with the weight of its name.

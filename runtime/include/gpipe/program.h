@@ -152,6 +152,13 @@ typedef struct {
 ///
 /// Packed queries or keys have one sample of `query_rows` or `key_rows` positions. There is a span
 /// for each sample, and a last one at the end of the live rows. Rows between spans get zeros.
+///
+/// In generation, each of the `query_rows` is one position of one request, and no query is blind.
+/// `GPIPE_CACHED_ATTENTION` reads q, k, v, then any bias, mask and segments, and then each row's
+/// slot and position, and the page table. It writes its rows of k, v and the mask into the cache,
+/// which comes next, and then the output. Its mask has an entry for each row of keys and each head.
+/// All requests share the bias and the segments. `GPIPE_CROSS_ATTENTION` has all keys of one
+/// request instead, and in place of the page table that request's slot, or none.
 typedef struct {
   gpipe_int samples, heads, key_heads, queries, keys, depth, value_depth;
   gpipe_int behind, ahead, safe, biased, masked, segmented, leaks, fills;
@@ -180,6 +187,12 @@ typedef struct {
   gpipe_int outer, entries, inner, indices, element_bytes, accumulate;
   const char *node;
 } gpipe_lookup;
+
+/// Picks an int64 token from each row of float32 logits, as that row's `Draw` in its second input
+/// asks. A row whose largest logit is not finite, or that has a NaN, gets -1.
+typedef struct {
+  gpipe_int rows, words;
+} gpipe_sampler;
 
 typedef enum { GPIPE_BY_SUM, GPIPE_BY_MAX, GPIPE_BY_MIN } gpipe_combiner;
 
@@ -235,7 +248,7 @@ typedef struct {
 /// The loop of a routine that stops at the end of the live rows. A kernel's is the first over its
 /// items or along its row. A lookup's are its `outer` one and its indices, a convolution's is its
 /// length, and a collective's its elements. Attention cuts none: at full size, its spans are known
-/// to be whole.
+/// to be whole. Without a live row, no routine runs.
 typedef enum {
   GPIPE_UNCUT,
   GPIPE_CUT_ITEMS,
@@ -270,7 +283,10 @@ typedef enum {
   GPIPE_ATTENTION,
   GPIPE_ATTENTION_GRAD,
   GPIPE_COLLECTIVE,
-  GPIPE_LOOP
+  GPIPE_LOOP,
+  GPIPE_CACHED_ATTENTION,
+  GPIPE_CROSS_ATTENTION,
+  GPIPE_SAMPLE
 } gpipe_function;
 
 typedef struct {
@@ -284,6 +300,7 @@ typedef struct {
     gpipe_attention attention;
     gpipe_collective_call collective;
     gpipe_loop loop;
+    gpipe_sampler sampler;
   };
   const char *name;
   GPIPE_LIST(gpipe_operand) operands;
@@ -341,13 +358,15 @@ typedef struct {
 } gpipe_port;
 
 /// `GPIPE_ROUNDED` is the copy in 16 bits of the weight with its name. It is made on loading, kept
-/// current by the program, and never saved.
+/// current by the program, and never saved. `GPIPE_CACHE` has pages of attention's keys and values,
+/// which last as long as their pipeline's turn.
 typedef enum {
   GPIPE_FROZEN,
   GPIPE_TRAINED,
   GPIPE_OPTIMIZER_STATE,
   GPIPE_CONSTANT,
-  GPIPE_ROUNDED
+  GPIPE_ROUNDED,
+  GPIPE_CACHE
 } gpipe_role;
 
 /// The frames that every rank has. A frame is a range of memory, whose start a fragment is given.
@@ -359,8 +378,9 @@ typedef enum {
   GPIPE_STATE_FRAME,
   /// Offloaded optimizer state, in host memory that the device reads and writes in place.
   GPIPE_HOST_FRAME,
-  /// The rest are in the arena, where pipelines take turns. This one starts it, with constants and
-  /// copies of the weights that the store lacks. It is filled at the start of each turn.
+  /// The rest are in the arena, where pipelines take turns. This one starts it, with caches,
+  /// constants and copies of the weights that the store lacks. It is filled at the start of each
+  /// turn.
   GPIPE_COPY_FRAME,
   /// The sums over a step's micro-batches, which start at zero.
   GPIPE_ACCUMULATOR_FRAME,
@@ -551,8 +571,20 @@ typedef struct {
   GPIPE_LIST(gpipe_collective) collectives;
 } gpipe_rank;
 
+/// What each replica of a pipeline that generates can take. A step has one micro-batch: up to
+/// `rows` positions of the requests in its `slots`, and a new token for some of those.
 typedef struct {
-  /// "infer", "eval" or "train".
+  /// The most positions of a request, or 0 if the pipeline does not generate.
+  gpipe_int context;
+  gpipe_int slots, pages, rows;
+  /// Whether its routines stop at their extents. If not, all rows must be taken for live.
+  int skips_rows;
+  /// The model's input for the tokens so far.
+  const char *prompt;
+} gpipe_generation;
+
+typedef struct {
+  /// "infer", "eval", "train" or "generate".
   const char *name;
   /// `batch` is over all replicas, and `micro_batches` are those of each.
   gpipe_int batch, micro_batch_size;
@@ -573,6 +605,7 @@ typedef struct {
   GPIPE_LIST(gpipe_packing) packings;
   /// Whether any of a batch's samples may go into any of its micro-batches.
   int deals_samples;
+  gpipe_generation generation;
 } gpipe_pipeline;
 
 /// A weight that stored files may lack. It then starts as a copy of the file's `original`, or

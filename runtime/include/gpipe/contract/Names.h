@@ -7,7 +7,8 @@
 namespace gpipe::names {
 
 // Pipelines, which are named after the commands that run them.
-inline constexpr std::string_view kInfer = "infer", kEval = "eval", kTrain = "train";
+inline constexpr std::string_view kInfer = "infer", kEval = "eval", kTrain = "train",
+                                  kGenerate = "generate";
 
 // The outputs of a pipeline with a loss. The loss is the sum over the count, and likewise the
 // accuracy.
@@ -50,5 +51,17 @@ inline constexpr std::string_view kRows = "rows/";
 /// A `gpipe_span` for each sample, and one more. They leave out the positions beyond a length,
 /// which follows after another slash.
 inline constexpr std::string_view kSpans = "spans/";
+
+// The further inputs of generation. Slots count from 1, and 0 is none, as for a row that is not
+// live.
+
+/// For each row of the step: its token, and its request's slot.
+inline constexpr std::string_view kRowTokens = "row_tokens/", kRowSlots = "row_slots/";
+/// For each sampled row: the row of the step that it is, and its `Draw`.
+inline constexpr std::string_view kRowSources = "row_sources/", kRowDraws = "row_draws/";
+/// For each slot, the pages of its request. And the slot of the request that the step encodes.
+inline constexpr std::string_view kPageTable = "page_table", kEncodedSlot = "encoded_slot";
+/// The output: a token for each sampled row.
+inline constexpr std::string_view kNewTokens = "tokens";
 
 } // namespace gpipe::names
