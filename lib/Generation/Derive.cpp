@@ -8,6 +8,8 @@
 #include "PassErrors.h"
 #include "Passes.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 using namespace mlir;
 using namespace gpipe::nn;
 
@@ -39,6 +41,8 @@ public:
   }
 
   void run() {
+    for (Operation &op : *model.getBody())
+      successors[&op] = op.getNextNode();
     // In the model's order, so that the recursion is only one layer deep.
     for (AttentionOp attention : llvm::to_vector(model.getOps<AttentionOp>()))
       if (decoder.followsTokens(attention.getResult()))
@@ -78,7 +82,8 @@ private:
   PackedRows packedRows(int packing) const { return {model, packing, packings[packing]}; }
 
   [[noreturn]] static void refuseMixing(Operation *op) {
-    throw Error("--generate needs a model whose positions meet only in causal attention, and ",
+    throw Error("--generate needs a model whose positions meet only in causal attention, shifts "
+                "and convolutions, and  ",
                 describe(op), " mixes them in another way");
   }
 
@@ -99,18 +104,17 @@ private:
     std::optional<SmallVector<TokenRead>> reads = readsOfTokens(op, read.strides, 1);
     if (auto gemm = dyn_cast<MatmulOp>(op); gemm && !reads)
       return multiplyColumns(b, gemm, read, packing);
-    if (!reads || isa<ConvOp>(op))
+    if (!reads)
       return {};
-    bool movesPositions = llvm::any_of(*reads, [&](TokenRead own) {
-      return !own.strides.isAbsent() && own.strides.length != read.strides.length;
-    });
-    // A table may be longer than the sample.
-    if (movesPositions && (!isa<SliceOp>(op) || decoder.followsTokens(op->getResult(0))))
-      return {};
+    for (TokenRead &own : *reads)
+      own.shift += read.shift;
+
+    llvm::SaveAndRestore blamed(lastMove, movesPositions(*reads, read) ? op : lastMove);
+    if (auto conv = dyn_cast<ConvOp>(op))
+      return convolve(b, conv, reads->front(), packing);
 
     SmallVector<Value> rows;
     for (auto [operand, own] : llvm::zip_equal(op->getOperands(), *reads)) {
-      own.shift += read.shift;
       if (!own.strides.isAbsent()) {
         rows.push_back(rowsOf(operand, own, packing));
         continue;
@@ -123,7 +127,78 @@ private:
       return multiplyRows(b, gemm, rows);
     if (auto gather = dyn_cast<GatherOp>(op))
       return gatherRows(b, gather, rows);
-    return repeatOnRows(b, op, read.strides, 1, rows);
+    if (isa<SliceOp>(op) || !movesPositions(*reads, read))
+      return repeatOnRows(b, op, read.strides, 1, rows);
+    PackedRows own = packedRows(packing);
+    return joinAlongPositions(b, op, read.strides, 1, own, rows, *reads);
+  }
+
+  static bool movesPositions(ArrayRef<TokenRead> reads, TokenRead result) {
+    return llvm::any_of(reads, [&](TokenRead own) {
+      return own.shift != result.shift || own.reach > 0 ||
+             own.strides.length != result.strides.length;
+    });
+  }
+
+  /// As a sum over its taps.
+  Value convolve(nn::Builder &b, ConvOp conv, TokenRead read, int packing) {
+    checkIsShared(conv.getFilter(), conv);
+    ArrayRef<int64_t> filter = shapeOf(conv.getFilter());
+    int64_t rows = capacityOf(packing), groups = conv.getGroupsAttr().getInt();
+    bool isDepthwise = groups == filter[0] && filter[2] == 1;
+    if (groups > 1 && !isDepthwise)
+      return {};
+    Value sum;
+    for (int64_t tap = 0; tap < filter[1];
+         ++tap, read.shift += conv.getWindow().getDilations()[0]) {
+      Value x = b.reshape(rowsOf(conv.getInput(), {read.strides, read.shift}, packing),
+                          {rows, groups * filter[2]});
+      x = packedRows(packing).keepWithin(b, x, read.shift, read.strides.length);
+      Value weights =
+          b.swapLastAxes(b.reshape(b.slice(conv.getFilter(), 1, tap, 1), {filter[0], filter[2]}));
+      Value term = isDepthwise ? b.mul(x, weights) : b.matmul(x, weights);
+      sum = sum ? b.add(sum, term) : term;
+    }
+    return sum;
+  }
+
+  /// For each of all rows, what its request had in `rows` so many positions earlier. That is
+  /// attention to one key, so it needs no other kind of cache.
+  Value lookBack(nn::Builder &b, Value rows, int64_t distance) {
+    if (!isFloat(rows)) {
+      // Two floats hold 46 bits.
+      Type real = b.builder.getF32Type(), wide = b.builder.getI64Type();
+      Value whole = b.cast(rows, wide), unit = b.fullLike(whole, 0x1p22), high = b.div(whole, unit);
+      auto earlier = [&](Value part) {
+        return b.cast(lookBack(b, b.cast(part, real), distance), wide);
+      };
+      Value low = earlier(b.sub(whole, b.mul(high, unit)));
+      return b.cast(b.add(b.mul(earlier(high), unit), low), elementOf(rows));
+    }
+    int64_t count = capacityOf(kAllRows), width = sizeOf(rows) / count,
+            depth = std::min(width, kDeepestCachedHead);
+    while (width % depth != 0)
+      --depth;
+    Value zeros = b.full({1, count, width / depth, 1}, elementOf(rows), 0);
+    auto scores = ScoresAttr::get(b.builder.getContext(), 1, decoder.length, decoder.length,
+                                  b.builder.getF32FloatAttr(1), distance, -distance, nullptr,
+                                  /*safe=*/true, false, 0, false, nullptr);
+    return b.reshape(attend(b, {zeros, zeros, b.reshape(rows, {1, count, width / depth, depth})},
+                            {}, scores, false),
+                     shapeOf(rows));
+  }
+
+  /// `tables` are the bias, the mask and the segments.
+  Value attend(nn::Builder &b, std::array<Value, 3> heads, std::array<Value, 3> tables,
+               ScoresAttr scores, bool isCross) {
+    Shape shape(shapeOf(heads[0]));
+    shape.back() = shapeOf(heads[2]).back();
+    Value pages = isCross ? input(names::kEncodedSlot, 1, 32)
+                          : input(names::kPageTable, {slots, pagesFor(decoder.length)}, 32);
+    return b.make<CachedAttentionOp>(
+        typeOf(heads[0]).clone(shape), heads[0], heads[1], heads[2], tables[0], tables[1],
+        tables[2], rowInput(names::kRowSlots, kAllRows), rowInput(names::kRowPositions, kAllRows),
+        pages, Value(), scores, isCross);
   }
 
   /// A rotary embedding's angles are a product with a column for each position.
@@ -147,10 +222,21 @@ private:
 
   Value makeRows(nn::Builder &b, Value value, TokenRead read, int packing) {
     Operation *op = value.getDefiningOp();
-    if (packing == kSampledRows && decoder.followsTokens(value) && !isView(op) &&
-        (op == decoder.tokens || known.contains(keyOf(value, read, kAllRows))))
+    // A tensor of another length is a slice or a padding of one whose positions are the tokens'.
+    bool isShifted =
+        decoder.followsTokens(value) && read.shift != 0 && read.strides.length == decoder.length;
+    if (isShifted && read.shift > 0)
+      throw Error("--generate needs a causal model, and ", describe(lastMove),
+                  " lets a position see later ones");
+    if (packing == kSampledRows && decoder.followsTokens(value) &&
+        (isShifted || op == decoder.tokens ||
+         (!isView(op) && known.contains(keyOf(value, read, kAllRows)))))
       return packedRows(kAllRows).lookUp(b, rowsOf(value, read, kAllRows),
                                          rowInput(names::kRowSources, kSampledRows));
+    if (isShifted) {
+      Value rows = rowsOf(value, {read.strides}, kAllRows);
+      return lookBack(b, rows, -read.shift);
+    }
     if (op == decoder.tokens)
       return tokensOfRows(b);
     if (Value rows = value == op->getResult(0) ? repeat(b, op, read, packing) : nullptr)
@@ -172,10 +258,7 @@ private:
       return rows;
     // Launches then come in the model's order, by which the step follows the other programs' cuts.
     nn::Builder b(value.getDefiningOp());
-    b.builder.setInsertionPointAfterValue(value);
-    if (Value all = known.lookup(keyOf(value, read, kAllRows));
-        all && value.getDefiningOp()->isBeforeInBlock(all.getDefiningOp()))
-      b.builder.setInsertionPointAfterValue(all);
+    b.builder.setInsertionPoint(successors.at(value.getDefiningOp()));
     Value rows = b.reshape(makeRows(b, value, read, packing),
                            packedShape(value, read.strides, 1, capacityOf(packing)));
     return known[keyOf(value, read, packing)] = rows;
@@ -205,7 +288,7 @@ private:
                    !(mask && decoder.followsTokens(mask));
     checkCanCache(attention, isCross);
     nn::Builder b(attention);
-    b.builder.setInsertionPointAfter(attention);
+    b.builder.setInsertionPoint(successors.at(attention));
     int64_t rows = capacityOf(kAllRows), heads = shapeOf(attention.getQuery())[2];
     auto headsOf = [&](Value whole) {
       return b.reshape(rowsOf(whole, {samplesFirst(whole)}, kAllRows),
@@ -220,13 +303,10 @@ private:
     else if (mask)
       mask = b.reshape(b.slice(rowsOf(mask, {{0, 1, decoder.length}}, kAllRows), 2, 0, 1),
                        {1, rows, heads, 1});
-    Value pages = isCross ? input(names::kEncodedSlot, 1, 32)
-                          : input(names::kPageTable, {slots, pagesFor(decoder.length)}, 32);
     Value whole = attention.getResult();
-    Value result = b.make<CachedAttentionOp>(
-        typeOf(whole).clone({1, rows, heads, shapeOf(whole)[3]}), query, key, value,
-        attention.getBias(), mask, attention.getSegments(), rowInput(names::kRowSlots, kAllRows),
-        rowInput(names::kRowPositions, kAllRows), pages, Value(), attention.getScores(), isCross);
+    Value result =
+        attend(b, {query, key, value}, {attention.getBias(), mask, attention.getSegments()},
+               attention.getScores(), isCross);
     known[keyOf(whole, {samplesFirst(whole)}, kAllRows)] =
         b.reshape(result, packedShape(whole, samplesFirst(whole), 1, rows));
   }
@@ -238,6 +318,10 @@ private:
   GenerationAttr generation;
   llvm::StringMap<InputOp> inputs;
   DenseMap<Key, Value> known;
+  /// Of each of the model's own ops. What stands for one goes before that.
+  DenseMap<Operation *, Operation *> successors;
+  /// The innermost op that moves positions, among those whose operands are being made.
+  Operation *lastMove = nullptr;
 };
 
 struct DeriveGeneration : impl::DeriveGenerationPassBase<DeriveGeneration> {

@@ -38,6 +38,20 @@ Value repeatOnRows(nn::Builder &b, Operation *op, TokenStrides strides, int64_t 
   return copy->getNumResults() == 1 ? b.fold(copy) : copy->getResult(0);
 }
 
+Value joinAlongPositions(nn::Builder &b, Operation *op, TokenStrides strides, int64_t samples,
+                         PackedRows &rows, ArrayRef<Value> operands, ArrayRef<TokenRead> reads) {
+  if (isa<PadOp>(op))
+    return rows.keepWithin(b, repeatOnRows(b, op, strides, samples, operands), reads.front().shift,
+                           reads.front().strides.length);
+  Value joined = operands.front();
+  for (auto [part, read] : llvm::drop_begin(llvm::zip_equal(operands, reads))) {
+    Value isEarlier =
+        b.compare(Predicate::Lt, rows.positionsLike(b, part), static_cast<double>(-read.shift));
+    joined = b.select(isEarlier, joined, part);
+  }
+  return joined;
+}
+
 Value multiplyRows(nn::Builder &b, MatmulOp gemm, ArrayRef<Value> operands) {
   if (operands[1])
     return b.matmul(operands[0], operands[1]);

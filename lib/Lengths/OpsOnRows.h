@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "Lengths/TokenStrides.h"
+#include "Lengths/PackedRows.h"
 
 namespace gpipe {
 
@@ -10,6 +10,12 @@ namespace gpipe {
 /// `strides` are those of its result.
 mlir::Value repeatOnRows(nn::Builder &b, mlir::Operation *op, TokenStrides strides, int64_t samples,
                          mlir::ValueRange operands);
+
+/// For a pad or a concatenation along the positions, whose operands were packed as `reads` say.
+mlir::Value joinAlongPositions(nn::Builder &b, mlir::Operation *op, TokenStrides strides,
+                               int64_t samples, PackedRows &rows,
+                               llvm::ArrayRef<mlir::Value> operands,
+                               llvm::ArrayRef<TokenRead> reads);
 
 // For these two, an operand that has no tokens is null.
 mlir::Value multiplyRows(nn::Builder &b, nn::MatmulOp gemm, llvm::ArrayRef<mlir::Value> operands);

@@ -162,16 +162,9 @@ private:
     PackedRows &own = rowsOf(demand.region);
     if (reads.front().strides.length == demand.strides.length)
       return repeatOnRows(b, op, demand.strides, samples, x);
-    if (isa<PadOp>(op))
-      return own.keepWithin(b, repeatOnRows(b, op, demand.strides, samples, x), reads.front().shift,
-                            reads.front().strides.length);
-    Value joined = x.front();
-    for (auto [part, read] : llvm::drop_begin(llvm::zip_equal(x, reads))) {
-      Value isEarlier =
-          b.compare(Predicate::Lt, own.positionsLike(b, part), static_cast<double>(-read.shift));
-      joined = b.select(isEarlier, joined, part);
-    }
-    return joined;
+    if (isa<SliceOp>(op))
+      return x.front();
+    return joinAlongPositions(b, op, demand.strides, samples, own, x, reads);
   }
 
   /// Its queries or its keys may be whole.

@@ -20,6 +20,10 @@ using namespace nn;
 /// positions into angles, which need all their bits.
 bool gainsFromRounding(Operation *op) {
   bool isOuterProduct = isa<MatmulOp, LinearOp>(op) && shapeOf(op->getOperand(0)).back() == 1;
+  // Attention to one key only moves its value.
+  if (auto cached = dyn_cast<CachedAttentionOp>(op);
+      cached && cached.getScores().getBehind() + cached.getScores().getAhead() == 0)
+    return false;
   return isContraction(op) && isFloat(op->getResult(0)) &&
          !(isOuterProduct && phaseOf(op) == Phase::Forward);
 }

@@ -331,6 +331,17 @@ void putPositionsFirst(ArrayRef<AttentionOp> attentions, Block &body) {
   rewriteHeads([](nn::Builder &b, Value heads) { return transposeAtLeaves(b, heads, kSwapHeads); });
 }
 
+/// Some models raise masked scores to the lowest float. That matters only to a blind query.
+void dropFloorsOfScores(Block &body) {
+  for (auto softmax : body.getOps<SoftmaxOp>())
+    if (auto floor = viewedTensor(softmax.getInput()).getDefiningOp<BinaryOp>();
+        floor && floor.getKind() == BinaryKind::Max && readersOf(floor).size() == 1)
+      for (unsigned side : {0, 1})
+        if (uniformValue(floor->getOperand(side)).value_or(0) <= kHiding)
+          floor.replaceAllUsesWith(floor->getOperand(1 - side));
+  eraseDeadOps(body);
+}
+
 struct RecognizeAttention : impl::RecognizeAttentionPassBase<RecognizeAttention> {
   static AttentionOp recognize(MatmulOp weighted, MaskFinders &finders,
                                const std::function<bool(Value)> &trains) {
@@ -345,6 +356,8 @@ struct RecognizeAttention : impl::RecognizeAttentionPassBase<RecognizeAttention>
 
   void runOnOperation() override {
     Block &body = *getOperation().getBody();
+    if (getOperation().getSymName() == StringRef(names::kGenerate)) // It has no padding.
+      dropFloorsOfScores(body);
     // What is made later follows from the attentions before it, or from a loop, and may train.
     DenseSet<Value> fixed;
     for (Operation &op : body) {
