@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpipe_kit import bundle, calibration, checks, memory, nccl, sanitizer, suites, timing
+from gpipe_kit import (
+    bundle,
+    calibration,
+    checks,
+    generation,
+    memory,
+    nccl,
+    sanitizer,
+    suites,
+    timing,
+)
 from gpipe_kit.kit import Kit
 
 
@@ -26,6 +36,7 @@ PARTS = {
     "bits": Part(same_bits, {"cases", "variants", "models"}),
     "races": Part(sanitizer.find_races, {"cases", "variants"}),
     "routines": Part(suites.run, {"attention", "routines"}),
+    "generate": Part(generation.run, {"generation"}),
     "autotune": Part(timing.time_autotuning, {"models"}),
     "bundle": Part(bundle.run, {"cases", "bundle"}),
     "memory": Part(memory.run, {"cases", "layouts", "models"}),

@@ -2,6 +2,7 @@
 
 #include "comm/Processes.h"
 #include "commands/Run.h"
+#include "commands/StepLog.h"
 #include "commands/Weights.h"
 #include "formats/Npy.h"
 #include "formats/Shards.h"
@@ -45,12 +46,20 @@ private:
 
 /// Calls `take` with each new token. Requests are made only shortly before they start.
 void serveAll(std::deque<Prompts> &shards, const SamplingOptions &options,
-              const gpipe_pipeline &pipeline, Executor &executor,
+              const gpipe_pipeline &pipeline, Executor &executor, StepLog &log,
               const std::function<void(const NewToken &)> &take) {
   // The pipeline drains between two runs, so each is long.
   constexpr size_t kQueuedForSlot = 4, kTokensForSlot = 64;
   size_t slots = pipeline.generation.slots * replicasOf(pipeline);
   Generator generator(pipeline);
+  generator.observer = [&, number = int64_t{0}](std::span<const GenerationStep> steps) mutable {
+    size_t rows = 0, tokens = 0;
+    for (const GenerationStep &step : steps) {
+      rows += step.tokens.size();
+      tokens += step.newTokens.size();
+    }
+    log.record(++number, log.lap(), concat(", \"rows\": ", rows, ", \"tokens\": ", tokens));
+  };
   auto runDownTo = [&](size_t requests) {
     while (generator.unfinished() > requests) {
       generator.run(executor, kTokensForSlot * slots);
@@ -89,7 +98,8 @@ void generate(const gpipe_program &program, const CommonOptions &options,
     if (isLeader())
       archive.emplace(output, samples, sampling.mostNewTokens);
     executor.load(weightsFrom(program, options.weights, options.ownWeights));
-    serveAll(shards, sampling, pipeline, executor, [&](const NewToken &token) {
+    StepLog log(options.log);
+    serveAll(shards, sampling, pipeline, executor, log, [&](const NewToken &token) {
       if (token.ending == Ending::NotFinite)
         throw SharedError("the logits of prompt ", token.request,
                           " are not finite; look for NaN or infinity in the data and the weights");

@@ -158,7 +158,7 @@ int runProgram(const gpipe_program &program, const std::string &name, int argc, 
   addSamplingFlags(*generateCommand, sampling);
   addTrainingFlags(*trainCommand, training);
   addOptimizerFlags(*trainCommand, training.optimizer);
-  for (CLI::App *command : {inferCommand, trainCommand})
+  for (CLI::App *command : {inferCommand, trainCommand, generateCommand})
     command->add_option("--log", options.log, "A file for a line of JSON a step");
   addCommand(app, "info", "Print the plan, and the arrays that each command reads", options);
   LinkOptions links;

@@ -39,7 +39,12 @@ void Generator::run(Executor &executor, size_t wanted) try {
       pipeline, feed,
       {.plan =
            [&](int64_t step) { return tokens.size() < wanted && scheduler->plan(stepsAt(step)); },
-       .finish = [&](int64_t step) { scheduler->finish(stepsAt(step), tokens); }});
+       .finish =
+           [&](int64_t step) {
+             scheduler->finish(stepsAt(step), tokens);
+             if (observer)
+               observer(stepsAt(step));
+           }});
 } catch (...) {
   scheduler.emplace(pipeline);
   tokens.clear();

@@ -24,6 +24,8 @@ public:
   /// requests.
   void run(Executor &executor, size_t wanted);
 
+  /// If it is set, it gets each step that has finished, for all replicas.
+  std::function<void(std::span<const GenerationStep>)> observer;
   /// The caller takes them from here. Each request's are in order.
   std::deque<NewToken> tokens;
 

@@ -8,29 +8,24 @@ import torch
 import transformers
 
 import gpipe
-from decoders import CONFIGS, CONTEXT, SOURCE, WORDS, build, example_for, greedy, prompts_of
+from gpipe_reference.decoders import (
+    CONFIGS,
+    CONTEXT,
+    WORDS,
+    build,
+    example_for,
+    greedy,
+    prompts_of,
+    requests_for,
+)
 from gpipe_reference.tools import BIN, Program, run
 
 LENGTHS, NEW = [5, 1, 17, 33, 2, 16, 9], 12
 
 
-def requests_for(module):
-    """The inputs of `generate`, and Transformers' tokens for them."""
-    if not module.config.is_encoder_decoder:
-        prompts = prompts_of(LENGTHS)
-        return {"input_ids": prompts}, [greedy(module, x, NEW) for x in prompts]
-    name, starts = module.main_input_name, prompts_of([1, 3, 1, 20, 2])
-    sources = prompts_of([SOURCE, 4, 17, 1, 9])
-    if name == "input_features":
-        sources = list(torch.randn(len(starts), 8, 2 * SOURCE).numpy())
-    pairs = zip(starts, sources, strict=True)
-    expected = [greedy(module, start, NEW, **{name: source}) for start, source in pairs]
-    return {name: sources, "decoder_input_ids": starts}, expected
-
-
 def check(kind, **options):
     module = build(kind)
-    inputs, expected = requests_for(module)
+    inputs, expected = requests_for(module, NEW)
     assert len({token for tokens in expected for token in tokens}) >= 10
     with gpipe.compile(
         module, example_for(module), generate=True, **{"batch": 3} | options
@@ -45,7 +40,7 @@ def test_greedy_tokens_are_those_of_transformers(kind):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("kind", "stages"), [("gemma2", 3), ("bloom", 1), ("t5", 3)])
+@pytest.mark.parametrize(("kind", "stages"), [("gemma2", 3), ("bloom", 1), ("lfm2", 1), ("t5", 3)])
 def test_under_emulation(kind, stages):
     check(kind, stages=stages, target="cuda-emulated")
 

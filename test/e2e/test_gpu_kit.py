@@ -38,7 +38,17 @@ def test_the_gpu_kit_rehearses(gpu_host, monkeypatch, tmp_path):
     cases.mkdir()
     write_perceptron(cases / "large", 80)
     # ctest runs the suites of `routines`. The full rehearsal has `races` and `autotune` too.
-    parts = ["nccl", "bits", "bundle", "memory", "time", "check", "sanitize", "calibrate"]
+    parts = [
+        "nccl",
+        "bits",
+        "generate",
+        "bundle",
+        "memory",
+        "time",
+        "check",
+        "sanitize",
+        "calibrate",
+    ]
     options = {"cases": cases, "models": "llama", "small": True, "weight_budget": 0.01}
     with monkeypatch.context() as checkout:
         checkout.setenv("PYTHONPATH", f"{ROOT / 'python'}:{ROOT / 'devtools'}")
@@ -66,6 +76,8 @@ def test_the_gpu_kit_rehearses(gpu_host, monkeypatch, tmp_path):
         "links",
         "large same bits in both plans",
         "llama with -fmad=true",
+        "t5-2-stages sampled tokens",
+        "decoding 16 in int4",
         "large in bf16",
         "large 2-stages",
         "llama with PyTorch eager",

@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 import gpipe
-from decoders import CONTEXT, TEXT, WORDS, build, example_for, greedy, prompts_of
+from gpipe_reference.decoders import CONTEXT, TEXT, WORDS, build, example_for, greedy, prompts_of
 from gpipe_reference.tools import Program, attempt
 
 NEW = 10
@@ -196,6 +196,34 @@ class Roll(nn.Module):
         return x.roll(-1, 1)
 
 
+class Centred(nn.Conv1d):
+    def __init__(self):
+        super().__init__(8, 8, 3, padding=1)
+
+    def forward(self, x):
+        return super().forward(x.mT).mT
+
+
+class LookingBack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(8, 8, 3, dilation=2)
+
+    def forward(self, x):
+        shifted = torch.cat([torch.ones_like(x[:, :2]), x[:, :-2]], 1)
+        return self.conv(nn.functional.pad(x.mT, (4, 0))).mT + shifted + x.cumsum(1) / 4
+
+
+def test_shifts_sums_and_convolutions_may_look_back():
+    torch.manual_seed(0)
+    module, prompts = Mixing(LookingBack()).eval(), prompts_of([1, 2, 20])
+    with gpipe.compile(module, torch.randint(WORDS, (2, 32)), generate=True, batch=2) as model:
+        results = model.generate(prompts, max_new_tokens=NEW)
+    for prompt, tokens in zip(prompts, results, strict=True):
+        logits = module(torch.tensor([prompt + tokens]))[0, len(prompt) - 1 : -1]
+        assert logits.argmax(1).tolist() == tokens
+
+
 def config_of(kind):
     return transformers.AutoConfig.for_model(kind, intermediate_size=8, **TEXT)
 
@@ -208,7 +236,11 @@ def config_of(kind):
             r"attention at node '.*' lets a position see later ones\n.*layer\.0",
         ),
         (lambda: Mixing(Centre()), r"node '.*' mixes them.*\n.*module 'mixer'"),
-        (lambda: Mixing(Roll()), r"node '.*' mixes them.*\n.*module 'mixer'"),
+        (
+            lambda: Mixing(Roll()),
+            r"node '.*' (mixes them|lets a position see later).*\n.*module 'mixer'",
+        ),
+        (lambda: Mixing(Centred()), r"node '.*' lets a position see later ones\n.*module 'mixer"),
         (lambda: transformers.AutoModel.from_config(config_of("llama")), "with its head"),
     ],
 )

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpipe_kit import models
+from gpipe_kit import generation, models
 from gpipe_kit.cases import DEFAULT_VARIANTS, LAYOUTS, VARIANTS, Case, ranks_of
 from gpipe_kit.host import CORES
 from gpipe_kit.make.answers import (
@@ -25,6 +25,7 @@ from gpipe_kit.make.answers import (
     training_options,
 )
 from gpipe_kit.make.binaries import add_bundle, add_suite
+from gpipe_kit.make.generation import add_check, emit_decoder, export_decoder
 from gpipe_kit.make.timed import emit_model, export_model
 from gpipe_kit.parts import PARTS
 from gpipe_kit.report import Failure
@@ -91,6 +92,18 @@ class Assembly:
         store_case(case, export, weights)
         return case
 
+    def add_generation(self) -> None:
+        programs, device = self.kit / "programs", self.arguments.device
+        for name in generation.CHECKS:
+            add_check(name, programs / f"generate-{name}", self.emit)
+        for small in [True] if self.arguments.small else [True, False]:
+            export = self.exports.get(
+                generation.timed_name("any", small), partial(export_decoder, small)
+            )
+            for form in generation.FORMS:
+                name = generation.timed_name(form, small)
+                self.plans[name] = emit_decoder(export, form, programs / name, device)
+
     def exported_cases(self) -> list[Path]:
         if "cases" not in self.needs:
             return []
@@ -115,6 +128,7 @@ class Assembly:
             name: {
                 "step_ms": plan["step_us"] / 1e3,
                 "flops": plan["flops"],
+                "generation": plan.get("generation"),
                 "peak_bytes": max(stage["peak_bytes"] for stage in plan["stages"]),
                 "nccl_bytes": whole - min(stage["memory_bytes"] for stage in plan["stages"]),
             }
@@ -133,6 +147,8 @@ class Assembly:
         with ThreadPoolExecutor(min(CORES, 4)) as pool:
             list(pool.map(self.add_model, timed.keys(), timed.values()))
             cases = list(pool.map(self.add_case, folders, [x in smallest for x in folders]))
+        if "generation" in self.needs:
+            self.add_generation()
         exports = list(zip(cases, folders, strict=True))
         fit_weights(exports, arguments.weight_budget * MIB)
         # Attention makes cuDNN open the most libraries.

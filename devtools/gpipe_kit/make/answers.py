@@ -35,6 +35,7 @@ class Exports:
         sources += [
             ROOT / "devtools/gpipe_reference/cases.py",
             Path(__file__).with_name("timed.py"),
+            ROOT / "devtools/gpipe_kit/generation.py",
         ]
         text = "".join(source.read_text() for source in sorted(sources)) + torch.__version__
         self.folder = folder / hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpipe._call import Call
 from gpipe._capture.batching import capture
@@ -29,14 +29,29 @@ class NoWeights(DataFile):
         return proto
 
 
+def write_without_weights(module: nn.Module, batch: Tensor, folder: Path) -> None:
+    folder.mkdir()
+    call = Call.of(module.float(), batch[:2], labels=None, loss=None)
+    with (folder / "data").open("wb") as file:
+        captured = capture(call, trains=True, batch=len(batch))
+        Writer(call, captured, NoWeights(folder / "data", file)).write(folder / "train.onnx")
+
+
 def export_model(name: str, small: bool, folder: Path) -> None:
     workload = models.build(name, small, "meta")
-    folder.mkdir()
-    call = Call.of(workload.module.float(), workload.inputs[:2], labels=None, loss=None)
-    with (folder / "data").open("wb") as file:
-        captured = capture(call, trains=True, batch=len(workload.inputs))
-        Writer(call, captured, NoWeights(folder / "data", file)).write(folder / "train.onnx")
+    write_without_weights(workload.module, workload.inputs, folder)
     np.savez(folder / "example.npz", **workload.arrays())
+
+
+def emit_plan(export: Path, folder: Path, **options: object) -> tuple[dict[str, Any], str]:
+    """Writes the program's sources, and returns its plan and its IR."""
+    folder.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as temporary:
+        dump, plan = Path(temporary, "dump"), Path(temporary, "plan.json")
+        run(BIN / "gpipe-plan", export / "train.onnx", dump_ir=dump, plan=plan, **options)
+        for flag, source in [("--emit-host", "host.c"), ("--emit-cuda", "kernels.cu")]:
+            run(BIN / "gpipe-translate", flag, max(dump.iterdir()), output=folder / source)
+        return json.loads(plan.read_text()), max(dump.iterdir()).read_text()
 
 
 def emit_model(export: Path, folder: Path, device: str) -> dict[str, Any]:
@@ -44,11 +59,4 @@ def emit_model(export: Path, folder: Path, device: str) -> dict[str, Any]:
     example = export / "example.npz"
     options = {"loss": "cross-entropy", "optimizer": "adamw", "precision": "bf16", "stages": 1}
     options |= {"batch": len(np.load(example)["labels"]), "devices": device, "example": example}
-    folder.mkdir(parents=True)
-    with tempfile.TemporaryDirectory() as temporary:
-        dump, plan = Path(temporary, "dump"), Path(temporary, "plan.json")
-        run(BIN / "gpipe-plan", export / "train.onnx", dump_ir=dump, plan=plan, **options)
-        for flag, source in [("--emit-host", "host.c"), ("--emit-cuda", "kernels.cu")]:
-            run(BIN / "gpipe-translate", flag, max(dump.iterdir()), output=folder / source)
-        described: dict[str, Any] = json.loads(plan.read_text())
-        return described
+    return emit_plan(export, folder, **options)[0]
