@@ -4,6 +4,7 @@
 #include "Driver/BundleFolder.h"
 #include "Driver/Project.h"
 #include "Driver/Toolchain.h"
+#include "Onnx/Weights/QuantizedWeights.h"
 #include "Passes.h"
 #include "Pipeline/Model.h"
 #include "Plan/Requests.h"
@@ -12,6 +13,7 @@
 #include "formats/Mapping.h"
 #include "formats/Overwriting.h"
 #include "formats/Safetensors.h"
+#include "formats/SourceChecksum.h"
 
 #include "mlir/Pass/PassManager.h"
 #include "llvm/ADT/StringExtras.h"
@@ -76,6 +78,9 @@ public:
     arrays.reserve(tensors.size());
     for (const std::string &name : tensors)
       arrays.push_back(model.initialValueOf(name));
+    for (const std::string &name : model.file.quantized().sources())
+      arrays.push_back({name + kSourceChecksum, kSourceChecksumType,
+                        [this, name] { return sourceChecksumOf(model.file.read(name)); }});
     return arrays;
   }
 

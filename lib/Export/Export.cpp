@@ -193,7 +193,7 @@ std::vector<std::string> checkFit(const OnnxFile &model, const Checkpoint &check
       return part->fetch();
     return model.storedTensors().contains(name) ? model.read(name).bytes : Bytes();
   };
-  bool isSameGraph = checkpoint.graph == graphKey(model.model());
+  bool isSameGraph = checkpoint.graph == graphKey(model);
   if (std::string difference = describeOtherBase(checkpoint, isSameGraph, read);
       !difference.empty())
     throw Error("the adapters in ", source, " were trained on other weights than those of ", target,

@@ -119,7 +119,7 @@ private:
     setList(nn::kUnfrozen, stored.unfrozen);
     if (nn::kSampleMixer.isOn(*module))
       setList(nn::kIndependentModels, independent);
-    nn::kGraphKey.set(*module, b.getStringAttr(graphKey(source.file.model())));
+    nn::kGraphKey.set(*module, b.getStringAttr(graphKey(source.file)));
     setNames(nn::kTiedWeights, stored.tiedWeights());
     setNames(nn::kOptionalWeights, stored.optionalWeights());
     setNames(nn::kNodeModules, recordedModules(source.file));

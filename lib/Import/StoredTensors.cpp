@@ -231,6 +231,8 @@ std::map<std::string, std::string> StoredTensors::optionalWeights() const {
   for (const auto &[name, tensor] : file.storedTensors())
     if (!metadataOf(*tensor, kOptionalKey).empty() || masks.contains(name))
       optional[name] = "";
+  for (const std::string &name : file.quantized().optionalTensors())
+    optional[name] = "";
   return optional;
 }
 

@@ -209,6 +209,17 @@ void addPins(const ProgramGraph &program, const CompileOptions &options, mlir::M
     return;
   NodeModules modules = nodeModulesOf(module);
   std::vector<SmallVector<StringRef>> nodes = nodesByUnit(program);
+  std::vector<UnitRole> roles = rolesOfUnits(program.graph);
+  auto isInBody = [&](int unit) { return roles[unit].kind == UnitRole::Body; };
+  llvm::StringSet<> spreadNodes;
+  for (int unit : llvm::seq<int>(nodes.size()))
+    if (!isInBody(unit))
+      spreadNodes.insert_range(nodes[unit]);
+  auto spread = [](const char *flag, StringRef glob) {
+    return Error(
+        flag, " ", quote(glob),
+        " names the embedding or the head, which --split-vocabulary spreads over all stages");
+  };
   llvm::StringMap<int> pinned;
   for (const std::string &pin : options.pins) {
     auto [glob, number] = StringRef(pin).rsplit('=');
@@ -217,20 +228,26 @@ void addPins(const ProgramGraph &program, const CompileOptions &options, mlir::M
       throw UsageError("--pin takes GLOB=STAGE, with a stage from 0 to ", ranks - 1, ", not ",
                        quote(pin));
     constraints.pinnedRanks.resize(nodes.size(), -1);
-    for (auto [unit, node] : findNodes(nodes, glob.str(), modules, "--pin")) {
+    auto found = findNodes(nodes, glob.str(), modules, "--pin");
+    if (llvm::all_of(found, [&](const auto &x) { return spreadNodes.contains(x.second); }))
+      throw spread("--pin", glob);
+    for (auto [unit, node] : found) {
       if (int other = pinned.try_emplace(node, rank).first->second; other != rank)
         throw Error("--pin puts node ", quote(node), " on stages ", other, " and ", rank);
       // The end of one layer is often fused with the start of the next.
       constraints.pinnedRanks[unit] = std::max(constraints.pinnedRanks[unit], rank);
     }
   }
-  for (const std::string &cut : options.cuts)
-    if (int unit = findNodes(nodes, cut, modules, "--cut").front().first;
-        llvm::all_of(ArrayRef(nodes).take_front(unit), [](const auto &own) { return own.empty(); }))
+  for (const std::string &cut : options.cuts) {
+    int unit = findNodes(nodes, cut, modules, "--cut").front().first;
+    if (!isInBody(unit))
+      throw spread("--cut", cut);
+    if (llvm::none_of(llvm::seq(unit), [&](int x) { return isInBody(x) && !nodes[x].empty(); }))
       throw Error("--cut ", quote(cut),
                   " is at the start of the model, so nothing comes before it");
-    else if (!llvm::is_contained(constraints.cuts, unit))
+    if (!llvm::is_contained(constraints.cuts, unit))
       constraints.cuts.push_back(unit);
+  }
   llvm::sort(constraints.cuts);
 }
 

@@ -5,6 +5,7 @@
 #include "core/Residents.h"
 #include "formats/Adapters.h"
 #include "formats/Error.h"
+#include "formats/SourceChecksum.h"
 
 #include <algorithm>
 
@@ -22,6 +23,17 @@ void addCopies(const gpipe_program &program, const std::shared_ptr<ArrayFile> &s
       if (*weight.original && !stored->contains(name) && stored->contains(original))
         added[name] = [stored, original] { return stored->get(original); };
     }
+}
+
+/// A quantised matrix that `stored` has in the model's own tensors is taken from `compiled`.
+void checkSources(const ArrayFile &stored, const ArrayFile &compiled) {
+  for (const std::string &name : stored.names())
+    if (compiled.contains(name + kSourceChecksum) &&
+        !std::ranges::equal(sourceChecksumOf(stored.get(name)).span,
+                            compiled.get(name + kSourceChecksum).bytes.span))
+      throw Error(quote(stored.path().string()), " has other values in ", quote(name),
+                  ", of a quantised matrix, than the model that was compiled; write them into the "
+                  "model with gpipe-export, and compile that");
 }
 
 ArrayFile extend(const ArrayFile &stored, ArrayFile::Loaders added) {
@@ -44,6 +56,8 @@ ArrayFile withOptionalWeights(const gpipe_program &program, const ArrayFile &sto
     if (compiled->contains(weight.name))
       added[weight.name] = [compiled, name = weight.name] { return compiled->get(name); };
   }
+  if (!added.empty() && compiled)
+    checkSources(stored, *compiled);
   return extend(stored, std::move(added));
 }
 

@@ -25,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=6, help="random graphs to try")
     parser.addoption("--kills", type=int, default=12, help="times to kill a run that saves")
     parser.addoption("--large-files", action="store_true", help="also arrays over 4 GiB")
+    parser.addoption("--emulate-pretrained", action="store_true", help="not only on the CPU")
     parser.addoption("--cases", type=Path, help="a folder of exported cases, instead of our own")
     parser.addoption("--all-node-tests", action="store_true", help="instead of a sample of them")
     parser.addoption(

@@ -79,6 +79,18 @@ def read_tensors(name, kind, values):
     }
 
 
+def expected_outputs(name, graph):
+    """ONNX's data for QLinearMatMul wraps around, where its text and ONNX Runtime saturate."""
+    outputs = read_tensors(name, "output", graph.output)
+    if name.startswith("test_qlinearmatmul") and "_int8" in name:
+        inputs = [x.astype(np.float64) for x in read_tensors(name, "input", graph.input).values()]
+        a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+        exact = np.rint((a - a_zero) @ (b - b_zero) * (a_scale * b_scale / scale) + zero)
+        assert (exact.astype(np.int32).astype(np.int8) == outputs["y"]).all()
+        outputs["y"] = exact.clip(-128, 127).astype(np.int8)
+    return outputs
+
+
 def storable(array):
     """NumPy's files have no bfloat16, float8 or 4-bit types. Wider ones hold the same values."""
     if array.dtype.isbuiltin == 1:
@@ -127,7 +139,7 @@ def run_case(name, folder):
 
     actual = program.infer(data, threads=1)
     assert actual.keys() == {output.name for output in graph.output}
-    for key, array in read_tensors(name, "output", graph.output).items():
+    for key, array in expected_outputs(name, graph).items():
         expected = storable(array)
         assert actual[key].shape == expected.shape, key
         if expected.dtype.kind == "f":

@@ -1,8 +1,6 @@
 """Real architectures infer and train as PyTorch does, on every plan and target."""
 
-import http.client
 import json
-import urllib.request
 
 import numpy as np
 import onnxruntime
@@ -81,25 +79,3 @@ def test_plan_is_balanced_and_names_each_node_once(case, tmp_path):
     assert plan["step_us"] >= plan["micro_batches"] * max(loads)
     nodes = [node for stage in plan["stages"] for node in stage["nodes"]]
     assert len(nodes) == len(set(nodes)) > 0
-
-
-def test_published_minilm_matches_onnx_runtime(tmp_path):
-    url = "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx"
-    model = tmp_path / "model.onnx"
-    try:
-        with urllib.request.urlopen(url, timeout=300) as response:
-            contents = response.read()
-    except (OSError, http.client.HTTPException) as error:
-        pytest.skip(f"huggingface.co does not serve the model: {error}")
-    model.write_bytes(contents)
-    random = np.random.default_rng(0)
-    inputs = {
-        "input_ids": random.integers(1000, 30000, (11, 27)),
-        "attention_mask": (np.arange(27) < random.integers(3, 28, (11, 1))).astype(np.int64),
-        "token_type_ids": random.integers(0, 2, (11, 27)),
-    }
-    np.savez(tmp_path / "data.npz", **inputs)
-
-    program = Program.compile(model, tmp_path / "minilm", stages=2, dim="sequence_length=27")
-    (expected,) = onnxruntime.InferenceSession(model).run(None, inputs)
-    assert_close(program.infer(tmp_path / "data.npz"), {"last_hidden_state": expected})

@@ -1,7 +1,7 @@
 """`--quantize` holds frozen matrices in fewer bits, and computes exactly with what they become."""
 
 import copy
-import json
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -11,9 +11,10 @@ import transformers
 from torch import nn
 
 import gpipe
-from gpipe_reference import llama
+from gpipe_reference.llama import SHAPES
 from gpipe_reference.tools import BIN, Program, attempt, run
 from graphs import Graph, assert_close
+from planner import Planner, peak
 
 WORDS, LENGTH, RATE = 101, 12, 0.5
 
@@ -159,3 +160,10 @@ def test_what_cannot_be_quantised_is_refused(options, element, cause, tmp_path):
     )
     assert cause in refusal.stderr
     assert not list(tmp_path.glob("p*"))
+
+
+def test_qlora_on_8b_fits_the_memory_that_torchtune_publishes(tmp_path):
+    planner, cap = Planner(tmp_path, replace(SHAPES["8B"], length=2048)), int(7.4 * 2**30)
+    options = {"loss": "causal-lm", "precision": "bf16", "lora": "*_proj*", "quantize": "int4"}
+    plan = planner(devices="RTX4090", batch=2, micro_batches=None, memory=cap, **options)
+    assert 8e9 / 2 < plan["stages"][0]["weight_bytes"] < peak(plan) <= cap

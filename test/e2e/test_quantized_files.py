@@ -9,6 +9,7 @@ import pytest
 from ml_dtypes import int4, uint4
 from onnxruntime import quantization
 
+from gpipe_reference import tensors
 from gpipe_reference.tools import BIN, Program, attempt, checkpoint_weights, run
 from graphs import Graph, assert_close, check_inference
 
@@ -226,3 +227,24 @@ def test_a_malformed_file_is_refused(change, cause, tmp_path):
     assert refusal.returncode == 1
     assert "node '" in refusal.stderr
     assert cause in refusal.stderr
+
+
+def test_a_stored_file_may_have_the_models_own_tensors(tmp_path):
+    g = Graph()
+    codes = g.weight(integers(g, np.int8, 96, 72), "codes")
+    matrix = g.op("DequantizeLinear", codes, g.weight(scales(g, 72), "scales"), axis=1)
+    g.output(
+        g.op("Add", g.op("MatMul", g.input(g.normal(2, 96)), matrix), g.weight(g.normal(72), "b"))
+    )
+    model, data = g.save(tmp_path)
+    program, file = Program.compile(model, tmp_path / "program"), tmp_path / "own.safetensors"
+    own = g.weights | {"b": g.normal(72)}
+    tensors.save(own, file)
+    assert_close(program.infer(data, weights=file), g.expected(b=own["b"]))
+
+    tensors.save(own | {"codes": own["codes"] // 2}, file)
+    with pytest.raises(RuntimeError, match="other values in 'codes'"):
+        program.infer(data, weights=file)
+    run(BIN / "gpipe-export", model, file, output=tmp_path / "other.onnx")
+    other = Program.compile(tmp_path / "other.onnx", tmp_path / "other")
+    assert_close(other.infer(data, weights=file), g.expected(b=own["b"], codes=own["codes"] // 2))

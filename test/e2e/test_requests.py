@@ -8,7 +8,7 @@ from torch import nn
 
 import gpipe
 from gpipe_reference.decoders import CONTEXT, TEXT, WORDS, build, example_for, greedy, prompts_of
-from gpipe_reference.tools import Program, attempt
+from gpipe_reference.tools import BIN, ROOT, Program, attempt, configured, run
 
 NEW = 10
 
@@ -131,6 +131,43 @@ def test_streams_join_and_leave(module, model):
     pairs += first
     assert [[token for own, token in pairs if own == n] for n in range(2)] == expected[:2]
     assert not list(left)
+
+
+C_PROGRAM = r"""
+#include <gpipe/gpipe.h>
+#include <stdio.h>
+
+int main(int count, char **words) {
+  int32_t prompts[3][2] = {{5, 6}, {7, 8}, {9, 10}};
+  gpipe_array input = {"input_ids", GPIPE_INT32, 2, (int64_t[]){3, 2}, prompts};
+  gpipe_model *model;
+  gpipe_requests requests;
+  if (gpipe_load(words[1], NULL, &model) ||
+      gpipe_submit(model, &input, 1, &(gpipe_sampling){.max_new_tokens = 4}, &requests) ||
+      gpipe_cancel(model, requests.first + 3) != GPIPE_INVALID_ARGUMENT)
+    return 1;
+  gpipe_token token;
+  for (size_t got; gpipe_poll(model, &token, 1, &got) == GPIPE_OK && got > 0;) {
+    printf("%d %d %d\n", (int)(token.request - requests.first), (int)token.token, token.ending);
+    if (token.request == requests.first + 1 && gpipe_cancel(model, token.request))
+      return 1;
+  }
+  gpipe_free(model);
+}
+"""
+
+
+def test_submit_poll_and_cancel_from_c(module, tmp_path):
+    library, source, libraries = tmp_path / "model.so", tmp_path / "main.c", BIN.parent / "lib"
+    gpipe.compile(module, example_for(module), generate=True, batch=2, output=library).close()
+    source.write_text(C_PROGRAM)
+    flags = [f"-I{ROOT}/runtime/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lgpipe"]
+    run(configured("CMAKE_C_COMPILER"), source, *flags, "-o", tmp_path / "main")
+    lines = np.loadtxt(run(tmp_path / "main", library).splitlines(), int)
+    for number, count in enumerate([4, 1, 4]):
+        _, tokens, endings = lines[lines[:, 0] == number].T.tolist()
+        assert tokens == greedy(module, [5 + 2 * number, 6 + 2 * number], count)
+        assert endings == [0, 0, 0, 2][:count]
 
 
 @pytest.mark.parametrize(

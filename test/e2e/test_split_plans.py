@@ -81,6 +81,12 @@ def test_a_split_vocabulary_evens_out_the_stages(tmp_path):
     assert peak(split) < peak(whole)
 
 
+@pytest.mark.parametrize("steering", [{"cut": "*lm_head*"}, {"pin": "*embed*=1"}], ids=str)
+def test_a_split_vocabulary_has_no_one_stage(steering, tmp_path):
+    error = Planner(tmp_path).error(stages=2, split_vocabulary=True, **steering)
+    assert "which --split-vocabulary spreads over all stages" in error
+
+
 def test_the_planner_splits_a_lone_sample_and_says_why(tmp_path):
     planner = Planner(tmp_path, replace(SHAPES["8B"], layers=2, length=16_384))
     options = {"devices": "16xH100", "batch": 1, "micro_batches": None, "precision": "bf16"}

@@ -26,6 +26,9 @@ public:
   std::optional<Encoding> encoding() const;
   QuantizedMatrix read(const OnnxFile &file) const;
 
+  /// Whether a DequantizeLinear reads it from bytes, so that stored files may have its tensors.
+  bool isInStoredFiles() const { return !isInBytes && bits == 8; }
+
   /// The stored tensors. The last may be "".
   std::string codes, scales, zeroPoints;
   /// Of the floats that it stands for.

@@ -132,6 +132,29 @@ std::optional<LazyArray> QuantizedWeights::findPart(const std::string &name) con
   return LazyArray{name, typeOfPart(part, *encoding, type), fetch};
 }
 
+std::set<std::string> QuantizedWeights::sources() const {
+  std::set<std::string> names;
+  for (const PublishedMatrix &matrix : llvm::make_second_range(matrices))
+    if (matrix.isInStoredFiles())
+      names.insert({matrix.codes, matrix.scales, matrix.zeroPoints});
+  names.erase("");
+  return names;
+}
+
+std::set<std::string> QuantizedWeights::optionalTensors() const {
+  std::set<std::string> names = sources();
+  for (const auto &[standIn, matrix] : matrices) {
+    if (!matrix.isInStoredFiles())
+      continue;
+    names.insert(standIn);
+    if (std::optional<Encoding> held = matrix.encoding())
+      for (const char *part :
+           {PartName::kCodes, PartName::kScales, PartName::kZeroPoints, PartName::kValues})
+        names.insert(PartName{standIn, held->bits, held->isTransposed, part}.text());
+  }
+  return names;
+}
+
 void QuantizedWeights::restoreNodes(onnx::GraphProto &graph, const std::set<std::string> &stay,
                                     std::set<std::string> &read) const {
   google::protobuf::RepeatedPtrField<NodeProto> nodes;

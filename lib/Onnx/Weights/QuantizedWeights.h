@@ -23,6 +23,11 @@ public:
   /// file, which is then rounded.
   std::optional<LazyArray> findPart(const std::string &name) const;
 
+  /// The file's own tensors of those matrices that stored files may have.
+  std::set<std::string> sources() const;
+  /// Those, and all that a program may hold in their place.
+  std::set<std::string> optionalTensors() const;
+
   /// Puts the original nodes back into a copy of the graph, but for the stand-ins that `stay`, and
   /// drops what is then unused.
   void restore(onnx::GraphProto &graph, const std::set<std::string> &stay) const;

@@ -1,0 +1,78 @@
+"""Models as they are published. Each test is skipped if its files cannot be downloaded."""
+
+from pydoc_data.topics import topics
+
+import huggingface_hub
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import transformers
+
+import gpipe
+from gpipe_reference.decoders import greedy
+from gpipe_reference.tools import Program
+from graphs import assert_close
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+
+
+def download(load, *names):
+    try:
+        return load(*names)
+    except OSError as error:
+        pytest.skip(f"huggingface.co does not serve the model: {error}")
+
+
+def test_minilm_matches_onnx_runtime(tmp_path):
+    model = download(huggingface_hub.hf_hub_download, MINILM, "onnx/model.onnx")
+    random = np.random.default_rng(0)
+    inputs = {
+        "input_ids": random.integers(1000, 30000, (11, 27)),
+        "attention_mask": (np.arange(27) < random.integers(3, 28, (11, 1))).astype(np.int64),
+        "token_type_ids": random.integers(0, 2, (11, 27)),
+    }
+    np.savez(tmp_path / "data.npz", **inputs)
+
+    program = Program.compile(model, tmp_path / "minilm", stages=2, dim="sequence_length=27")
+    (expected,) = onnxruntime.InferenceSession(model).run(None, inputs)
+    assert_close(program.infer(tmp_path / "data.npz"), {"last_hidden_state": expected})
+
+
+def test_quantised_minilm_matches_onnx_runtime():
+    """Rounding to bytes turns last bits into whole steps, so each layer adds to a difference."""
+    floats, quantised = (
+        download(huggingface_hub.hf_hub_download, MINILM, f"onnx/{name}.onnx")
+        for name in ["model", "model_quantized"]
+    )
+    load = transformers.AutoTokenizer.from_pretrained
+    tokenizer = download(load, "sentence-transformers/all-MiniLM-L6-v2")
+    texts = [topics[name][:length] for length, name in enumerate(sorted(topics)[:8], 150)]
+    batch = dict(tokenizer(texts, padding=True, return_tensors="np"))
+    with gpipe.compile(quantised, batch, batch=8, stages=2) as model:
+        results = [model.infer(batch)["last_hidden_state"]]
+    results += [onnxruntime.InferenceSession(x).run(None, batch)[0] for x in [quantised, floats]]
+    ours, theirs, exact = (torch.tensor(x * batch["attention_mask"][..., None]) for x in results)
+    assert torch.cosine_similarity(ours.sum(1), theirs.sum(1)).min() > 0.99
+    assert (ours - exact).norm() < 1.1 * (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_whisper_writes_what_it_does_in_transformers(stages, pytestconfig):
+    name = "openai/whisper-tiny"
+    module = download(transformers.WhisperForConditionalGeneration.from_pretrained, name)
+    module.generation_config = transformers.GenerationConfig(pad_token_id=0)
+    processor = download(transformers.WhisperProcessor.from_pretrained, name)
+    seconds = np.arange(48_000) / 16_000
+    chirps = [np.sin(pitch * seconds * (1 + seconds)) for pitch in [700, 1900, 300]]
+    sounds = list(processor.feature_extractor(chirps, sampling_rate=16_000).input_features)
+    texts = [" The capital of", "", " Once upon a time there was a little"]
+    starts = [x[:-1] for x in processor.tokenizer(texts).input_ids]
+    expected = [greedy(module, x, 8, input_features=y) for x, y in zip(starts, sounds, strict=True)]
+    assert len({token for tokens in expected for token in tokens}) >= 8
+
+    example = {"input_features": torch.tensor(np.stack(sounds[:2]))}
+    example["decoder_input_ids"] = torch.ones(2, 32).long()
+    target = "cuda-emulated" if pytestconfig.getoption("emulate_pretrained") else "cpu"
+    with gpipe.compile(module, example, generate=True, stages=stages, target=target) as model:
+        assert model.generate(sounds, decoder_input_ids=starts, max_new_tokens=8) == expected
