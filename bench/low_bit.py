@@ -39,7 +39,8 @@ def integers(folder: Path, rounds: int) -> None:
         parts = [
             {k: x[at : at + batch] for k, x in arrays.items()} for at in range(0, len(texts), batch)
         ]
-        return np.concatenate([session.run(None, inputs)[0] for inputs in parts])
+        outputs: np.ndarray = np.concatenate([session.run(None, inputs)[0] for inputs in parts])
+        return outputs
 
     rivals = {
         "gpipe": lambda: program.call("infer", data=data, output=folder / "ours.npz"),

@@ -10,7 +10,7 @@ import inspect
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -44,7 +44,7 @@ def paragraphs(count: int) -> list[str]:
     return chosen[:count]
 
 
-def compare(part: str, rivals: dict[str, Callable[[], object]], rounds: int) -> None:
+def compare(part: str, rivals: Mapping[str, Callable[[], object]], rounds: int) -> None:
     """Times each whole, in turns. The first is gpipe."""
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):

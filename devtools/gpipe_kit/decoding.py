@@ -36,7 +36,7 @@ def decode(module: Llama, tokens: Tensor, caches: Tensor) -> Tensor:
     return module.head(module.norm(x)).argmax(-1)
 
 
-@torch.inference_mode()
+@torch.inference_mode()  # type: ignore[untyped-decorator]
 def step_ms(shape: LlamaShape, requests: int, device: str) -> float:
     """At the mean length of the timed requests. Each step's tokens are read on the host."""
     prompt, count = lengths_of(shape)

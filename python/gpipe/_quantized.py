@@ -32,7 +32,7 @@ class Matrix:
         if self.bits == 4:
             codes = np.stack([codes & 15, codes >> 4], -1)
         middle = 1 << (self.bits - 1) if zero_points is None else zero_points[..., None]
-        steps = codes.reshape(*scales.shape, -1).astype(np.float32) - middle
+        steps: Array = codes.reshape(*scales.shape, -1).astype(np.float32) - middle
         held: Array = (steps * scales[..., None]).reshape(len(scales), -1)
         return held.T if self.is_transposed else held
 

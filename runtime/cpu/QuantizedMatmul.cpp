@@ -64,7 +64,7 @@ Routine prepareQuantizedMatmul(const gpipe_routine &routine, Exchange &exchange,
   // Only the rows and the result are widened whole.
   std::vector<gpipe_operand> ends(routine.operands.items,
                                   routine.operands.items + routine.operands.count);
-  std::fill(ends.begin() + 1, ends.end() - 1, gpipe_operand{GPIPE_F32});
+  std::fill(ends.begin() + 1, ends.end() - 1, gpipe_operand{GPIPE_F32, 0, GPIPE_READS});
   gpipe_routine outer = routine;
   outer.operands.items = ends.data();
 

@@ -47,6 +47,7 @@ void GenerationStep::read(const gpipe_pipeline &pipeline, int input, std::byte *
     fillRows(positions, port, tensor);
   } else {
     std::vector<int64_t> sampled;
+    sampled.reserve(sources.size());
     for (int64_t source : sources)
       sampled.push_back(positions[source]);
     fillRows(sampled, port, tensor);

@@ -1,4 +1,4 @@
-"""Generated tokens are those of Transformers, whatever the plan and whichever requests share a step."""
+"""Generated tokens are those of Transformers, whatever the plan and the other requests."""
 
 import json
 

@@ -47,7 +47,7 @@ def chances_of(logits, temperature, top_k=0, top_p=1.0):
 
 
 def assert_drawn_from(chances, tokens):
-    """Pearson's test, with rare tokens pooled. Five deviations are passed by chance once in 10^4."""
+    """Pearson's test, with rare tokens pooled. Chance passes five deviations once in 10^4."""
     counts, expected = np.bincount(tokens, minlength=len(chances)), chances * len(tokens)
     assert not counts[chances == 0].any()
     is_rare = expected < 10

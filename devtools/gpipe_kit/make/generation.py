@@ -27,7 +27,7 @@ GLOBAL = re.compile(r'pipe\.global @\w+ (?!cache)\w+ "([^"]*)" of tensor<((?:\d+
 def add_check(name: str, folder: Path, emit: Callable[..., Arrays]) -> None:
     """`emit` writes the program's sources to `folder`, and returns its weights."""
     kind, own = generation.CHECKS[name]
-    options = {"generate": True, "batch": 3, "stages": 1} | own
+    options: dict[str, Any] = {"generate": True, "batch": 3, "stages": 1} | own
     is_long, count = "cache_tokens" in own, generation.NEW_TOKENS
     module = decoders.build(kind, **{"hidden_size": 64} if "quantize" in own else {})
     example = decoders.example_for(module, LONG_CONTEXT if is_long else decoders.CONTEXT)

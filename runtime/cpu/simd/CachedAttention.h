@@ -89,7 +89,7 @@ private:
       if (a.cap != 0)
         x = a.cap * hyperbolicTangent(x);
       Integers keys = laneNumbers() + i;
-      store(own + i, (keys >= from) & (keys < to) ? x : splat(-kInfinity));
+      store(own + i, ((keys >= from) & (keys < to)) ? x : splat(-kInfinity));
     }
     if (call.bias) {
       const float *bias =
