@@ -1,4 +1,4 @@
-#include "gpipe/contract/Quantized.h"
+#include "gpipe/contract.h"
 #include "nn/NN.h"
 
 using namespace mlir;

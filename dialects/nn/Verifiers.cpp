@@ -1,6 +1,6 @@
 // The shape and type rules of `nn` ops that TableGen's constraints cannot state.
 
-#include "gpipe/contract/Quantized.h"
+#include "gpipe/contract.h"
 #include "nn/Builder.h"
 #include "nn/Collectives.h"
 #include "nn/Loops.h"

@@ -3,7 +3,7 @@
 #include "Cost/Cpu/CpuCost.h"
 #include "Cost/Devices/Catalogue.h"
 #include "Cost/Gpu/GpuModel.h"
-#include "gpipe/contract/Quantized.h"
+#include "gpipe/contract.h"
 
 #include <utility>
 

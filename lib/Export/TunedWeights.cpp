@@ -4,7 +4,7 @@
 #include "Onnx/Weights/QuantizedWeights.h"
 #include "formats/Adapters.h"
 #include "formats/Error.h"
-#include "gpipe/contract/Quantized.h"
+#include "gpipe/contract.h"
 
 namespace gpipe {
 namespace {

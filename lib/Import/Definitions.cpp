@@ -76,16 +76,12 @@ public:
 
   void report() const {
     std::string list;
-    bool isQuantised = false;
     for (const auto &[op, nodes] : unsupported) {
       list += concat("\n  ", op, ", in node ", quote(nameOf(*nodes.front())),
                      nodes.size() > 1 ? concat(" and ", nodes.size() - 1, " more") : "");
-      isQuantised |= nodes.front()->op_type() == "MatMulNBits";
     }
     if (!list.empty())
-      throw Error(
-          "the model uses unsupported ops:", list,
-          isQuantised ? "\nIts weights are packed into a few bits; use the model's f16 file." : "");
+      throw Error("the model uses unsupported ops:", list);
   }
 
   static int64_t checkedSize(int64_t size) {

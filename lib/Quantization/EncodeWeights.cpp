@@ -1,7 +1,7 @@
 #include "Passes.h"
 #include "Quantization/HeldShares.h"
 #include "Views/Layout.h"
-#include "gpipe/contract/Quantized.h"
+#include "gpipe/contract.h"
 #include "nn/Builder.h"
 
 #include "llvm/ADT/SetVector.h"

@@ -10,7 +10,6 @@
 #include "pipe/LibraryCalls.h"
 
 #include "Routines/LoopScratch.h"
-#include "gpipe/contract/Quantized.h"
 #include <bit>
 
 using namespace mlir;

@@ -110,13 +110,12 @@ def test_fused_ops_infer_and_train(family, tmp_path):
     check_gradients(g.output(g.op("Concat", *results, axis=0)), tmp_path, stages=1)
 
 
-def test_packed_weights_are_refused_with_advice(tmp_path):
+def test_a_packed_product_without_weights_is_refused(tmp_path):
     g = Graph()
     model, _ = g.output(microsoft(g, "MatMulNBits", g.input(g.normal(2, 16)))).save(tmp_path)
     result = attempt(BIN / "gpipe-plan", model)
     assert result.returncode == 1
-    assert "'MatMulNBits' of domain 'com.microsoft'" in result.stderr
-    assert "f16 file" in result.stderr
+    assert "(MatMulNBits): it needs one output, and stored weights" in result.stderr
 
 
 def tiny_llama():

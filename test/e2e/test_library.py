@@ -188,7 +188,7 @@ def test_the_c_api_refuses_bad_pointers(on_cpu):
     one = ctypes.c_size_t(1)
     for function in declared - {"gpipe_load", "gpipe_free", "gpipe_last_error"}:
         assert "'model' is null" in refused(function, None)
-        if function not in ("gpipe_barrier", "gpipe_set_learning_rate"):
+        if function not in ("gpipe_barrier", "gpipe_set_learning_rate", "gpipe_cancel"):
             third = None if function in ("gpipe_all_gather", "gpipe_reduce_scatter") else one
             assert "is null" in refused(function, model, None, third, None, one)
 

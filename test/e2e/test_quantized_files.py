@@ -133,6 +133,17 @@ def test_sums_of_bytes_are_exact(instructions, target, monkeypatch, tmp_path):
     assert_close(program.infer(data), expected)
 
 
+def test_onnx_runtimes_fused_integer_products(tmp_path):
+    g = Graph()
+    matrix, scale = g.weight(integers(g, np.uint8, 40, 24) // 2), g.weight(scales(g, 24))
+    zero_point, bias = np.uint8(60), g.weight(g.normal(24))
+    x = g.input(g.normal(3, 40))
+    g.output(g.op("DynamicQuantizeMatMul", x, matrix, scale, zero_point, bias, **MICROSOFT))
+    operands = g.input(integers(g, np.uint8, 3, 40)), matrix, np.float32(0.02), scale
+    g.output(g.op("MatMulIntegerToFloat", *operands, np.uint8(120), zero_point, bias, **MICROSOFT))
+    check_inference(g, tmp_path, stages=1)
+
+
 def test_integer_convolutions(target, tmp_path):
     g = Graph()
     for image, filters, attributes in [
@@ -181,6 +192,11 @@ def test_what_onnx_runtimes_quantizer_writes(form, tmp_path):
         quantization.quantize_static(
             floats, model, Batches(), quantization.QuantFormat[form], **options
         )
+    if form == "QOperator":
+        assert {node.op_type for node in onnx.load(model).graph.node} >= {
+            *("QGemm", "QLinearAdd", "QLinearConcat", "QLinearGlobalAveragePool"),
+            *("QLinearLeakyRelu", "QLinearMul", "QLinearSigmoid"),
+        }
     (expected,) = onnxruntime.InferenceSession(model).run(None, g.data)
     (actual,) = Program.compile(model, tmp_path / "program", batch=4).infer(data).values()
     # A rounding that falls the other way moves a result by a step or two, of 255.

@@ -2,7 +2,7 @@
 
 #include "Onnx/GraphIndex.h"
 #include "formats/Error.h"
-#include "gpipe/contract/Quantized.h"
+#include "gpipe/contract.h"
 
 #include <numeric>
 

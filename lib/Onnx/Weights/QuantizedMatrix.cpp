@@ -1,7 +1,7 @@
 #include "Onnx/Weights/QuantizedMatrix.h"
 
 #include "formats/Error.h"
-#include "gpipe/contract/Quantized.h"
+#include "gpipe/contract.h"
 
 #include "llvm/Support/Parallel.h"
 

@@ -5,7 +5,7 @@
 #include "Onnx/Weights/TensorRoles.h"
 #include "formats/Error.h"
 #include "formats/Pages.h"
-#include "gpipe/contract/Quantized.h"
+#include "gpipe/contract.h"
 
 #include <onnx/defs/attr_proto_util.h>
 

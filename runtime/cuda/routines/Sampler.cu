@@ -13,7 +13,7 @@ using gpipe::cuda::sum;
 
 constexpr int kSamplerThreads = 512;
 
-__global__ void __launch_bounds__(kSamplerThreads)
+__global__ void __launch_bounds__(kSamplerThreads, 1)
     sampleRows(const float *logits, const Draw *draws, int64_t *tokens, int words) {
   const float *row = logits + static_cast<gpipe_int>(blockIdx.x) * words;
   const Draw draw = draws[blockIdx.x];
