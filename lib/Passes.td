@@ -225,6 +225,16 @@ def RecomputeElementwisePass : Pass<"nn-recompute-elementwise", "nn::ModelOp"> {
   }];
 }
 
+def SpreadExpertsPass : Pass<"nn-spread-experts", "nn::ModelOp"> {
+  let summary = "Leaves each rank of the expert group its share of the experts, and sends rows there";
+  let description = [{
+    The routed GEMMs of a layer, and the ops between them, become a loop over the rounds of an
+    exchange, and those of its backward pass another. A rank then needs room for one round, however the
+    tokens are routed. The second loop computes again what it needs of the first.
+  }];
+  let options = [Option<"ranks", "ranks", "int64_t", "2", "The size of the expert axis">];
+}
+
 def ShardWeightsPass : Pass<"nn-shard-weights", "mlir::ModuleOp"> {
   let summary = "Leaves each rank of the data group one shard of each matrix or filter";
   let description = [{

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,17 @@ def write_case(name: str, folder: Path) -> None:
     write_workload(workload, folder, optimized_too=name == "gpt2")
 
 
+def train(workload: Workload, rate: float) -> list[float]:
+    optimizer, losses = torch.optim.SGD(workload.module.parameters(), rate), []
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss = workload.loss()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
 def write_workload(workload: Workload, folder: Path, optimized_too: bool = False) -> None:
     """Exports a model with PyTorch's output, gradients and losses over four steps of SGD."""
     import torch
@@ -48,13 +60,9 @@ def write_workload(workload: Workload, folder: Path, optimized_too: bool = False
     np.savez(folder / "gradients.npz", **gradients)
 
     rate = 0.05 / float(sum(np.square(gradient).sum() for gradient in gradients.values()))
-    optimizer, losses = torch.optim.SGD(workload.module.parameters(), rate), []
-    for _ in range(4):
-        optimizer.zero_grad()
-        loss = workload.loss()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
+    # A run that diverges magnifies any rounding.
+    while max(losses := train(copy.deepcopy(workload), rate)) > losses[0]:
+        rate /= 4
     facts = {
         "loss": workload.loss_name,
         "batch": len(workload.labels),

@@ -229,6 +229,24 @@ Value Builder::sumAll(Value input) {
   return reshape(reduceRows(Reduction::Sum, reshape(input, sizeOf(input))), {});
 }
 
+Value Builder::routedMatmul(Value rows, Value matrices, Value experts) {
+  return make<RoutedMatmulOp>(typeOf(rows).clone({sizeOf(experts), shapeOf(matrices).back()}), rows,
+                              matrices, experts);
+}
+
+Value Builder::routedOuter(Value lhs, Value rhs, Value experts, int64_t count) {
+  return make<RoutedOuterOp>(typeOf(lhs).clone({count, shapeOf(lhs).back(), shapeOf(rhs).back()}),
+                             lhs, rhs, experts);
+}
+
+Value Builder::sort(Value rows, int64_t count, bool descending) {
+  Shape shape(shapeOf(rows));
+  shape.back() = count;
+  if (product(shape) == 0 || shapeOf(rows).back() == 1)
+    return full(shape, builder.getI64Type(), 0);
+  return make<SortOp>(RankedTensorType::get(shape, builder.getI64Type()), rows, descending);
+}
+
 Value Builder::collective(CollectiveAttr call, Value input) {
   Shape shape(shapeOf(input));
   if (takesAllParts(call.getKind()) || givesAllParts(call.getKind()))

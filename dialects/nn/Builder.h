@@ -106,6 +106,13 @@ public:
   Value meanOfRows(Value input);
   Value sumAll(Value input);
   Value matmul(Value lhs, Value rhs);
+  Value routedMatmul(Value rows, Value matrices, Value experts);
+  Value routedOuter(Value lhs, Value rhs, Value experts, int64_t count);
+  /// The positions of each row's first `count` elements, once it is sorted.
+  Value sort(Value rows, int64_t count, bool descending = false);
+  Value reverse(Value input, int64_t axis) {
+    return slice(input, axis, shapeOf(input)[axis] - 1, shapeOf(input)[axis], -1);
+  }
 
   /// `input` has the shape that the kind of `call` takes.
   Value collective(CollectiveAttr call, Value input);

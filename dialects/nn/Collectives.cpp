@@ -36,14 +36,23 @@ std::optional<int> packingWithRows(Operation *op) {
   return std::nullopt;
 }
 
-void noteShare(WeightOp part, WeightOp weight, ShareAttr share) {
-  MLIRContext *context = part.getContext();
+ArrayRef<int64_t> wholeShapeOf(Operation *op, ArrayRef<int64_t> held) {
+  HoldingAttr holding = kHolding.of(op);
+  return holding ? holding.getWhole().asArrayRef() : held;
+}
+
+WeightOp createShare(OpBuilder &builder, WeightOp weight, ArrayRef<int64_t> shape,
+                     ShareAttr share) {
   HoldingAttr earlier = kHolding.of(weight);
   SmallVector<Attribute> shares(earlier ? earlier.getShares().getValue() : ArrayRef<Attribute>());
   shares.push_back(share);
-  DenseI64ArrayAttr whole =
-      earlier ? earlier.getWhole() : DenseI64ArrayAttr::get(context, shapeOf(weight));
-  kHolding.set(part, HoldingAttr::get(context, whole, ArrayAttr::get(context, shares)));
+  auto part = cast<WeightOp>(builder.clone(*weight));
+  part.getResult().setType(typeOf(weight).clone(shape));
+  kHolding.set(part,
+               HoldingAttr::get(builder.getContext(),
+                                builder.getDenseI64ArrayAttr(wholeShapeOf(weight, shapeOf(weight))),
+                                builder.getArrayAttr(shares)));
+  return part;
 }
 
 } // namespace gpipe::nn

@@ -23,10 +23,20 @@ CollectiveOp collectiveBehind(mlir::Value value, CollectiveKind kind);
 /// Of an op that may have `kHolding`: its share that the ranks of `group` divide, or null.
 ShareAttr shareOf(mlir::Operation *op, Group group);
 
+/// Of such an op: the ranks that would have the same part of its weight, unless they shard it.
+inline Group copiesOf(mlir::Operation *op) {
+  return shareOf(op, Group::Expert) ? Group::ExpertData : Group::Data;
+}
+inline bool holdsCopies(Group group) { return group == Group::Data || group == Group::ExpertData; }
+
+/// The shape of the stored tensor of which such an op has `held`.
+llvm::ArrayRef<int64_t> wholeShapeOf(mlir::Operation *op, llvm::ArrayRef<int64_t> held);
+
 /// The number of the packing, if `op` is an input with an element for each of its rows.
 std::optional<int> packingWithRows(mlir::Operation *op);
 
-/// Notes on `part` that it is `share` of what `weight` holds.
-void noteShare(WeightOp part, WeightOp weight, ShareAttr share);
+/// A weight of `shape` that is `share` of what `weight` holds.
+WeightOp createShare(mlir::OpBuilder &builder, WeightOp weight, llvm::ArrayRef<int64_t> shape,
+                     ShareAttr share);
 
 } // namespace gpipe::nn

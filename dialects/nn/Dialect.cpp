@@ -66,6 +66,8 @@ SmallVector<Operation *> modeDependentOps(ModelOp model) {
 void setSampleStride(Operation *op, int64_t stride) {
   if (auto dropout = dyn_cast<DropoutOp>(op))
     dropout.setSampleStride(stride);
+  else if (auto noise = dyn_cast<NoiseOp>(op))
+    noise.setSampleStride(stride);
   else
     cast<BatchNormOp>(op).setSampleStride(stride);
 }

@@ -224,6 +224,7 @@ DimensionRule CastOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule RandomOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule FlatIndexOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule DropoutOp::getDimensionRule() { return elementwiseRule(*this); }
+DimensionRule NoiseOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule DetachOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule IncomingGradientOp::getDimensionRule() { return elementwiseRule(*this); }
 DimensionRule AccumulateOp::getDimensionRule() { return elementwiseRule(*this); }
@@ -241,6 +242,8 @@ DimensionRule StackOp::getDimensionRule() { return alongEqualAxes(*this); }
 
 DimensionRule SoftmaxOp::getDimensionRule() { return rowsRule(*this); }
 DimensionRule NormalizeOp::getDimensionRule() { return rowsRule(*this); }
+DimensionRule SortOp::getDimensionRule() { return rowsRule(*this); }
+DimensionRule ScanOp::getDimensionRule() { return rowsRule(*this); }
 DimensionRule CrossEntropyOp::getDimensionRule() { return rowsRule(*this); }
 
 DimensionRule BatchNormOp::getDimensionRule() {
@@ -322,9 +325,35 @@ DimensionRule ScatterAddOp::getDimensionRule() {
 DimensionRule MatmulOp::getDimensionRule() { return gemmRule(*this); }
 DimensionRule QuantizedMatmulOp::getDimensionRule() {
   RuleBuilder r(*this);
-  r.independent({r.in(0, 0), r.out(0)});
+  SmallVector<RuleBuilder::Place> rows{r.in(0, 0), r.out(0)};
+  for (OpOperand &experts : getExpertsMutable())
+    rows.emplace_back(experts, 0);
+  r.independent(rows);
   return r.finish();
 }
+
+DimensionRule RoutedMatmulOp::getDimensionRule() {
+  RuleBuilder r(*this);
+  r.independent({r.in(0, 0), r.in(2, 0), r.out(0)});
+  r.independent({r.in(1, 2), r.out(1)});
+  r.contracted({r.in(0, 1), r.in(1, 1)});
+  return r.finish();
+}
+
+DimensionRule RoutedOuterOp::getDimensionRule() {
+  RuleBuilder r(*this);
+  r.contracted({r.in(0, 0), r.in(1, 0), r.in(2, 0)});
+  r.independent({r.in(0, 1), r.out(1)});
+  r.independent({r.in(1, 1), r.out(2)});
+  return r.finish();
+}
+
+DimensionRule SuppressOp::getDimensionRule() {
+  RuleBuilder r(*this);
+  r.independent(r.everywhere(0));
+  return r.finish();
+}
+
 DimensionRule LinearOp::getDimensionRule() {
   DimensionRule rule = gemmRule(*this);
   // The epilogue needs the whole sum.

@@ -224,6 +224,27 @@ OpFoldResult ConcatOp::fold(FoldAdaptor adaptor) {
   });
 }
 
+OpFoldResult SortOp::fold(FoldAdaptor adaptor) {
+  if (!canEvaluate(getInput(), adaptor.getOperands()))
+    return {};
+  Elements rows(adaptor.getInput());
+  int64_t length = rows.shape.back(), count = shapeOf(*this).back();
+  auto keyOf = [&](int64_t index) {
+    Number x = rows[index];
+    return std::tuple(x.integer, std::isnan(x.real), std::isnan(x.real) ? 0 : x.real);
+  };
+  SmallVector<Number> positions;
+  for (int64_t first = 0; first < sizeOf(getInput()); first += length) {
+    Shape order = axisRange(first, first + length);
+    llvm::stable_sort(order, [&](int64_t a, int64_t b) {
+      return getDescending() ? keyOf(b) < keyOf(a) : keyOf(a) < keyOf(b);
+    });
+    for (int64_t index : ArrayRef(order).take_front(count))
+      positions.push_back({index - first});
+  }
+  return toAttribute(getType(), positions);
+}
+
 OpFoldResult GatherOp::fold(FoldAdaptor adaptor) {
   if (!canEvaluate(getResult(), adaptor.getOperands()))
     return {};

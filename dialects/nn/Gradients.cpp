@@ -165,6 +165,26 @@ Value MatmulOp::buildGradient(Builder &b, unsigned operand, Value dy) {
                       : b.matmul(b.swapLastAxes(getLhs()), dy);
 }
 
+Value RoutedMatmulOp::buildGradient(Builder &b, unsigned operand, Value dy) {
+  if (operand == 0)
+    return b.routedMatmul(dy, b.swapLastAxes(getRhs()), getExperts());
+  // In the order in which the matrices are stored, so that the transposes cancel.
+  int64_t count = shapeOf(getRhs()).front();
+  return getRhs().getDefiningOp<TransposeOp>()
+             ? b.swapLastAxes(b.routedOuter(dy, getLhs(), getExperts(), count))
+             : b.routedOuter(getLhs(), dy, getExperts(), count);
+}
+
+Value RoutedOuterOp::buildGradient(Builder &b, unsigned operand, Value dy) {
+  return operand == 0 ? b.routedMatmul(getRhs(), b.swapLastAxes(dy), getExperts())
+                      : b.routedMatmul(getLhs(), dy, getExperts());
+}
+
+Value ScanOp::buildGradient(Builder &b, unsigned, Value dy) {
+  int64_t last = rankOf(dy) - 1;
+  return b.reverse(b.make<ScanOp>(b.reverse(dy, last)), last);
+}
+
 Value AttentionOp::buildGradient(Builder &b, unsigned operand, Value dy) {
   constexpr unsigned kBias = 3;
   bool isBias = getBias() && operand == kBias;

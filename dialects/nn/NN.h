@@ -86,6 +86,9 @@ inline bool isElementwise(mlir::Operation *op) { return op && op->hasTrait<trait
 inline bool isFusable(mlir::Operation *op) { return op && op->hasTrait<traits::Fusable>(); }
 inline bool isLibraryCall(mlir::Operation *op) { return op && op->hasTrait<traits::LibraryCall>(); }
 inline bool isContraction(mlir::Operation *op) { return op && op->hasTrait<traits::Contraction>(); }
+inline bool isRouted(mlir::Operation *op) {
+  return llvm::isa_and_present<RoutedMatmulOp, RoutedOuterOp>(op);
+}
 /// Whether its result is a sum, which starts at zero and which each of its runs adds to.
 inline bool addsInPlace(mlir::Operation *op) {
   return llvm::isa_and_present<AccumulateOp, TotalOp>(op);
@@ -98,7 +101,7 @@ inline DimensionRule dimensionRuleOf(mlir::Operation *op) {
   return llvm::cast<HasDimensionRule>(op).getDimensionRule();
 }
 
-/// The dropouts and batch normalisations, in the model's order.
+/// The dropouts, noises and batch normalisations, in the model's order.
 llvm::SmallVector<mlir::Operation *> modeDependentOps(ModelOp model);
 /// For one of those.
 void setSampleStride(mlir::Operation *op, int64_t stride);

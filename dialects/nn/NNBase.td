@@ -78,7 +78,8 @@ def NN_Phase : NN_Enum<"Phase", "part of a training step", [
 // These three are as in the runtime's `program.h`.
 def NN_Group : NN_Enum<"Group", "set of a stage's ranks", [
   ["Self", "self"], ["Data", "data"], ["Tensor", "tensor"], ["Context", "context"],
-  ["Stage", "stage"]]>;
+  ["Stage", "stage"], ["Expert", "expert"], ["ExpertData", "expert_data"],
+  ["ExpertStage", "expert_stage"]]>;
 
 def NN_CollectiveKind : NN_Enum<"CollectiveKind", "way for ranks to combine tensors", [
   ["AllReduce", "all_reduce"], ["ReduceScatter", "reduce_scatter"], ["AllGather", "all_gather"],
@@ -143,10 +144,11 @@ def NN_LoopAttr : NN_Struct<"Loop", "loop"> {
   let description = [{
     Its body is the ops between those that enter it, `step` and `carry`, and those that leave it:
     `stack`, `advance` and `total`. So a pass that treats each op alone needs to know nothing of loops.
-    With an `extent`, it stops at the end of the live rows.
+    With an `extent`, it stops at the end of the live rows. With `experts`, a step takes rows from all
+    ranks of the expert group, as `gpipe_loop` describes it.
   }];
   let parameters = (ins "int64_t":$number, "int64_t":$length, NN_Int<"1">:$chunk, NN_Flag:$reverse,
-                        NN_Int<"0">:$extent);
+                        NN_Int<"0">:$extent, NN_Int<"0">:$experts);
 }
 
 def NN_TermKind : NN_Enum<"TermKind", "operation of a formula", [

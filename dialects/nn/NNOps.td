@@ -153,6 +153,17 @@ def NN_DropoutOp : NN_Op<"dropout", [NN_DependsOnMode, AllTypesMatch<["input", "
   let hasVerifier = 1;
 }
 
+def NN_NoiseOp : NN_Op<"noise", [NN_DependsOnMode, AllTypesMatch<["input", "result"]>]> {
+  let summary = "Uniform random numbers from 0 up to 1, in every mode";
+  let description = [{
+    `input` only shows where the samples are, and `sample_stride` is as for `dropout`. Noise without
+    samples is the same for a whole step.
+  }];
+  let arguments = (ins NN_FloatTensor:$input, OptionalAttr<I64Attr>:$sample_stride);
+  let results = (outs Res<NN_FloatTensor, "", [MemAlloc]>:$result);
+  let assemblyFormat = "`like` $input attr-dict `:` type($input)";
+}
+
 def NN_BatchNormOp : NN_Op<"batch_norm", [NN_DependsOnMode, Pure, AllTypesMatch<["input", "result"]>]> {
   let summary = "Normalises each channel of axis 1: in training, by the micro-batch's statistics";
   let description = [{
@@ -411,23 +422,48 @@ def NN_LinearOp : NN_Op<"linear", [NN_LibraryCall,
   let hasVerifier = 1;
 }
 
-def NN_QuantizedMatmulOp : NN_Op<"quantized_matmul", [NN_LibraryCall, NN_Contraction, Pure]> {
+def NN_RoutedMatmulOp : NN_MathOp<"routed_matmul", [NN_LibraryCall, NN_Contraction]> {
+  let summary = "Multiplies each row by the one of a stack of matrices that its expert names";
+  let description = [{
+    A row whose expert is out of range gives zeros, and costs nothing. The call groups the rows itself,
+    so to all passes they are independent, as those of a `matmul` are.
+  }];
+  let arguments = (ins NN_FloatTensor:$lhs, NN_FloatTensor:$rhs, NN_IndexTensor:$experts);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = "$lhs `,` $rhs `by` $experts attr-dict `:` type(operands) `->` type($result)";
+}
+
+def NN_RoutedOuterOp : NN_MathOp<"routed_outer", [NN_LibraryCall, NN_Contraction]> {
+  let summary = "The adjoint of `routed_matmul` in its matrices: each expert's sum of outer products of rows";
+  let arguments = (ins NN_FloatTensor:$lhs, NN_FloatTensor:$rhs, NN_IndexTensor:$experts);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = "$lhs `,` $rhs `by` $experts attr-dict `:` type(operands) `->` type($result)";
+}
+
+def NN_QuantizedMatmulOp : NN_Op<"quantized_matmul", [NN_LibraryCall, NN_Contraction, Pure,
+    AttrSizedOperandSegments]> {
   let summary = "Multiplies by a matrix of 4 or 8 bits, or if `transposed` by its transpose";
   let description = [{
     It is formed after autodiff. `codes` are bytes, in each of which the lower bits come first.
     `scales` and `zero_points` have an element for each group along the rows, as in `#nn.encoding`.
+    With `experts`, it is a `routed_matmul`, and the matrices lie one below another.
   }];
   let arguments = (ins NN_FloatTensor:$lhs, StaticShapeTensorOf<[I32]>:$codes, NN_FloatTensor:$scales,
-                       Optional<NN_FloatTensor>:$zero_points, I64Attr:$bits, UnitAttr:$transposed);
+                       Optional<NN_FloatTensor>:$zero_points, Optional<NN_IndexTensor>:$experts,
+                       I64Attr:$bits, UnitAttr:$transposed);
   let results = (outs NN_FloatTensor:$result);
   let assemblyFormat = [{
     $lhs `,` (`transposed` $transposed^)? $codes `bits` $bits `scales` $scales
-    (`zero_points` $zero_points^)? attr-dict `:` type(operands) `->` type($result)
+    (`zero_points` $zero_points^)? (`by` $experts^)? attr-dict `:` type(operands) `->` type($result)
   }];
   let extraClassDeclaration = [{
     /// The elements in a row of the matrix.
     int64_t getRowLength() {
       return getCodes().getType().getShape().back() * 8 / getBitsAttr().getInt();
+    }
+    /// The rows of one matrix, as it is held.
+    int64_t getMatrixRows() {
+      return (getTransposed() ? getType() : getLhs().getType()).getShape().back();
     }
   }];
   let hasVerifier = 1;
@@ -503,6 +539,31 @@ def NN_SampleOp : NN_Op<"sample", [NN_LibraryCall, Pure]> {
   let arguments = (ins NN_FloatTensor:$logits, StaticShapeTensorOf<[I32]>:$draws);
   let results = (outs NN_IndexTensor:$result);
   let assemblyFormat = "$logits `,` $draws attr-dict `:` type(operands) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def NN_SortOp : NN_Op<"sort", [NN_LibraryCall, NN_RemapsAxes, Pure]> {
+  let summary = "The positions of the smallest elements of each row, or the largest, in order";
+  let description = "The result's shape says how many. NaN is the largest, and of equals the earlier comes first.";
+  let arguments = (ins StaticShapeTensorOf<[F32, I32, I64]>:$input, UnitAttr:$descending);
+  let results = (outs NN_IndexTensor:$result);
+  let assemblyFormat = "(`descending` $descending^)? $input attr-dict `:` type($input) `->` type($result)";
+  let hasFolder = 1;
+  let hasVerifier = 1;
+}
+
+def NN_ScanOp : NN_MathOp<"scan", [NN_LibraryCall, NN_RemapsAxes, AllTypesMatch<["input", "result"]>]> {
+  let summary = "The running sums of each row";
+  let arguments = (ins StaticShapeTensorOf<[F32, I32, I64]>:$input);
+  let results = (outs StaticShapeTensorOf<[F32, I32, I64]>:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
+}
+
+def NN_SuppressOp : NN_Op<"suppress", [NN_LibraryCall, Pure, AllTypesMatch<["candidates", "result"]>]> {
+  let summary = "Greedy non-maximum suppression within each row, as `gpipe_row_pass` describes it";
+  let arguments = (ins NN_FloatTensor:$boxes, NN_BoolTensor:$candidates, F32Attr:$threshold, I64Attr:$most);
+  let results = (outs NN_BoolTensor:$result);
+  let assemblyFormat = "$boxes `,` $candidates attr-dict `:` type($boxes) `,` type($candidates)";
   let hasVerifier = 1;
 }
 

@@ -173,8 +173,8 @@ LogicalResult verifyAttention(Op op, Value output) {
 /// Checks that `part` is one step's rows of `whole`.
 LogicalResult verifyStepOf(LoopEdge op, Value whole, Value part) {
   int64_t length = op.getLoop().getLength(), chunk = op.getLoop().getChunk();
-  if (chunk < 1 || length < 1 || length % chunk != 0 || rankOf(whole) == 0 ||
-      shapeOf(whole).front() != length)
+  if (chunk < 1 || length < 1 || (length % chunk != 0 && op.getLoop().getExperts() == 0) ||
+      rankOf(whole) == 0 || shapeOf(whole).front() != length)
     return op.emitOpError("needs a first axis of the loop's length, which its chunks divide");
   Shape shape(shapeOf(whole));
   shape.front() = chunk;
@@ -196,9 +196,8 @@ LogicalResult verifyRows(Operation *op, Value rows, ValueRange perRow) {
 
 LogicalResult WeightOp::verify() {
   DenseI64ArrayAttr permutation = getPermutationAttr();
-  HoldingAttr holding = kHolding.of(*this);
   return permutation ? verifyPermutation(*this, permutation,
-                                         holding ? holding.getWhole().size() : rankOf(*this))
+                                         std::ssize(wholeShapeOf(*this, shapeOf(*this))))
                      : success();
 }
 
@@ -345,8 +344,43 @@ LogicalResult ScatterAddOp::verify() {
 
 LogicalResult MatmulOp::verify() { return verifyProduct(*this); }
 
+LogicalResult RoutedMatmulOp::verify() {
+  if (rankOf(getRhs()) != 3 || rankOf(getExperts()) != 1 || sizeOf(getRhs()) == 0)
+    return emitOpError("needs a stack of matrices with elements, and a vector of experts");
+  int64_t rows = sizeOf(getExperts());
+  return success(
+      succeeded(verifyShape(*this, "rows", getLhs(), {rows, shapeOf(getRhs())[1]})) &&
+      succeeded(verifyShape(*this, "a result", getResult(), {rows, shapeOf(getRhs())[2]})));
+}
+
+LogicalResult RoutedOuterOp::verify() {
+  if (rankOf(getResult()) != 3 || rankOf(getExperts()) != 1 || sizeOf(getResult()) == 0)
+    return emitOpError("gives a stack of matrices with elements, for a vector of experts");
+  int64_t rows = sizeOf(getExperts());
+  return success(succeeded(verifyShape(*this, "rows", getLhs(), {rows, shapeOf(getResult())[1]})) &&
+                 succeeded(verifyShape(*this, "rows", getRhs(), {rows, shapeOf(getResult())[2]})));
+}
+
+LogicalResult SortOp::verify() {
+  Ints rows = shapeOf(getInput()), chosen = shapeOf(getResult());
+  if (rows.empty() || chosen.empty() || rows.drop_back() != chosen.drop_back() ||
+      chosen.back() > rows.back() || rows.back() > std::numeric_limits<int32_t>::max())
+    return emitOpError("gives at most as many positions as a row has, which is below 2^31");
+  return success();
+}
+
+LogicalResult ScanOp::verify() { return verifyRows(*this, getInput(), {}); }
+
+LogicalResult SuppressOp::verify() {
+  Ints rows = shapeOf(getCandidates());
+  if (rows.size() != 2)
+    return emitOpError("needs a matrix of candidates");
+  return verifyShape(*this, "boxes", getBoxes(), {rows[0], rows[1], 4});
+}
+
 LogicalResult QuantizedMatmulOp::verify() {
-  if (!llvm::all_of(getOperands(), [](Value x) { return rankOf(x) == 2 && sizeOf(x) > 0; }) ||
+  if (!llvm::all_of(getOperands().drop_back(getExperts() ? 1 : 0),
+                    [](Value x) { return rankOf(x) == 2 && sizeOf(x) > 0; }) ||
       (getBits() != 4 && getBits() != 8))
     return emitOpError("needs matrices with elements, and codes of 4 or 8 bits");
   Shape matrix{shapeOf(getCodes()).front(), getRowLength()};
@@ -355,6 +389,12 @@ LogicalResult QuantizedMatmulOp::verify() {
       (getZeroPoints() && shapeOf(getZeroPoints()) != groups))
     return emitOpError(
         "needs a scale, and a zero point or none, for each group of a multiple of 8");
+  if (getExperts() && rankOf(getResult()) == 2 && getMatrixRows() > 0 &&
+      matrix[0] % getMatrixRows() == 0)
+    matrix[0] = getMatrixRows();
+  if (getExperts() &&
+      failed(verifyShape(*this, "experts", getExperts(), shapeOf(getLhs()).front())))
+    return failure();
   if (shapeOf(getLhs()).back() != matrix[getTransposed()])
     return emitOpError() << "cannot multiply [" << shapeOf(getLhs()) << "] by its matrix";
   return verifyShape(*this, "a result", getResult(),

@@ -8,8 +8,7 @@ using namespace mlir;
 namespace gpipe::pipe {
 
 ArrayRef<int64_t> wholeShapeOf(GlobalOp global) {
-  nn::HoldingAttr holding = nn::kHolding.of(global);
-  return holding ? holding.getWhole().asArrayRef() : cast<ShapedType>(global.getType()).getShape();
+  return nn::wholeShapeOf(global, cast<ShapedType>(global.getType()).getShape());
 }
 
 nn::CollectiveAttr collectiveOf(LaunchOp launch, const SymbolTable &routines) {
@@ -30,7 +29,8 @@ bool waitsForOthers(FragmentOp fragment, const SymbolTable &routines) {
 
 bool waitsForOthers(LaunchOp launch, const SymbolTable &routines) {
   if (auto loop = routines.lookup<LoopOp>(launch.getRoutineAttr().getAttr()))
-    return llvm::any_of(loop.getOps<LaunchOp>(),
+    return loop.getSteps().getExperts() > 0 ||
+           llvm::any_of(loop.getOps<LaunchOp>(),
                         [&](LaunchOp inner) { return waitsForOthers(inner, routines); });
   return isAsynchronous(launch, routines);
 }
@@ -70,9 +70,12 @@ nn::Group contributorsTo(LaunchOp accumulation) {
 nn::Group contributorsTo(Operation *op, bool hasTensorAxis) {
   using enum nn::Group;
   bool isSplit = !hasTensorAxis || nn::shareOf(op, Tensor);
-  if (nn::shareOf(op, Data))
+  nn::Group copies = nn::copiesOf(op);
+  if (nn::shareOf(op, copies))
     return isSplit ? Self : Tensor;
-  return isSplit ? Data : Stage;
+  if (isSplit)
+    return copies;
+  return copies == Data ? Stage : ExpertStage;
 }
 
 } // namespace gpipe::pipe

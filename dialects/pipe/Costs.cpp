@@ -41,7 +41,7 @@ Work LibraryOp::getWork() {
 
 Work LoopOp::getWork() {
   Work work;
-  auto steps = static_cast<double>(getStepCount());
+  double steps = getStepCount();
   for (auto launch : getOps<LaunchOp>()) {
     Work own =
         SymbolTable::lookupNearestSymbolFrom<Routine>(*this, launch.getRoutineAttr()).getWork();

@@ -37,6 +37,11 @@ gpipe_function functionFor(CachedAttentionAttr call) {
 }
 gpipe_function functionFor(SamplerAttr) { return GPIPE_SAMPLE; }
 
+gpipe_function functionFor(RowPassAttr call) {
+  constexpr std::array kByKind{GPIPE_SORT, GPIPE_SCAN, GPIPE_SUPPRESS};
+  return kByKind[static_cast<size_t>(call.getKind())];
+}
+
 gpipe_heads headsOf(HeadsAttr heads) {
   if (!heads)
     return {};
@@ -118,6 +123,12 @@ StringRef nameOf(gpipe_function function) {
     return "cross_attention";
   case GPIPE_SAMPLE:
     return "sample";
+  case GPIPE_SORT:
+    return "sort";
+  case GPIPE_SCAN:
+    return "scan";
+  case GPIPE_SUPPRESS:
+    return "suppress";
   }
   llvm_unreachable("not a gpipe_function");
 }
@@ -142,7 +153,8 @@ gpipe_matmul forRuntime(GemmAttr call) {
           .b_batch_strides = {b.getOuterStride(), b.getInnerStride()},
           .b_bits = call.getBBits(),
           .b_group = call.getBGroup(),
-          .b_zero_points = call.getBZeroPoints()};
+          .b_zero_points = call.getBZeroPoints(),
+          .experts = call.getExperts()};
 }
 
 gpipe_attention forRuntime(AttentionAttr call) {
@@ -187,6 +199,11 @@ gpipe_attention forRuntime(AttentionAttr call) {
 gpipe_attention forRuntime(CachedAttentionAttr call) { return forRuntime(call.getAttention()); }
 gpipe_sampler forRuntime(SamplerAttr call) { return {call.getRows(), call.getWords()}; }
 
+gpipe_row_pass forRuntime(RowPassAttr call) {
+  return {call.getRows(), call.getLength(), call.getCount(), call.getDescending(),
+          call.getThreshold() ? call.getThreshold().getValue().convertToFloat() : 0};
+}
+
 gpipe_window forRuntime(ConvolutionAttr call) {
   gpipe_window window = windowOf(call.getImages());
   window.groups = call.getGroups();
@@ -218,7 +235,9 @@ gpipe_collective_call forRuntime(CollectiveCallAttr call) {
 LogicalResult GemmAttr::verify(EmitError emitError, int64_t m, int64_t n, int64_t k, MatricesAttr a,
                                MatricesAttr b, int64_t outerBatch, int64_t innerBatch,
                                bool accumulate, bool bias, bool gelu, bool, int64_t bits,
-                               int64_t group, bool) {
+                               int64_t group, bool, int64_t experts) {
+  if (experts < 0 || (experts > 0 && (outerBatch * innerBatch > 1 || bias || gelu)))
+    return emitError() << "a routed GEMM has no batch and no epilogue";
   if (bits != 0 && ((bits != 4 && bits != 8) || group < 1 || b.getLeading() % group != 0 ||
                     outerBatch * innerBatch > 1 || accumulate || bias || gelu))
     return emitError() << "a quantised GEMM is a plain one, with whole groups of 4 or 8 bits";

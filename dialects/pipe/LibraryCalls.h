@@ -10,7 +10,7 @@
 namespace gpipe::pipe {
 
 using LibraryCall = std::variant<GemmAttr, AttentionAttr, ConvolutionAttr, PoolAttr, LookupAttr,
-                                 CollectiveCallAttr, CachedAttentionAttr, SamplerAttr>;
+                                 CollectiveCallAttr, CachedAttentionAttr, SamplerAttr, RowPassAttr>;
 
 LibraryCall callOf(LibraryOp op);
 
@@ -23,6 +23,7 @@ gpipe_matmul forRuntime(GemmAttr call);
 gpipe_attention forRuntime(AttentionAttr call);
 gpipe_attention forRuntime(CachedAttentionAttr call);
 gpipe_sampler forRuntime(SamplerAttr call);
+gpipe_row_pass forRuntime(RowPassAttr call);
 gpipe_window forRuntime(ConvolutionAttr call);
 gpipe_window forRuntime(PoolAttr call);
 gpipe_lookup forRuntime(LookupAttr call);

@@ -30,7 +30,8 @@ def Pipe_FragmentKind : Pipe_Enum<"FragmentKind", "part of a rank's work", [
   ["WeightGradient", "weight_gradient"], ["Recompute", "recompute"]]>;
 
 def Pipe_Axis : Pipe_Enum<"Axis", "axis of the mesh of ranks", [
-  ["Stage", "stage"], ["Data", "data"], ["Tensor", "tensor"], ["Context", "context"]]>;
+  ["Stage", "stage"], ["Data", "data"], ["Tensor", "tensor"], ["Context", "context"],
+  ["Expert", "expert"]]>;
 
 def Pipe_Target : Pipe_Enum<"Target", "runtime that a program is for", [
   ["Cpu", "cpu"], ["Cuda", "cuda"], ["CudaEmulated", "cuda_emulated"]]>;
@@ -64,7 +65,8 @@ def Pipe_GemmAttr : Pipe_Struct<"Gemm", "gemm"> {
   let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k, Pipe_MatricesAttr:$a,
                         Pipe_MatricesAttr:$b, Pipe_Int<"1">:$outer_batch, Pipe_Int<"1">:$inner_batch,
                         Pipe_Flag:$accumulate, Pipe_Flag:$bias, Pipe_Flag:$gelu, Pipe_Flag:$tf32,
-                        Pipe_Int<"0">:$b_bits, Pipe_Int<"0">:$b_group, Pipe_Flag:$b_zero_points);
+                        Pipe_Int<"0">:$b_bits, Pipe_Int<"0">:$b_group, Pipe_Flag:$b_zero_points,
+                        Pipe_Int<"0">:$experts);
   let genVerifyDecl = 1;
 }
 
@@ -93,6 +95,16 @@ def Pipe_CachedAttentionAttr : Pipe_Struct<"CachedAttention", "cached_attention"
 def Pipe_SamplerAttr : Pipe_Struct<"Sampler", "sampler"> {
   let summary = "Picks a token from each of `rows` of logits";
   let parameters = (ins "int64_t":$rows, "int64_t":$words);
+}
+
+def Pipe_RowPassKind : Pipe_Enum<"RowPassKind", "pass along rows", [
+  ["Sort", "sort"], ["Scan", "scan"], ["Suppress", "suppress"]]>;
+
+def Pipe_RowPassAttr : Pipe_Struct<"RowPass", "row_pass"> {
+  let summary = "Sorts, adds up or thins out each of `rows`";
+  let parameters = (ins EnumParameter<Pipe_RowPassKind>:$kind, "int64_t":$rows, "int64_t":$length,
+                        "int64_t":$count, Pipe_Flag:$descending,
+                        OptionalParameter<"::mlir::FloatAttr">:$threshold);
 }
 
 def Pipe_ImagesAttr : Pipe_Struct<"Images", "images"> {

@@ -127,7 +127,10 @@ def Pipe_LoopOp : Pipe_Op<"loop", [IsolatedFromAbove, SingleBlock, Symbol,
     attr-dict-with-keyword $bodyRegion
   }];
   let extraClassDeclaration = [{
-    int64_t getStepCount() { return getSteps().getLength() / getSteps().getChunk(); }
+    /// With experts, for a rank that gets as many rows as it has.
+    double getStepCount() {
+      return static_cast<double>(getSteps().getLength()) / static_cast<double>(getSteps().getChunk());
+    }
     ::mlir::OperandRange getYielded() { return getBody()->back().getOperands(); }
   }];
   let hasRegionVerifier = 1;
@@ -197,7 +200,7 @@ def Pipe_ProgramOp : Pipe_Op<"program", [IsolatedFromAbove, NoRegionArguments, N
   let extraClassDeclaration = [{
     /// 0 until it is planned.
     int getStageCount() { return getMesh() ? getMesh()->sizeOf(Axis::Stage) : 0; }
-    int getReplicaCount() { return getMesh() ? getMesh()->sizeOf(Axis::Data) : 1; }
+    int getReplicaCount() { return getMesh() ? replicaCount(getMesh()->forRuntime()) : 1; }
     int getRanksIn(::gpipe::nn::Group group) { return getMesh() ? getMesh()->sizeOf(group) : 1; }
     /// `plan`, or one for the CPU that asks for nothing.
     PlanAttr getPlanOrDefault();

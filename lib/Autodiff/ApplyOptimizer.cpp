@@ -162,7 +162,7 @@ private:
     if (rankOf(squares) > 1)
       squares = b.reduceRows(Reduction::Sum, squares);
     Value sum = b.sumAll(squares);
-    for (Group group : {Group::Tensor, Group::Data})
+    for (Group group : {Group::Tensor, Group::Expert, copiesOf(weight)})
       if (ShareAttr share = shareOf(weight, group))
         sum = b.collective(CollectiveKind::AllReduce, group, share.getRanks(), sum);
     return b.unary(UnaryKind::Sqrt, sum);

@@ -11,7 +11,7 @@ LoopGradients::LoopGradients(Block &block)
 
 LoopAttr LoopGradients::reverseOf(LoopAttr loop) const {
   return LoopAttr::get(loop.getContext(), firstUnused + loop.getNumber(), loop.getLength(),
-                       loop.getChunk(), !loop.getReverse(), loop.getExtent());
+                       loop.getChunk(), !loop.getReverse(), loop.getExtent(), 0);
 }
 
 /// For a value of a forward loop.

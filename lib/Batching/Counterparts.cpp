@@ -24,8 +24,7 @@ Attribute settingsOf(Operation *op) {
   if (!dependsOnMode(op))
     return op->getPropertiesAsAttribute();
   NamedAttrList settings(cast<DictionaryAttr>(op->getPropertiesAsAttribute()));
-  settings.erase(isa<DropoutOp>(op) ? cast<DropoutOp>(op).getSampleStrideAttrName()
-                                    : cast<BatchNormOp>(op).getSampleStrideAttrName());
+  settings.erase("sample_stride");
   return settings.getDictionary(op->getContext());
 }
 

@@ -42,8 +42,9 @@ public:
       return mapInput(b, input);
     if (auto output = dyn_cast<OutputOp>(op))
       return mapOutput(output);
-    // Each sample gets its own mask, whatever it is applied to.
-    if (!isa<DropoutOp>(op) && llvm::none_of(op->getOperands(), [&](Value x) { return varies(x); }))
+    // Each sample gets its own draws, whatever they are applied to.
+    if (!isa<DropoutOp, NoiseOp>(op) &&
+        llvm::none_of(op->getOperands(), [&](Value x) { return varies(x); }))
       return;
     if (isa<AssignOp, CustomGradientOp>(op))
       throw FixedBatchError(describe(op), " needs the batch of 1 that the model was exported with");

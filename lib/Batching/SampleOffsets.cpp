@@ -127,9 +127,12 @@ SmallVector<int64_t> SampleOffsets::possibleStrides(Value tensor) const {
   if (strides.contains(tensor))
     return {strides.at(tensor)};
   SmallVector<int64_t> possible;
-  for (auto [axis, size] : llvm::enumerate(shapeOf(tensor)))
-    if (size > 0 && size % batch == 0)
-      possible.push_back(innerSize(tensor, axis) * (size / batch));
+  // An axis may go through the batch several times, as for each of a token's experts.
+  constexpr int64_t kMostRounds = 16;
+  for (int64_t rounds = 1; rounds <= kMostRounds; ++rounds)
+    for (auto [axis, size] : llvm::enumerate(shapeOf(tensor)))
+      if (size > 0 && size % (rounds * batch) == 0)
+        possible.push_back(innerSize(tensor, axis) * (size / rounds / batch));
   return possible;
 }
 

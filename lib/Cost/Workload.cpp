@@ -22,7 +22,7 @@ static double predictQuantizedUs(MatmulWork gemm, const Device &device) {
   moving.arithmetic = Arithmetic::F32;
   moving.n = std::max<int64_t>(gemm.n * bits / 32, 1);
   // Unpacking an element costs about as much as two rows do.
-  MatmulWork computing{.m = gemm.m + 2, .n = gemm.n, .k = gemm.k};
+  MatmulWork computing{.m = gemm.m + 2, .n = gemm.n, .k = gemm.k, .batch = gemm.batch};
   return std::max(predictUs(moving, device),
                   contractionFlops(computing) / peakFlopsPerUs(device, Arithmetic::F32));
 }

@@ -156,6 +156,15 @@ void keepStandardOps(onnx::ModelProto &model) {
   llvm::StringSet<> read;
   for (const NodeProto *node : specialized.nodesFor(outputs))
     read.insert_range((*nodes.Add() = *node).input());
+  for (NodeProto &node : nodes)
+    if (isGpipeOp(node, "MatMulWhere") && node.input_size() == 3) {
+      node.clear_domain();
+      node.set_op_type("MatMul");
+      node.mutable_input()->RemoveLast();
+    } else if (node.domain() == kGpipeDomain) {
+      throw Error("an output needs node ", quote(node.name()), " (", node.op_type(),
+                  "), which no standard op does; export the module without its loss");
+    }
   graph.mutable_node()->Swap(&nodes);
   eraseIf(graph.mutable_initializer(), [&](const auto &x) { return !read.contains(x.name()); });
   eraseIf(graph.mutable_input(), [&](const auto &x) { return !read.contains(x.name()); });

@@ -83,21 +83,28 @@ Array TunedWeights::withAdapter(const std::string &name, const Array &weight) co
   Array b = weights.get(name + kAdapterB, kFloat32), a = weights.get(name + kAdapterA, kFloat32);
   std::vector<float> scale = floatsOf(weights.get(kAdapterScale, kFloat32));
   llvm::ArrayRef<int64_t> left = b.type.shape, right = a.type.shape;
+  int64_t experts = 1;
+  if (left.size() == 3 && right.size() == 3 && left[0] == right[0] && left[0] > 0) {
+    experts = left[0];
+    left = left.drop_front();
+    right = right.drop_front();
+  }
   if (!weight.type.element.isFloat() || scale.size() != 1 || left.size() != 2 ||
       right.size() != 2 || left[1] != right[0] || !llvm::is_contained(weight.type.shape, left[0]) ||
-      ArrayType{kFloat32, {left[0], right[1]}}.elementCount() != weight.type.elementCount())
+      ArrayType{kFloat32, {experts, left[0], right[1]}}.elementCount() !=
+          weight.type.elementCount())
     throw Error("tensor ", quote(name), " is ", weight.type.name(), " in the model, and its ",
                 "adapter in ", quote(weights.path().string()), " is ", formatShape(left), " by ",
                 formatShape(right));
 
   int64_t rows = left[0], rank = left[1], columns = right[1];
   std::vector<float> merged = floatsOf(weight), bs = floatsOf(b), as = floatsOf(a), change(columns);
-  for (int64_t row = 0; row < rows; ++row) {
+  for (int64_t row = 0; row < experts * rows; ++row) {
     // Summed apart from the weight, which is far larger and would round each term.
     std::ranges::fill(change, 0);
     for (int64_t term = 0; term < rank; ++term)
       for (int64_t column = 0; column < columns; ++column)
-        change[column] += bs[row * rank + term] * as[term * columns + column];
+        change[column] += bs[row * rank + term] * as[(row / rows * rank + term) * columns + column];
     for (int64_t column = 0; column < columns; ++column)
       merged[row * columns + column] += scale[0] * change[column];
   }

@@ -4,13 +4,26 @@
 #include "Batching/SplitLoss.h"
 #include "Batching/WholeBatch.h"
 #include "Frontend/Picks.h"
+#include "Import/Bounded/Intervals.h"
 #include "Import/Ops/Compositions.h"
 #include "Transforms/LowerModes.h"
+#include "gpipe/contract/Names.h"
 
 using namespace mlir;
 
 namespace gpipe {
 namespace {
+
+/// Whether that axis has a size that depends on the data, and so holds no samples.
+bool isBounded(nn::OutputOp output, size_t axis) {
+  nn::OutputOp sizes = findOutput(output->getParentOfType<nn::ModelOp>(),
+                                  concat(output.getName().str(), names::kShapeSuffix));
+  if (!sizes)
+    return false;
+  Value list = nn::viewedTensor(sizes.getValue());
+  return !Intervals::isList(list) || nn::sizeOf(list) <= static_cast<int64_t>(axis) ||
+         !Intervals().of(list)[axis].isPoint();
+}
 
 /// Marks on each output the axis along which samples follow each other. `probe` is the same model
 /// at another batch size, or `model` itself if its batch is fixed. Returns an output with no such
@@ -24,7 +37,8 @@ nn::OutputOp markBatchAxes(nn::ModelOp model, nn::ModelOp probe) {
     ArrayRef<int64_t> shape = nn::shapeOf(output.getValue());
     ArrayRef<int64_t> otherShape = nn::shapeOf(other.getValue());
     if (model == probe) {
-      if (!shape.empty() && shape[0] == batch)
+      bool isListOfSizes = shape.size() == 1 && output.getName().ends_with(names::kShapeSuffix);
+      if (!shape.empty() && shape[0] == batch && !isListOfSizes && !isBounded(output, 0))
         output.setBatchAxis(0);
       else
         unexplained = output;
@@ -33,7 +47,7 @@ nn::OutputOp markBatchAxes(nn::ModelOp model, nn::ModelOp probe) {
     if (shape == otherShape)
       continue; // It does not depend on the samples, or an op that mixes them is found later.
     size_t axis = llvm::mismatch(shape, otherShape).first - shape.begin();
-    if (shape.size() == otherShape.size() && shape[axis] % batch == 0 &&
+    if (shape.size() == otherShape.size() && shape[axis] % batch == 0 && !isBounded(output, axis) &&
         shape[axis] * probeBatch == otherShape[axis] * batch &&
         shape.drop_front(axis + 1) == otherShape.drop_front(axis + 1)) {
       output.setBatchAxis(axis);

@@ -161,10 +161,11 @@ std::unique_ptr<Pass> Lora::passFor(ModuleOp module, const NodeModules &modules)
     } else if (chosen.contains(&weight)) {
       options.weights.push_back(name);
       // The factor nearer the layer's output starts at zero, so the model starts as it was.
-      auto [rows, columns] = asMatrix(nn::shapeOf(weight.op->getResult(0)));
+      auto [left, right] = factorShapesOf(weight.op, flags.rank);
       bool inputsAreRows = sumsOverRows(*weight.readers.front());
-      addTensor(name + kAdapterB, {rows, flags.rank}, inputsAreRows ? rows : 0);
-      addTensor(name + kAdapterA, {flags.rank, columns}, inputsAreRows ? 0 : columns);
+      addTensor(name + kAdapterB, {left.begin(), left.end()},
+                inputsAreRows ? left[left.size() - 2] : 0);
+      addTensor(name + kAdapterA, {right.begin(), right.end()}, inputsAreRows ? 0 : right.back());
     }
   }
   if (options.weights.empty())

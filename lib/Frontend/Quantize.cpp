@@ -19,16 +19,19 @@ constexpr int64_t kFewestElements = 4096, kShortestSide = 64;
 std::optional<Encoding> encodingFor(ArrayRef<nn::WeightOp> uses, int bits) {
   nn::WeightOp first = uses.front();
   ArrayRef<int64_t> shape = nn::shapeOf(first);
-  if (shape.size() != 2 || nn::sizeOf(first) < kFewestElements ||
-      *llvm::min_element(shape) < kShortestSide)
+  bool isStack = llvm::any_of(uses, holdsExperts);
+  if ((shape.size() != 2 && !isStack) || nn::sizeOf(first) < kFewestElements ||
+      *llvm::min_element(shape.take_back(2)) < kShortestSide)
     return std::nullopt;
+  if (isStack)
+    return Encoding::choose(bits, shape.back(), false);
   std::optional<bool> isTransposed;
   for (nn::WeightOp weight : uses)
     for (OpOperand *reader : layersReading(weight)) {
       // An error in an entry of a table is not averaged out over a sum.
       if (isa<nn::GatherOp>(reader->getOwner()))
         return Encoding::choose(8, shape[1], false);
-      if (isa<nn::MatmulOp>(reader->getOwner()) && !isTransposed)
+      if (isa<nn::MatmulOp, nn::RoutedMatmulOp>(reader->getOwner()) && !isTransposed)
         isTransposed = sumsOverRows(*reader);
     }
   return isTransposed ? Encoding::choose(bits, shape[!*isTransposed], *isTransposed) : std::nullopt;

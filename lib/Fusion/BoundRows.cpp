@@ -37,6 +37,17 @@ public:
     return boundAll(*program.getBody());
   }
 
+  /// Has a loop's calls stop at the live rows of its chunk. Returns false if one cannot.
+  bool boundBody(pipe::LoopOp loop) {
+    Block &body = *loop.getBody();
+    if (!boundBodies.insert(&body).second)
+      return true;
+    int64_t rows = loop.getSteps().getChunk();
+    for (Value chunk : body.getArguments().take_front(loop.getStepped()))
+      known[chunk] = {kChunkExtent, rows, nn::sizeOf(chunk) / rows};
+    return !boundAll(body);
+  }
+
 private:
   /// As its extent counts them.
   int64_t capacityOf(int extent) const {
@@ -160,12 +171,8 @@ private:
       rows[launch.getNumOperands() + stack.getResultNumber()] =
           known[stack] = {along.extent, along.capacity, nn::sizeOf(stack) / along.capacity};
     relaunch(launch, loop, boundOf(launch, pipe::Cut::Length, along, rows));
-    Block &body = *routines.lookup<pipe::LoopOp>(launch.getRoutine()).getBody();
-    if (steps.getChunk() == 1 || !boundBodies.insert(&body).second)
-      return true;
-    for (Value chunk : body.getArguments().take_front(loop.getStepped()))
-      known[chunk] = {kChunkExtent, steps.getChunk(), nn::sizeOf(chunk) / steps.getChunk()};
-    return !boundAll(body);
+    return steps.getChunk() == 1 || steps.getExperts() > 0 ||
+           boundBody(routines.lookup<pipe::LoopOp>(launch.getRoutine()));
   }
 
   bool bound(pipe::LaunchOp launch) {
@@ -207,7 +214,7 @@ private:
     RowFlow flow = !library ? follow(cast<pipe::KernelOp>(routine))
                             : TypeSwitch<Attribute, RowFlow>(call)
                                   .Case<pipe::GemmAttr, pipe::ConvolutionAttr, pipe::LookupAttr,
-                                        pipe::CollectiveCallAttr>(follow)
+                                        pipe::RowPassAttr, pipe::CollectiveCallAttr>(follow)
                                   .Default(RowFlow{.isSound = false});
     for (auto [result, own] :
          llvm::zip(launch.getResults(), llvm::drop_begin(rows, launch.getNumOperands())))
@@ -246,6 +253,14 @@ struct BoundRows : impl::BoundRowsPassBase<BoundRows> {
     ModuleOp module = getOperation();
     bool packs = false;
     RowBounder bounder(module);
+    for (auto loop : llvm::to_vector(module.getOps<pipe::LoopOp>()))
+      if (loop.getSteps().getExperts() > 0) {
+        packs = true;
+        if (!bounder.boundBody(loop)) {
+          loop.emitError("an op between an expert's GEMMs does not treat each row alone");
+          return signalPassFailure();
+        }
+      }
     for (auto program : module.getOps<pipe::ProgramOp>())
       if (nn::kPackings.isOn(program)) {
         packs = true;

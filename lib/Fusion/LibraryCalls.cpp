@@ -81,13 +81,37 @@ public:
   }
   DescribedCall describe(QuantizedMatmulOp op) const {
     int64_t k = shapeOf(op.getLhs()).back(), length = op.getRowLength();
-    return {
-        pipe::GemmAttr::get(context, shapeOf(op).front(), shapeOf(op).back(), k,
-                            pipe::MatricesAttr::get(context, k, false, 0, 0, 0),
-                            pipe::MatricesAttr::get(context, length, op.getTransposed(), 0, 0, 0),
-                            1, 1, false, false, false, tf32, op.getBitsAttr().getInt(),
-                            length / shapeOf(op.getScales()).back(), op.getZeroPoints() != nullptr),
-        2 * sizeOf(op) * k};
+    int64_t experts = op.getExperts() ? shapeOf(op.getCodes()).front() / op.getMatrixRows() : 0;
+    return {pipe::GemmAttr::get(
+                context, shapeOf(op).front(), shapeOf(op).back(), k,
+                pipe::MatricesAttr::get(context, k, false, 0, 0, 0),
+                pipe::MatricesAttr::get(context, length, op.getTransposed(), 0, 0,
+                                        experts > 0 ? op.getMatrixRows() * length : 0),
+                1, 1, false, false, false, tf32, op.getBitsAttr().getInt(),
+                length / shapeOf(op.getScales()).back(), op.getZeroPoints() != nullptr, experts),
+            2 * sizeOf(op) * k};
+  }
+  DescribedCall describe(RoutedMatmulOp op) const {
+    ArrayRef<int64_t> stack = shapeOf(op.getRhs());
+    Matrices b = asMatrices(op.getRhs()).value();
+    return routed(sizeOf(op.getExperts()), stack[2], stack[1], rowsOf(op.getLhs(), false),
+                  pipe::MatricesAttr::get(context, b.leadingDimension, b.transposed, b.batch.offset,
+                                          0, b.batch.stridesOver({stack[0]}).front()),
+                  stack[0]);
+  }
+  DescribedCall describe(RoutedOuterOp op) const {
+    return routed(shapeOf(op)[1], shapeOf(op)[2], sizeOf(op.getExperts()),
+                  rowsOf(op.getLhs(), true), rowsOf(op.getRhs(), false), shapeOf(op)[0]);
+  }
+  DescribedCall describe(SortOp op) const {
+    return rowPass(pipe::RowPassKind::Sort, op.getInput(), shapeOf(op).back(), op.getDescending());
+  }
+  DescribedCall describe(ScanOp op) const {
+    return rowPass(pipe::RowPassKind::Scan, op, shapeOf(op).back());
+  }
+  DescribedCall describe(SuppressOp op) const {
+    return rowPass(pipe::RowPassKind::Suppress, op, op.getMostAttr().getInt(), false,
+                   op.getThresholdAttr());
   }
   DescribedCall describe(AttentionOp op) const {
     Value statistics = op.getStatistics();
@@ -135,6 +159,23 @@ public:
   }
 
 private:
+  pipe::MatricesAttr rowsOf(Value rows, bool transposed) const {
+    return pipe::MatricesAttr::get(context, shapeOf(rows).back(), transposed, 0, 0, 0);
+  }
+
+  DescribedCall routed(int64_t m, int64_t n, int64_t k, pipe::MatricesAttr a, pipe::MatricesAttr b,
+                       int64_t experts) const {
+    return {pipe::GemmAttr::get(context, m, n, k, a, b, 1, 1, accumulates, false, false, tf32, 0, 0,
+                                false, experts),
+            2 * m * n * k};
+  }
+
+  DescribedCall rowPass(pipe::RowPassKind kind, Value rows, int64_t count, bool descending = false,
+                        FloatAttr threshold = {}) const {
+    return {pipe::RowPassAttr::get(context, kind, product(shapeOf(rows).drop_back()),
+                                   shapeOf(rows).back(), count, descending, threshold)};
+  }
+
   pipe::HeadsAttr headsOf(Value operand) const {
     if (!operand)
       return {};
@@ -154,7 +195,7 @@ private:
     int64_t k = shapeOf(op.getLhs()).back();
     return {pipe::GemmAttr::get(context, shapeOf(op).drop_back().back(), shapeOf(op).back(), k,
                                 matricesOf(op.getLhs()), matricesOf(op.getRhs()), levels[0],
-                                levels[1], accumulates, bias, gelu, tf32, 0, 0, false),
+                                levels[1], accumulates, bias, gelu, tf32, 0, 0, false, 0),
             2 * sizeOf(op) * k};
   }
 
@@ -237,6 +278,10 @@ bool isReadableByLibrary(OpOperand &operand) {
   unsigned number = operand.getOperandNumber();
   if (isa<MatmulOp, LinearOp>(op) && number < 2)
     return batchLevels(op->getOperands().take_front(number + 1)).has_value();
+  if (isa<RoutedMatmulOp>(op) && number == 1) {
+    std::optional<Shape> levels = batchLevels(value);
+    return levels && levels->front() == 1;
+  }
   // The gradient's last three operands are the forward op's results and the gradient of one.
   if (isFloat(value) && (isa<AttentionOp, CachedAttentionOp>(op) ||
                          (isa<AttentionGradOp>(op) && number + 3 < op->getNumOperands())))
@@ -244,7 +289,7 @@ bool isReadableByLibrary(OpOperand &operand) {
   return sizeOf(value) == sizeOf(tensor) && layoutOf(value) == Layout::contiguous(sizeOf(value));
 }
 
-bool canAccumulateInPlace(Operation *op) { return isa<MatmulOp, ScatterAddOp>(op); }
+bool canAccumulateInPlace(Operation *op) { return isa<MatmulOp, RoutedOuterOp, ScatterAddOp>(op); }
 
 DescribedCall describeLibraryCall(Operation *op, bool accumulates) {
   return describeOneOf<

@@ -40,7 +40,7 @@ BuiltRoutine buildLoop(ArrayRef<OpCluster> clusters, nn::LoopAttr loop, RoutineT
 
   OpBuilder b(loop.getContext());
   auto unnumbered = nn::LoopAttr::get(b.getContext(), 0, loop.getLength(), loop.getChunk(),
-                                      loop.getReverse(), loop.getExtent());
+                                      loop.getReverse(), loop.getExtent(), loop.getExperts());
   auto op = b.create<pipe::LoopOp>(b.getUnknownLoc(), "loop", unnumbered, steps.size(),
                                    advances.size(), stacks.size(), accumulator != nullptr);
   BuiltRoutine built{op.getOperation()};

@@ -20,6 +20,20 @@ BufferRows rowsAlong(const BufferRows &along, int64_t size, int64_t stride) {
   return {along.extent, along.capacity, size / along.capacity * stride};
 }
 
+RowFlow followRoutedRows(pipe::GemmAttr gemm, const BufferRows &along, RowsOfBuffers &rows) {
+  bool isOuter = gemm.getA().getTransposed();
+  int64_t count = isOuter ? gemm.getK() : gemm.getM();
+  auto spans = [&](const std::optional<BufferRows> &own, int64_t width) {
+    return !own || spansRows(count, width, *own);
+  };
+  if (!spans(rows[0], gemm.getA().getLeading()) || !spans(rows[rows.size() - 2], 1) ||
+      !spans(rows[1], isOuter ? gemm.getN() : 0))
+    return kUnsound;
+  if (!isOuter)
+    rows.back() = rowsAlong(along, count, gemm.getN());
+  return {isOuter ? Cut::K : Cut::M};
+}
+
 } // namespace
 
 RowFlow followRows(pipe::KernelOp kernel, const BufferRows &along, RowsOfBuffers &rows) {
@@ -51,6 +65,8 @@ RowFlow followRows(pipe::KernelOp kernel, const BufferRows &along, RowsOfBuffers
 }
 
 RowFlow followRows(pipe::GemmAttr gemm, const BufferRows &along, RowsOfBuffers &rows) {
+  if (gemm.getExperts() > 0)
+    return followRoutedRows(gemm, along, rows);
   int64_t m = gemm.getM(), n = gemm.getN(), k = gemm.getK();
   int64_t outer = gemm.getOuterBatch(), inner = gemm.getInnerBatch();
   // For the strides of a loop in the two operands.
@@ -111,6 +127,17 @@ RowFlow followRows(pipe::CollectiveCallAttr collective, const BufferRows &along,
   bool scatters = call.getJoins() == nn::Joins::Input;
   rows.back() = rowsAlong(along, scatters ? part : part * call.getRanks(), 1);
   return spanned == (scatters ? part * call.getRanks() : part) ? RowFlow{Cut::Length} : kUnsound;
+}
+
+RowFlow followRows(pipe::RowPassAttr pass, const BufferRows &along, RowsOfBuffers &rows) {
+  if (pass.getKind() == pipe::RowPassKind::Suppress)
+    return kUnsound;
+  bool isAcross = spansRows(pass.getRows(), pass.getLength(), along);
+  if (!isAcross && (pass.getRows() > 1 || pass.getCount() < pass.getLength() ||
+                    !spansRows(pass.getLength(), 1, along)))
+    return kUnsound;
+  rows.back() = rowsAlong(along, pass.getRows() * pass.getCount(), 1);
+  return {isAcross ? Cut::Batch : Cut::Length};
 }
 
 RowFlow followRows(pipe::LookupAttr lookup, const BufferRows &along, RowsOfBuffers &rows) {

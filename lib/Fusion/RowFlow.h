@@ -28,6 +28,7 @@ RowFlow followRows(pipe::GemmAttr gemm, const BufferRows &along, RowsOfBuffers &
 RowFlow followRows(pipe::ConvolutionAttr convolution, const BufferRows &along, RowsOfBuffers &rows);
 RowFlow followRows(pipe::CollectiveCallAttr collective, const BufferRows &along,
                    RowsOfBuffers &rows);
+RowFlow followRows(pipe::RowPassAttr pass, const BufferRows &along, RowsOfBuffers &rows);
 RowFlow followRows(pipe::LookupAttr lookup, const BufferRows &along, RowsOfBuffers &rows);
 
 } // namespace gpipe

@@ -3,6 +3,7 @@
 
 #include "Batching/Rebatch.h"
 #include "Generation/Decoder.h"
+#include "Import/Ops/Compositions.h"
 #include "Lengths/OpsOnRows.h"
 #include "Lengths/PackedRows.h"
 #include "PassErrors.h"
@@ -120,11 +121,14 @@ private:
         continue;
       }
       checkIsShared(operand, op);
-      rows.push_back(isa<GatherOp, MatmulOp>(op) ? Value()
-                                                 : packedRows(packing).pack(b, operand, {}, 0));
+      rows.push_back(isa<GatherOp, MatmulOp, RoutedMatmulOp>(op)
+                         ? Value()
+                         : packedRows(packing).pack(b, operand, {}, 0));
     }
     if (auto gemm = dyn_cast<MatmulOp>(op))
       return multiplyRows(b, gemm, rows);
+    if (auto gemm = dyn_cast<RoutedMatmulOp>(op))
+      return routeRows(b, gemm, rows);
     if (auto gather = dyn_cast<GatherOp>(op))
       return gatherRows(b, gather, rows);
     if (isa<SliceOp>(op) || !movesPositions(*reads, read))
@@ -324,6 +328,16 @@ private:
   Operation *lastMove = nullptr;
 };
 
+/// A step can look back along the positions only by shifts.
+void expandScans(ModelOp model) {
+  for (ScanOp scan : llvm::to_vector(model.getOps<ScanOp>())) {
+    nn::Builder b(scan);
+    scan.replaceAllUsesWith(scanByShifts(b, BinaryKind::Add, scan.getInput(), rankOf(scan) - 1,
+                                         /*reverse=*/false, b.full({}, elementOf(scan), 0)));
+    scan.erase();
+  }
+}
+
 struct DeriveGeneration : impl::DeriveGenerationPassBase<DeriveGeneration> {
   using Base::Base;
 
@@ -335,6 +349,7 @@ struct DeriveGeneration : impl::DeriveGenerationPassBase<DeriveGeneration> {
       if (model.getMicroBatchSize() != 1 || slots < 1 || rows < 1)
         throw Error(
             "generation is derived from one sample, for a positive number of slots and rows");
+      expandScans(model);
       StepDeriver(model, {slots, rows, cacheTokens}).run();
     };
     if (failed(diagnoseErrors(model, derive)))

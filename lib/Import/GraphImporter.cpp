@@ -82,6 +82,17 @@ ElementType declaredTypeOf(const onnx::GraphProto &graph, const std::string &nam
   return value.element.value_or(computed);
 }
 
+/// With a `batch`, each sample has a copy, so that every step's sizes are kept.
+void addSizesOutput(Sizes &sizes, const std::string &name, const GraphValue &value, int64_t batch) {
+  nn::Builder &b = sizes.b;
+  auto counts = llvm::map_to_vector(Sizes::of(value),
+                                    [&](AxisSize x) { return b.reshape(sizes.countOf(x), 1); });
+  Value list = b.concat(counts, 0);
+  b.create<nn::OutputOp>(concat(name, names::kShapeSuffix),
+                         batch > 0 ? b.broadcast(list, {batch, nn::sizeOf(list)}) : list,
+                         IntegerAttr());
+}
+
 } // namespace
 
 nn::ModelOp importGraph(ModuleOp module, const GraphSource &source, Purpose purpose,
@@ -91,7 +102,7 @@ nn::ModelOp importGraph(ModuleOp module, const GraphSource &source, Purpose purp
   auto model = OpBuilder::atBlockEnd(module.getBody())
                    .create<nn::ModelOp>(module.getLoc(), names::kInfer, batch);
   model.getBodyRegion().emplaceBlock();
-  NodeImporter importer(model, file, stored);
+  NodeImporter importer(model, file, stored, signature.bounds);
   nn::Builder &b = importer.b;
   Scope scope{.opsets = withImports({{"", file.opset()}}, file.model().opset_import()),
               .isMainGraph = true};
@@ -128,7 +139,11 @@ nn::ModelOp importGraph(ModuleOp module, const GraphSource &source, Purpose purp
       throw Error("output ", quote(name), " is a sequence, and only tensors can be outputs");
     importer.types.noteOutput(name, value);
     b.location = b.builder.getUnknownLoc();
-    if (!signature.pool.empty() && hasTokens(value.tensor, mask)) {
+    if (!value.counts.empty() && purpose != Purpose::Infer &&
+        (name == lossOutput || (lossOutput.empty() && name == names.front())))
+      throw Error("the size of output ", quote(name),
+                  " depends on the data, so no loss can take it; have the model compute its loss");
+    if (!signature.pool.empty() && value.counts.empty() && hasTokens(value.tensor, mask)) {
       value.tensor = poolTokens(b, signature.pool, value.tensor, mask);
       pooled = true;
     }
@@ -139,6 +154,15 @@ nn::ModelOp importGraph(ModuleOp module, const GraphSource &source, Purpose purp
     output.setDeclaredAttr(
         declaredTypeName(output.getContext(), declaredTypeOf(graph, name, value)));
   }
+  for (const std::string &name : names)
+    if (GraphValue value = importer.lookup(scope, name);
+        !value.counts.empty() && purpose == Purpose::Infer)
+      addSizesOutput(importer.sizes, name, value, signature.fixedBatch > 1 ? 0 : batch);
+    else if (llvm::is_contained(names, concat(name, gpipe::names::kShapeSuffix)))
+      throw Error("the name of output ", quote(concat(name, gpipe::names::kShapeSuffix)),
+                  " is kept for real sizes; rename it");
+  if (purpose == Purpose::Infer)
+    importer.sizes.checkFlags();
   if (!signature.pool.empty() && !pooled)
     throw Error("--pool needs an output of floats with the shape [samples, tokens, features], and "
                 "the model has none");

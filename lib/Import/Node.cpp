@@ -226,7 +226,9 @@ const HandlerTable &HandlerTable::get() {
                            addEinsumHandlers,     addDetHandlers,         addScatterHandlers,
                            addTopKHandlers,       addPoolingHandlers,     addGridSampleHandlers,
                            addRecurrentHandlers,  addLayerHandlers,       addResizeHandlers,
-                           addTrainingHandlers,   addGpipeHandlers,       addIntegerHandlers})
+                           addTrainingHandlers,   addGpipeHandlers,       addIntegerHandlers,
+                           addRandomHandlers,     addExpertHandlers,      addSelectionHandlers,
+                           addFourierHandlers,    addSamplingHandlers,    addCtcHandlers})
       addFamily(all);
     return all;
   }();

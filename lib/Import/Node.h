@@ -17,6 +17,7 @@ class NodeProto;
 namespace gpipe {
 
 class OnnxFile;
+class Sizes;
 
 /// What a name in the graph stands for: a tensor, or a sequence of them.
 struct GraphValue {
@@ -28,6 +29,8 @@ struct GraphValue {
   bool mayWrap = false;
   /// Whether a cast has just narrowed it to 16 bits, which its stand-in does not show.
   bool wasNarrowed = false;
+  /// If the tensor is bounded, the real size of each axis, or null where that is its own.
+  llvm::SmallVector<mlir::Value, 0> counts;
 };
 
 /// Accessors throw `Error` on a malformed node. The importer adds the node's name to the message.
@@ -41,7 +44,10 @@ public:
   nn::Builder &b;
   /// A handler returns its first output, and puts any others here.
   std::vector<GraphValue> outputs;
+  /// Null within a `call`.
+  Sizes *sizes = nullptr;
 
+  size_t inputCount() const { return inputs.size(); }
   bool hasInput(size_t index) const { return index < inputs.size() && inputs[index].tensor; }
   /// Whether an output beyond the first has a name.
   bool hasFurtherOutputs() const;
@@ -50,6 +56,7 @@ public:
   ElementType declaredType(size_t index) const;
   /// An input as it is, whatever it stands for.
   const GraphValue &anyInput(size_t index) const;
+  GraphValue &editInput(size_t index) { return inputs[index]; }
   Value floatInput(size_t index) const;
   /// An input with at least `rank` axes.
   Value inputOfRank(size_t index, int64_t rank) const;
@@ -142,6 +149,12 @@ void addRecurrentHandlers(HandlerTable &table);
 void addLayerHandlers(HandlerTable &table);
 void addResizeHandlers(HandlerTable &table);
 void addTrainingHandlers(HandlerTable &table);
+void addRandomHandlers(HandlerTable &table);
+void addExpertHandlers(HandlerTable &table);
+void addSelectionHandlers(HandlerTable &table);
+void addFourierHandlers(HandlerTable &table);
+void addSamplingHandlers(HandlerTable &table);
+void addCtcHandlers(HandlerTable &table);
 void addGpipeHandlers(HandlerTable &table);
 
 } // namespace gpipe

@@ -81,10 +81,12 @@ std::string Scope::nameFor(const NodeProto &node) const {
   return hidesNames ? caller : caller + (caller.empty() ? "" : "/") + nameOf(node);
 }
 
-NodeImporter::NodeImporter(nn::ModelOp model, const OnnxFile &file, const StoredTensors &stored)
-    : b(model.getBody(), model.getLoc()), definitions(file.model()), file(file), stored(stored),
-      captureDiagnostics(model.getContext(),
-                         [this](Diagnostic &diagnostic) { lastDiagnostic = diagnostic.str(); }) {
+NodeImporter::NodeImporter(nn::ModelOp model, const OnnxFile &file, const StoredTensors &stored,
+                           ArrayRef<std::string> bounds)
+    : b(model.getBody(), model.getLoc()), definitions(file.model()), sizes(b, bounds), file(file),
+      stored(stored), captureDiagnostics(model.getContext(), [this](Diagnostic &diagnostic) {
+        lastDiagnostic = diagnostic.str();
+      }) {
   b.inspect = [this](Operation *op) {
     check(op);
     types.noteOp(op);
@@ -168,6 +170,7 @@ NodeImporter::Values NodeImporter::apply(Scope &scope, const NodeProto &node,
     if (Value &tensor = inputs[number].tensor; tensor && nn::isFloat(tensor))
       tensor = b.make<nn::DetachOp>(tensor, Value());
   if (definition.handler) {
+    sizes.node = name;
     Values outputs = callHandler(*definition.handler, node, scope.opsets, inputs);
     types.noteNode(node, name, inputs, outputs);
     return outputs;
@@ -188,6 +191,8 @@ NodeImporter::Values NodeImporter::apply(Scope &scope, const NodeProto &node,
     throw Error("the op is not supported");
   if (node.op_type() == "If")
     return takeBranch(scope.nested(), node, inputs);
+  if (llvm::any_of(inputs, [](const GraphValue &x) { return !x.counts.empty(); }))
+    throw Error("the size of an input depends on the data, which a loop does not support");
   return node.op_type() == "Loop" ? importLoop(scope.nested(), node, inputs)
                                   : importScan(scope.nested(), node, inputs);
 }
@@ -195,8 +200,14 @@ NodeImporter::Values NodeImporter::apply(Scope &scope, const NodeProto &node,
 NodeImporter::Values NodeImporter::callHandler(const Handler &handler, const NodeProto &node,
                                                const Opsets &opsets, const Values &inputs) {
   Node call(file, node, b, inputs);
-  if (Value first = handler.import(call))
+  call.sizes = &sizes;
+  if (std::string op = node.domain() == "ai.onnx" ? node.op_type() : node.domain() + node.op_type();
+      involvesSizes(op, call))
+    importBounded(op, call, handler);
+  else if (Value first = handler.import(call))
     call.outputs.front().tensor = first;
+  for (GraphValue &output : call.outputs)
+    sizes.settle(output);
 
   bool hasStandIns = llvm::any_of(inputs, isStandIn);
   for (auto [number, output] : llvm::enumerate(call.outputs)) {

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "Import/Bounded/Sizes.h"
 #include "Import/DeclaredTypes.h"
 #include "Import/Definitions.h"
 #include "Import/StoredTensors.h"
@@ -38,7 +39,8 @@ struct Scope {
 /// All methods throw `Error`.
 class NodeImporter {
 public:
-  NodeImporter(nn::ModelOp model, const OnnxFile &file, const StoredTensors &stored);
+  NodeImporter(nn::ModelOp model, const OnnxFile &file, const StoredTensors &stored,
+               llvm::ArrayRef<std::string> bounds);
 
   void define(Scope &scope, const std::string &name, std::optional<GraphValue> value) const;
   GraphValue lookup(Scope &scope, const std::string &name);
@@ -47,6 +49,7 @@ public:
   nn::Builder b;
   const Definitions definitions;
   DeclaredTypes types;
+  Sizes sizes;
 
 private:
   using Values = std::vector<GraphValue>;
@@ -61,6 +64,8 @@ private:
 
   // In ControlFlow.cpp.
   Values takeBranch(Scope inner, const onnx::NodeProto &node, const Values &inputs);
+  Values importBranch(Scope inner, const onnx::NodeProto &node, const char *name);
+  Values takeBothBranches(Scope &scope, const onnx::NodeProto &node, mlir::Value condition);
   Values importLoop(Scope inner, const onnx::NodeProto &node, const Values &inputs);
   Values importScan(Scope inner, const onnx::NodeProto &node, const Values &inputs);
   /// Without a `number`, it stands for all iterations.

@@ -75,7 +75,7 @@ std::optional<Values> rollLoop(nn::Builder &b, int64_t steps, ArrayRef<GraphValu
     return std::nullopt;
 
   last = &block.back();
-  auto loop = nn::LoopAttr::get(b.builder.getContext(), loopNumber, steps, 1, false, 0);
+  auto loop = nn::LoopAttr::get(b.builder.getContext(), loopNumber, steps, 1, false, 0, 0);
   Values carries(carried);
   for (auto [carry, witness] : llvm::zip(carries, witnesses))
     carry.tensor =

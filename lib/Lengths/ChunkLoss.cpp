@@ -23,7 +23,7 @@ public:
   LossChunker(MatmulOp head, int64_t chunk)
       : head(head), block(*head->getBlock()), rows(shapeOf(head).front()),
         classes(shapeOf(head).back()), chunk(chunk), b(&block, head.getLoc()),
-        loop(LoopAttr::get(head.getContext(), unusedLoopNumber(block), rows, chunk, false, 0)) {
+        loop(LoopAttr::get(head.getContext(), unusedLoopNumber(block), rows, chunk, false, 0, 0)) {
     b.origin = originOf(head);
   }
 

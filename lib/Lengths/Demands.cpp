@@ -20,8 +20,9 @@ double productsOf(Operation *op) {
     return size(conv) * static_cast<double>(innerSize(conv.getFilter(), 0));
   if (auto attention = dyn_cast<AttentionOp>(op))
     return size(attention.getResult()) * static_cast<double>(attention.getScores().getKeys());
-  auto gemm = dyn_cast<MatmulOp>(op);
-  return gemm ? size(gemm) * static_cast<double>(shapeOf(gemm.getLhs()).back()) : 0;
+  return isa<MatmulOp, RoutedMatmulOp>(op)
+             ? size(op->getResult(0)) * static_cast<double>(shapeOf(op->getOperand(0)).back())
+             : 0;
 }
 
 Demand through(const TokenRead &read, Demand demand) {

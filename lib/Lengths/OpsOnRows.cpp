@@ -60,6 +60,12 @@ Value multiplyRows(nn::Builder &b, MatmulOp gemm, ArrayRef<Value> operands) {
                   b.reshape(gemm.getRhs(), shapeOf(gemm.getRhs()).take_back(2)));
 }
 
+Value routeRows(nn::Builder &b, RoutedMatmulOp gemm, ArrayRef<Value> operands) {
+  int64_t rows = sizeOf(operands[2]);
+  return b.routedMatmul(b.reshape(operands[0], {rows, shapeOf(operands[0]).back()}), gemm.getRhs(),
+                        b.reshape(operands[2], rows));
+}
+
 Value gatherRows(nn::Builder &b, GatherOp gather, ArrayRef<Value> operands) {
   int64_t axis = gather.getAxisAttr().getInt();
   if (operands[0])

@@ -19,6 +19,8 @@ mlir::Value joinAlongPositions(nn::Builder &b, mlir::Operation *op, TokenStrides
 
 // For these two, an operand that has no tokens is null.
 mlir::Value multiplyRows(nn::Builder &b, nn::MatmulOp gemm, llvm::ArrayRef<mlir::Value> operands);
+mlir::Value routeRows(nn::Builder &b, nn::RoutedMatmulOp gemm,
+                      llvm::ArrayRef<mlir::Value> operands);
 mlir::Value gatherRows(nn::Builder &b, nn::GatherOp gather, llvm::ArrayRef<mlir::Value> operands);
 
 } // namespace gpipe

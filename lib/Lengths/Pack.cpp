@@ -151,11 +151,13 @@ private:
       return packConvolution(b, conv, reads.front(), demand.region);
     SmallVector<Value> x;
     for (auto [operand, read] : llvm::zip_equal(op->getOperands(), reads))
-      x.push_back(read.strides.isAbsent() && isa<GatherOp, MatmulOp>(op)
+      x.push_back(read.strides.isAbsent() && isa<GatherOp, MatmulOp, RoutedMatmulOp>(op)
                       ? Value()
                       : fetch(b, operand, read, demand.region));
     if (auto gemm = dyn_cast<MatmulOp>(op))
       return packMatmul(b, gemm, x, demand.region);
+    if (auto gemm = dyn_cast<RoutedMatmulOp>(op))
+      return routeRows(b, gemm, x);
     if (auto gather = dyn_cast<GatherOp>(op))
       return gatherRows(b, gather, x);
 
@@ -223,7 +225,7 @@ private:
       if (std::optional<int> region = demands.ofLoop(edge.getLoop())) {
         LoopAttr loop = edge.getLoop();
         edge.setLoopAttr(LoopAttr::get(op->getContext(), loop.getNumber(), loop.getLength(), 1,
-                                       loop.getReverse(), stepsExtent(rowsOf(*region).number)));
+                                       loop.getReverse(), stepsExtent(rowsOf(*region).number), 0));
       }
     std::optional<Demand> demand = demands.of(result), ofOperand = demands.ofOperand(op);
     auto attention = dyn_cast<AttentionOp>(op);

@@ -39,7 +39,7 @@ std::optional<TokenRead> readOf(OpOperand &operand, TokenStrides result, int64_t
   };
   std::optional<int64_t> sample = follow(result.sample, samples);
   std::optional<int64_t> position = follow(result.position, result.length);
-  if ((sample && position) || isa<BroadcastOp, GatherOp, MatmulOp>(op))
+  if ((sample && position) || isa<BroadcastOp, GatherOp, MatmulOp, RoutedMatmulOp>(op))
     return TokenRead{{sample.value_or(0), position.value_or(0), result.length}};
   std::optional<TokenRead> read = sample ? readAlongPositions(operand, result) : std::nullopt;
   if (read && sample)
@@ -75,7 +75,8 @@ std::optional<SmallVector<TokenRead>> readsOfTokens(Operation *op, TokenStrides 
   if (auto custom = dyn_cast<CustomGradientOp>(op);
       isa<IncomingGradientOp>(op) || (custom && isPointwise(custom)))
     return SmallVector<TokenRead>(op->getNumOperands(), {result});
-  bool isKnown = isa<RemapsAxes, ReshapeOp, DetachOp, GatherOp, MatmulOp>(op) && !isa<LoopEdge>(op);
+  bool isKnown = isa<RemapsAxes, ReshapeOp, DetachOp, GatherOp, MatmulOp, RoutedMatmulOp>(op) &&
+                 !isa<LoopEdge>(op);
   if (!isKnown ||
       llvm::any_of(op->getResults().drop_front(), [](Value x) { return !x.use_empty(); }))
     return std::nullopt;
@@ -86,6 +87,9 @@ std::optional<SmallVector<TokenRead>> readsOfTokens(Operation *op, TokenStrides 
       return std::nullopt;
     reads.push_back(*read);
   }
+  if (isa<RoutedMatmulOp>(op))
+    return reads[1].strides.isAbsent() && reads[2].strides.hasTokens(samples) ? std::optional(reads)
+                                                                              : std::nullopt;
   if (!isa<GatherOp, MatmulOp>(op))
     return reads;
   TokenStrides first = reads[0].strides, second = reads[1].strides;

@@ -44,6 +44,8 @@ struct Signature {
   std::string pool;
   /// Whether a further model, `@generate`, is imported for one sample that has no padding.
   bool generates = false;
+  /// As `--bound` has them.
+  std::vector<std::string> bounds;
 };
 
 /// `bindings` come first, then the shapes in `example`, if there is one. `constants` are flags of

@@ -4,6 +4,7 @@
 #include "Frontend/Quantize.h"
 #include "Onnx/Weights/QuantizedWeights.h"
 #include "Pipeline/Pipeline.h"
+#include "Splitting/ExpertShares.h"
 #include "Splitting/Splittable.h"
 
 #include "mlir/IR/Verifier.h"
@@ -35,6 +36,7 @@ Model::Model(const CompileOptions &options, bool mainOnly)
                          example ? &example->shapes : nullptr, options.constants);
   signature.outputs = options.outputs;
   signature.pool = options.pool;
+  signature.bounds = options.bounds;
   signature.generates = options.generate;
   batch = {
       signature.fixedBatch, signature.boundBatch,
@@ -91,6 +93,7 @@ OwningOpRef<ModuleOp> Model::lowerAnew(const CompileOptions &options, const Choi
       module->lookupSymbol(name)->erase();
   canSplitOps = !findNonlinearGradient(*module);
   words = countWords(*module);
+  experts = countExperts(*module);
   run(*module, passesUpToKernels(settled, infoOf(choices.target)), dump);
   if (!verifiesEachPass)
     check(verify(*module));

@@ -62,8 +62,8 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   passes.push_back(createBoundIndicesPass());
   if (options.generate)
     passes.push_back(createDeriveGenerationPass(
-        {.slots = llvm::divideCeilSigned(std::max<int64_t>(options.batch, 1),
-                                         std::max(options.replicas, 1)),
+        {.slots =
+             llvm::divideCeilSigned(std::max<int64_t>(options.batch, 1), options.replicaCount()),
          .rows = target.isCuda ? kGenerationRowsOnGpus : kGenerationRowsOnCpus,
          .cacheTokens = options.cacheTokens}));
   if (options.skipPadding)
@@ -84,13 +84,15 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   if (trains)
     passes.push_back(createAutodiffPass({.scaleLoss = isF16}));
   passes.push_back(createChunkLossPass());
+  if (options.expertParallel > 1)
+    passes.push_back(createSpreadExpertsPass({options.expertParallel}));
   passes.push_back(createEncodeWeightsPass());
   if (target.hasEpilogues())
     passes.push_back(createFormEpiloguesPass());
   passes.push_back(createDecomposePass());
   if (trains)
     passes.push_back(createRecomputeElementwisePass());
-  if (int copies = std::max(options.replicas, 1) * context; options.shardWeights && copies > 1)
+  if (int copies = options.replicaCount() * context; options.shardWeights && copies > 1)
     passes.push_back(createShardWeightsPass({copies}));
   if (trains)
     passes.push_back(createApplyOptimizerPass({options.optimizer}));

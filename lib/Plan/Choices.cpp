@@ -48,6 +48,10 @@ int64_t chooseMicroBatchSize(const CompileOptions &options, const BatchFacts &fa
 void Choices::divideAs(const CompileOptions &options) {
   tensor = std::max(options.tensorParallel, 1);
   context = std::max(options.contextParallel, 1);
+  expert = std::max(options.expertParallel, 1);
+  if (options.replicaCount() % expert != 0)
+    throw UsageError("--expert-parallel ", expert, " must divide the ", options.replicas,
+                     " replicas");
   shardsWeights = options.shardWeights;
   splitsVocabulary = options.splitVocabulary;
   if (options.generate && (context > 1 || splitsVocabulary))
@@ -64,6 +68,7 @@ CompileOptions withChoices(CompileOptions options, const Choices &choices) {
   options.replicas = choices.replicas;
   options.tensorParallel = choices.tensor > 1 ? choices.tensor : 0;
   options.contextParallel = choices.context > 1 ? choices.context : 0;
+  options.expertParallel = choices.expert > 1 ? choices.expert : 0;
   options.shardWeights = choices.shardsWeights;
   options.splitVocabulary = choices.splitsVocabulary;
   return options;
@@ -71,7 +76,7 @@ CompileOptions withChoices(CompileOptions options, const Choices &choices) {
 
 int ranksOfStage(const CompileOptions &options) {
   int64_t ranks = 1;
-  for (int size : {options.replicas, options.tensorParallel, options.contextParallel})
+  for (int size : {options.replicaCount(), options.tensorParallel, options.contextParallel})
     ranks *= std::max(size, 1);
   if (ranks > kMostRanks)
     throw UsageError("--replicas, --tensor-parallel and --context-parallel make more than ",
@@ -96,13 +101,13 @@ int64_t chooseBatch(const CompileOptions &options, const BatchFacts &facts, int 
   int64_t pieces = std::max<int64_t>(options.microBatches, 1);
   int64_t least = std::max(kDefaultBatch, kMicroBatchesForStage * stages);
   return facts.fixed.value_or(facts.bound.value_or(llvm::divideCeilSigned(least, pieces) * pieces *
-                                                   std::max(options.replicas, 1)));
+                                                   options.replicaCount()));
 }
 
 Choices choose(const CompileOptions &options, const std::optional<Cluster> &cluster,
                const BatchFacts &facts, Split split) {
-  Choices choices{chooseTarget(options.target, cluster), options.stages,
-                  std::max(options.replicas, 1), chooseBatch(options, facts)};
+  Choices choices{chooseTarget(options.target, cluster), options.stages, options.replicaCount(),
+                  chooseBatch(options, facts)};
   choices.divideAs(options);
   int width = ranksOfStage(options);
   if (choices.stages == 0)

@@ -25,20 +25,21 @@ inline constexpr int64_t kMicroBatchesForStage = 4;
 struct Divisions {
   auto operator<=>(const Divisions &) const = default;
 
-  int tensor, context, weightShards, vocabularyParts;
+  int tensor, context, expert, weightShards, vocabularyParts;
 };
 
 struct Choices {
   Target target;
   int stages, replicas;
   int64_t batch, microBatchSize;
-  int tensor = 1, context = 1;
+  int tensor = 1, context = 1, expert = 1;
   bool shardsWeights = false, splitsVocabulary = false;
 
-  /// Takes the four above from the flags.
+  /// Takes the five above from the flags.
   void divideAs(const CompileOptions &options);
   Divisions divisions() const {
-    return {tensor, context, shardsWeights ? replicas * context : 1, splitsVocabulary ? stages : 1};
+    return {tensor, context, expert, shardsWeights ? replicas * context : 1,
+            splitsVocabulary ? stages : 1};
   }
   int ranksOfStage() const { return replicas * tensor * context; }
 

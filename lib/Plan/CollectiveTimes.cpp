@@ -21,6 +21,9 @@ public:
       graph.hasCollectives |= kernel.kind != RunKind::Update;
       kernel.isCollective = pipe::isAsynchronous(launch, routines);
       price = priceOf(launch);
+      if (auto loop = routines.lookup<pipe::LoopOp>(launch.getRoutine());
+          loop && loop.getSteps().getExperts() > 0)
+        kernel.exchangeUs = price.us;
       for (double &time : kernel.time)
         time = price.us + (kernel.isCollective ? 0 : time);
     }
@@ -62,9 +65,10 @@ private:
     Price price;
     if (auto loop = routines.lookup<pipe::LoopOp>(launch.getRoutine())) {
       for (auto inner : loop.getOps<pipe::LaunchOp>())
-        price.us += pipe::isAsynchronous(inner, routines)
-                        ? static_cast<double>(loop.getStepCount()) * priceOf(inner).us
-                        : 0;
+        price.us +=
+            pipe::isAsynchronous(inner, routines) ? loop.getStepCount() * priceOf(inner).us : 0;
+      for (int rank = 0; loop.getSteps().getExperts() > 0 && rank < ranks.size(); ++rank)
+        price.us = std::max(price.us, exchangeUs(rank, loop));
     } else {
       for (int rank = 0; rank < ranks.size(); ++rank)
         price.us = std::max(price.us, timeOn(rank, launch));
@@ -72,6 +76,26 @@ private:
           costOfOverlap(ranks, 0, nn::forRuntime(pipe::collectiveOf(launch, routines).getGroup()));
     }
     return byRoutine[launch.getRoutineAttr()] = price;
+  }
+
+  /// For an even routing. The counts go first, and the host waits for them.
+  double exchangeUs(int rank, pipe::LoopOp loop) const {
+    constexpr double kHostWaitUs = 20;
+    auto timeOf = [&](Collective collective, double bytes) {
+      return ranks.collectiveUs(rank, GPIPE_EXPERT_GROUP, collective, std::llround(bytes));
+    };
+    double us =
+               2 * kHostWaitUs + timeOf(Collective::AllToAll, 1) + timeOf(Collective::AllReduce, 1),
+           rounds = std::ceil(loop.getStepCount());
+    for (ValueRange moved :
+         {ValueRange(loop.getBody()->getArguments().take_front(loop.getStepped())),
+          ValueRange(loop.getYielded().take_front(loop.getStacked()))}) {
+      double bytes = 0;
+      for (Value chunk : moved)
+        bytes += static_cast<double>(nn::bytesOf(chunk));
+      us += rounds * timeOf(Collective::AllToAll, bytes * loop.getStepCount() / rounds);
+    }
+    return us;
   }
 
   double timeOn(int rank, pipe::LaunchOp launch) const {

@@ -160,7 +160,7 @@ private:
   /// Every rank that reads a weight updates it, or else the first.
   void runUpdate(int number) {
     llvm::SmallSet<int, 2> updaters;
-    int64_t usedBytes = 0;
+    int64_t usedBytes = 0, expertBytes = 0;
     for (int input : graph.kernels[number].inputs) {
       const KernelGraph::Buffer &buffer = graph.buffers[input];
       bool isUsed = false;
@@ -170,12 +170,14 @@ private:
             updaters.insert(assignment.form.placement[assignment.chunkOf[unit]]);
             isUsed = true;
           }
-      usedBytes += isUsed ? buffer.sentBytes : 0;
+      (buffer.contributors > GPIPE_EXPERT_GROUP ? expertBytes : usedBytes) +=
+          isUsed ? buffer.sentBytes : 0;
     }
     if (updaters.empty())
       updaters.insert(0);
     for (int rank : updaters) {
       costs.ranks[rank].traffic.weightBytes += usedBytes;
+      costs.ranks[rank].traffic.expertWeightBytes += expertBytes;
       run(number, static_cast<int>(fragments.size()) - ranks.size() + rank, [](int, int) {});
     }
   }
@@ -349,7 +351,10 @@ private:
       own.collectiveUs =
           exposedCollectiveUs(ranks, rank, own.traffic, own.forwardUs, backwardUs[rank]);
       if (ranks.replicas.reduceInBf16 && graph.trains) // The buckets' rounded copies.
-        costs.pipeline.residentBytes[rank] += own.traffic.accumulatorBytes[GPIPE_DATA_GROUP] / 2;
+        costs.pipeline.residentBytes[rank] +=
+            (own.traffic.accumulatorBytes[GPIPE_DATA_GROUP] +
+             own.traffic.accumulatorBytes[GPIPE_EXPERT_DATA_GROUP]) /
+            2;
       costs.pipeline.updates[rank] += own.collectiveUs;
     }
   }

@@ -46,6 +46,7 @@ std::vector<FlagChange> listChanges(const CompileOptions &options, const Attempt
 std::string describeSplits(const Choices &choices) {
   return concat(choices.tensor > 1 ? concat(", tensor parallel ", choices.tensor) : "",
                 choices.context > 1 ? concat(", context parallel ", choices.context) : "",
+                choices.expert > 1 ? concat(", expert parallel ", choices.expert) : "",
                 choices.shardsWeights ? ", sharded weights" : "");
 }
 

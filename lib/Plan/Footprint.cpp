@@ -14,9 +14,9 @@ static void addKernels(const KernelGraph &graph, Footprint &footprint) {
       footprint.updateUs += us;
       continue;
     }
-    (kernel.isCollective
-         ? footprint.collectiveUs
-         : (kernel.kind == RunKind::Forward ? footprint.forwardUs : footprint.backwardUs)) += us;
+    double travelUs = kernel.isCollective ? us : kernel.exchangeUs;
+    footprint.collectiveUs += travelUs;
+    (kernel.kind == RunKind::Forward ? footprint.forwardUs : footprint.backwardUs) += us - travelUs;
     if (kernel.unit >= 0)
       unitTimes[kernel.unit] += us;
     int64_t bytes = kernel.workspaceBytes;

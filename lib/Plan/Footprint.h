@@ -18,6 +18,8 @@ struct Footprint {
   double keptBytes = 0, scratchBytes = 0;
   /// What crosses a good cut, one way.
   double cutBytes = 0;
+  /// The share of the weights, and so of their state, that are experts which ranks have divided.
+  double ofExperts = 0;
 };
 
 Footprint footprintOf(const KernelGraph &graph);

@@ -24,7 +24,7 @@ struct KernelGraph {
     int64_t stagedBytes = 0;
     int producer = -1;
     std::vector<int> readers;
-    /// For an accumulator: the ranks that add to it.
+    /// The ranks that add to an accumulator, or to a weight's.
     gpipe_group contributors = GPIPE_DATA_GROUP;
     /// For a weight of a split vocabulary, its part.
     int part = -1;
@@ -50,6 +50,8 @@ struct KernelGraph {
     /// A collective's `time` is what other work does not hide. These add to it: for a gather of a
     /// weight, in the backward pass; for another, where weight gradients run apart.
     double moreInBackwardUs = 0, moreIfSplitUs = 0;
+    /// The part of `time` in which a loop's rows travel to their experts and back.
+    double exchangeUs = 0;
   };
 
   /// In an order in which they can run.

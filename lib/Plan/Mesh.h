@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <array>
 #include <compare>
 #include <cstdint>
 #include <optional>
@@ -17,7 +18,10 @@ struct Mesh {
   /// The ranks that would have the same weights.
   int copies() const { return replicas * context; }
 
-  int stages = 1, replicas = 1, tensor = 1, context = 1;
+  /// All that changes the ops.
+  std::array<int, 3> splits() const { return {tensor, context, expert}; }
+
+  int stages = 1, replicas = 1, tensor = 1, context = 1, expert = 1;
   Sharding sharding = Sharding::None;
   bool splitsVocabulary = false;
 };

@@ -39,8 +39,15 @@ public:
   }
 
 private:
+  /// What sharding divides a rank's state by. Fewer ranks have the same experts.
+  double shardCount() const {
+    return mesh.sharding == Mesh::Sharding::None
+               ? 1
+               : mesh.copies() / std::lerp(1.0, mesh.expert, all.ofExperts);
+  }
+
   double fixedBytes() const {
-    double shards = mesh.sharding == Mesh::Sharding::None ? 1 : mesh.copies();
+    double shards = shardCount();
     return (all.stateBytes / shards +
             (all.weightBytes + all.accumulatorBytes) / (shardsWeights ? shards : 1)) /
                stages +
@@ -62,20 +69,27 @@ private:
     double bytes = gathers * all.weightBytes +
                    scatters * all.accumulatorBytes / (ranks.replicas.reduceInBf16 ? 2 : 1);
     double us = ranks.collectiveUs(0, GPIPE_DATA_GROUP, Collective::AllGather,
-                                   std::llround(bytes / stages));
+                                   std::llround((1 - all.ofExperts) * bytes / stages));
+    if (mesh.expert > 1 && mesh.copies() > mesh.expert)
+      us += ranks.collectiveUs(0, GPIPE_EXPERT_DATA_GROUP, Collective::AllGather,
+                               std::llround(all.ofExperts * bytes / stages));
     return std::max(computeUs, us) +
            costOfOverlap(ranks, 0, GPIPE_DATA_GROUP) * std::min(computeUs, us);
   }
 
   double endOfStepUs(double forwardUs, double backwardUs) const {
     constexpr int kBuckets = 8;
-    double updateUs =
-        all.updateUs / stages / (mesh.sharding == Mesh::Sharding::None ? 1 : mesh.copies());
+    double updateUs = all.updateUs / stages / shardCount();
     if (shardsWeights)
       return updateUs;
-    StepTraffic traffic{.buckets = kBuckets,
-                        .weightBytes = std::llround(all.trainedBytes / stages)};
-    traffic.accumulatorBytes[GPIPE_DATA_GROUP] = std::llround(all.accumulatorBytes / stages);
+    auto divide = [&](double bytes) {
+      return std::pair(std::llround((1 - all.ofExperts) * bytes / stages),
+                       std::llround(all.ofExperts * bytes / stages));
+    };
+    StepTraffic traffic{.buckets = kBuckets};
+    std::tie(traffic.weightBytes, traffic.expertWeightBytes) = divide(all.trainedBytes);
+    std::tie(traffic.accumulatorBytes[GPIPE_DATA_GROUP],
+             traffic.accumulatorBytes[GPIPE_EXPERT_DATA_GROUP]) = divide(all.accumulatorBytes);
     return updateUs + exposedCollectiveUs(ranks, 0, traffic, forwardUs, backwardUs);
   }
 
@@ -88,12 +102,19 @@ private:
 
 } // namespace
 
-Ranks MeshForecaster::place(const Mesh &mesh) const {
-  std::vector<Device> kinds;
-  return placeRanks(cluster, mesh.stages,
-                    {mesh.replicas, mesh.sharding == Mesh::Sharding::Optimizer, reducesInBf16,
-                     /*adjacent=*/true, mesh.tensor, mesh.context},
-                    memoryBytes, kinds);
+const Ranks &MeshForecaster::place(const Mesh &mesh) const {
+  Replicas own{mesh.replicas,     mesh.sharding == Mesh::Sharding::Optimizer,
+               reducesInBf16,
+               /*adjacent=*/true, mesh.tensor,
+               mesh.context,      mesh.expert};
+  auto sizesOf = [](const Replicas &x) {
+    return std::array{x.count, x.tensor, x.context, x.expert};
+  };
+  if (std::vector<Device> kinds;
+      !placed || placed->size() != mesh.stages || sizesOf(placed->replicas) != sizesOf(own))
+    placed = placeRanks(cluster, mesh.stages, own, memoryBytes, kinds);
+  placed->replicas = own;
+  return *placed;
 }
 
 Footprint MeshForecaster::footprintOn(const Mesh &mesh, const Ranks &ranks) const {
@@ -110,7 +131,12 @@ Footprint MeshForecaster::footprintOn(const Mesh &mesh, const Ranks &ranks) cons
                      &Footprint::heaviestUnitUs, &Footprint::weightBytes, &Footprint::trainedBytes,
                      &Footprint::stateBytes, &Footprint::accumulatorBytes, &Footprint::keptBytes,
                      &Footprint::scratchBytes, &Footprint::cutBytes})
-    own.*total *= shareOn(tensor, mesh.tensor, total) * shareOn(context, mesh.context, total);
+    own.*total *= shareOn(tensor, mesh.tensor, total) * shareOn(context, mesh.context, total) *
+                  shareOn(expert, mesh.expert, total);
+  if (mesh.expert > 1) {
+    double left = shareOn(expert, mesh.expert, &Footprint::weightBytes);
+    own.ofExperts = std::clamp((1 - left) / (mesh.expert - 1) / left, 0.0, 1.0);
+  }
 
   // Collectives scale like one on the values at a cut.
   auto scaled = [&](const Probe &probe, gpipe_group group, Collective collective, double bytes,
@@ -127,12 +153,13 @@ Footprint MeshForecaster::footprintOn(const Mesh &mesh, const Ranks &ranks) cons
   own.collectiveUs =
       scaled(tensor, GPIPE_TENSOR_GROUP, Collective::AllGather, bytes / mesh.context, bytes) +
       scaled(context, GPIPE_CONTEXT_GROUP, Collective::AllToAll, bytes / mesh.context / mesh.tensor,
-             bytes / context.ranks);
+             bytes / context.ranks) +
+      scaled(expert, GPIPE_EXPERT_GROUP, Collective::AllToAll, bytes / mesh.context, bytes);
   return own;
 }
 
 Forecast MeshForecaster::forecast(const Mesh &mesh) const {
-  Ranks ranks = place(mesh);
+  const Ranks &ranks = place(mesh);
   return StageForecast(mesh, ranks, footprintOn(mesh, ranks),
                        std::ceil(static_cast<double>(microBatches) / mesh.replicas))
       .run();

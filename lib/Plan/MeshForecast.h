@@ -34,10 +34,10 @@ public:
   /// With all devices always busy, and no traffic.
   double idealUs() const;
 
-  Probe tensor, context;
+  Probe tensor, context, expert;
 
 private:
-  Ranks place(const Mesh &mesh) const;
+  const Ranks &place(const Mesh &mesh) const;
   Footprint footprintOn(const Mesh &mesh, const Ranks &ranks) const;
 
   const Cluster &cluster;
@@ -45,6 +45,8 @@ private:
   bool reducesInBf16;
   int64_t microBatches;
   Footprint whole;
+  /// Meshes that differ only in what they shard come one after another.
+  mutable std::optional<Ranks> placed;
 };
 
 } // namespace gpipe

@@ -34,8 +34,8 @@ bool leavesMeshOpen(const PlanRequest &request) {
 
 /// Each of these changes the order of sums or adds collectives to the passes, so it must gain 1%.
 double handicapOf(const Mesh &mesh) {
-  return 1 + 0.01 * ((mesh.tensor > 1) + (mesh.context > 1) + (mesh.sharding == Sharding::Weights) +
-                     mesh.splitsVocabulary);
+  return 1 + 0.01 * ((mesh.tensor > 1) + (mesh.context > 1) + (mesh.expert > 1) +
+                     (mesh.sharding == Sharding::Weights) + mesh.splitsVocabulary);
 }
 
 bool isPlain(const Mesh &mesh) { return handicapOf(mesh) == 1; }
@@ -93,6 +93,7 @@ private:
     own.replicas = mesh.replicas;
     own.tensorParallel = mesh.tensor;
     own.contextParallel = mesh.context;
+    own.expertParallel = mesh.expert;
     own.shardOptimizer = mesh.sharding == Sharding::Optimizer;
     own.shardWeights = mesh.sharding == Sharding::Weights;
     own.splitVocabulary = mesh.splitsVocabulary;
@@ -139,8 +140,12 @@ private:
       for (int context :
            degrees(devices / tensor, std::max<int>(options.contextParallel, options.generate)))
         for (int replicas : sizesWithin(devices / tensor / context, options.replicas))
-          if (replicas <= (keepsBatchWhole ? 1 : batch))
-            addVariants({devices / tensor / context / replicas, replicas, tensor, context}, meshes);
+          for (int expert : sizesWithin(replicas, options.expertParallel))
+            if (replicas <= (keepsBatchWhole ? 1 : batch) &&
+                (options.expertParallel > 0 || std::max<int64_t>(model.experts, 1) % expert == 0))
+              addVariants(
+                  {devices / tensor / context / replicas, replicas, tensor, context, expert},
+                  meshes);
     std::erase_if(meshes, [&](const Mesh &mesh) { return mesh.stages > units; });
     return meshes;
   }
@@ -163,11 +168,13 @@ private:
           }
         Mesh alone;
         alone.*degree = axis.ranks;
+        alone.replicas = alone.expert;
         if (axis.ranks > 1 && axis.footprint.forwardUs == 0)
           axis.footprint = probe(alone).planner->footprint();
       };
       probeAxis(forecaster.tensor, &Mesh::tensor);
       probeAxis(forecaster.context, &Mesh::context);
+      probeAxis(forecaster.expert, &Mesh::expert);
       for (const Mesh &mesh : meshes)
         forecasts.insert_or_assign(mesh, forecaster.forecast(mesh));
     };
@@ -183,14 +190,14 @@ private:
 
   /// The forecast, corrected by the plans with the same ops, or else by those with the best one's.
   double expectedUs(const Mesh &mesh) const {
-    auto known = corrections.find({mesh.tensor, mesh.context});
+    auto known = corrections.find(mesh.splits());
     if (known == corrections.end())
-      known = corrections.find({chosen.tensor, chosen.context});
+      known = corrections.find(chosen.splits());
     return forecasts.at(mesh).stepUs * (known == corrections.end() ? 1 : known->second);
   }
 
   bool mayFit(const Mesh &mesh) const {
-    auto known = tooFull.find({mesh.tensor, mesh.context});
+    auto known = tooFull.find(mesh.splits());
     return forecasts.at(mesh).fullness < (known == tooFull.end() ? kFullnessSlack : known->second);
   }
 
@@ -213,7 +220,7 @@ private:
     Attempt attempt =
         searchSizes(model, withMesh(mesh, size), triesAll ? kAnyStep : stepToBeat(mesh));
     std::optional<double> stepUs = outcomeOf(mesh, attempt).stepUs;
-    std::pair ops(mesh.tensor, mesh.context);
+    std::array ops = mesh.splits();
     if (!stepUs)
       tooFull[ops] = std::min(forecasts.at(mesh).fullness,
                               tooFull.try_emplace(ops, kFullnessSlack).first->second);
@@ -272,9 +279,9 @@ private:
   bool hasSplitOps = false;
   std::map<Mesh, Forecast> forecasts;
   std::map<Mesh, MeshOutcome> outcomes;
-  /// By tensor and context degree: a planned step over its forecast, and a fullness that did not
+  /// By their splits: a planned step over its forecast, and a fullness that did not
   /// fit.
-  std::map<std::pair<int, int>, double> corrections, tooFull;
+  std::map<std::array<int, 3>, double> corrections, tooFull;
   std::optional<Mesh> leanest;
   Mesh chosen;
   std::optional<Attempt> best;

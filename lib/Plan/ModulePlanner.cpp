@@ -70,7 +70,8 @@ public:
                  options.reducePrecision == "bf16",
                  /*adjacent=*/false,
                  choices.tensor,
-                 choices.context},
+                 choices.context,
+                 choices.expert},
         times(module, options.profile),
         mappings(listMappings(countRanks(main, choices.stages, /*atMost=*/options.stages == 0))),
         mainGraph(read(main)), ranks(chooseMapping()), constraints(constrain()) {}

@@ -88,6 +88,11 @@ bool isUpdate(Operation *op) {
   return launch && pipe::fragmentKindOf(launch.getPhase()) == pipe::FragmentKind::Update;
 }
 
+int shardsOf(pipe::GlobalOp global, const ProgramGraph::Setting &setting) {
+  int experts = nn::shareOf(global, nn::Group::Expert) ? setting.ranks.replicas.expert : 1;
+  return std::max(setting.optimizerShards / experts, 1);
+}
+
 Buffer describeBuffer(OpResult value, pipe::GlobalOp global, const ProgramGraph::Setting &setting) {
   Buffer buffer{.bytes = alignBuffer(nn::bytesOf(value)), .sentBytes = nn::bytesOf(value)};
   Operation *op = value.getOwner();
@@ -96,13 +101,13 @@ Buffer describeBuffer(OpResult value, pipe::GlobalOp global, const ProgramGraph:
   else if (pipe::isAccumulated(value))
     buffer.role = Buffer::Role::Accumulator;
   bool hasTensorAxis = setting.ranks.replicas.tensor > 1;
-  if (buffer.role == Buffer::Role::Accumulator)
-    buffer.contributors = nn::forRuntime(pipe::contributorsTo(op, hasTensorAxis));
+  if (buffer.role == Buffer::Role::Accumulator || global)
+    buffer.contributors = nn::forRuntime(pipe::contributorsTo(global ? global : op, hasTensorAxis));
   if (nn::ShareAttr words = global ? nn::shareOf(global, nn::Group::Self) : nullptr)
     buffer.part = static_cast<int>(
         llvm::divideNearest(words.getFirst() * setting.ranks.size(), words.getSize()));
-  int shards = global && pipe::contributorsTo(global, hasTensorAxis) == nn::Group::Data
-                   ? setting.optimizerShards
+  int shards = global && nn::holdsCopies(pipe::contributorsTo(global, hasTensorAxis))
+                   ? shardsOf(global, setting)
                    : 1;
   if (global && setting.offloadsOptimizer && global.getRole() == nn::WeightRole::OptimizerState)
     buffer.bytes = 0;
@@ -115,6 +120,7 @@ Buffer describeBuffer(OpResult value, pipe::GlobalOp global, const ProgramGraph:
 }
 
 KernelGraph::Kernel describeKernel(LaunchOp launch, pipe::Routine routine, LaunchTimes &times,
+                                   const SymbolTable &symbols,
                                    const ProgramGraph::Setting &setting) {
   KernelGraph::Kernel kernel{.kind = runKindOf(pipe::fragmentKindOf(launch.getPhase())),
                              .isWeightGradient = launch.getPhase() == nn::Phase::WeightGradient,
@@ -123,8 +129,12 @@ KernelGraph::Kernel describeKernel(LaunchOp launch, pipe::Routine routine, Launc
                              .writesGlobals = launch.getWrites().has_value(),
                              .isShared = times.isShared(launch, setting.devices.front())};
   auto loop = dyn_cast<pipe::LoopOp>(*routine);
-  kernel.isChunkedLoss = loop && loop.getSteps().getChunk() > 1;
+  kernel.isChunkedLoss =
+      loop && loop.getSteps().getChunk() > 1 && loop.getSteps().getExperts() == 0;
   int shards = kernel.kind == RunKind::Update ? setting.optimizerShards : 1;
+  for (Value input : launch.getInputs())
+    if (auto use = input.getDefiningOp<pipe::UseOp>(); use && shards > 1)
+      shards = std::min(shards, shardsOf(use.lookUp(symbols), setting));
   for (const Device &device : setting.devices)
     kernel.time.push_back(times.of(launch, device) / shards);
   return kernel;
@@ -157,7 +167,7 @@ ProgramGraph::ProgramGraph(pipe::ProgramOp program, LaunchTimes &times, const Se
     KernelGraph::Kernel kernel{.time = std::vector<double>(setting.devices.size())};
     if (auto launch = dyn_cast<LaunchOp>(op)) {
       auto routine = symbols.lookup<pipe::Routine>(launch.getRoutine());
-      kernel = describeKernel(launch, routine, times, setting);
+      kernel = describeKernel(launch, routine, times, symbols, setting);
       auto [workspace, isNew] = workspaces.try_emplace(routine);
       if (isNew)
         workspace->second = workspaceReserve(launch, routine, setting.target);

@@ -34,14 +34,15 @@ int64_t ncclBytes(const Ranks &ranks, int rank, int member) {
     if (int other = ranks.deviceNumbers[peer][member]; other != number)
       messages += bytesForPeer(ranks.cluster, number, other);
   gpipe_mesh mesh = ranks.replicas.meshWith(static_cast<int>(ranks.deviceNumbers.size()));
-  for (gpipe_group group :
-       {GPIPE_DATA_GROUP, GPIPE_TENSOR_GROUP, GPIPE_CONTEXT_GROUP, GPIPE_STAGE_GROUP}) {
+  for (int index = GPIPE_DATA_GROUP; index < GPIPE_GROUPS; ++index) {
+    auto group = static_cast<gpipe_group>(index);
+    if (sizeOfGroup(mesh, group) == 1 || firstLike(mesh, group) != group)
+      continue;
     int size = sizeOfGroup(mesh, group), position = positionIn(mesh, number, group);
     int64_t widest = 0;
     for (int neighbour : {(position + 1) % size, (position + size - 1) % size})
-      if (firstLike(mesh, group) == group && size > 1)
-        widest = std::max(
-            widest, bytesForPeer(ranks.cluster, number, memberOf(mesh, number, group, neighbour)));
+      widest = std::max(
+          widest, bytesForPeer(ranks.cluster, number, memberOf(mesh, number, group, neighbour)));
     collectives += group == GPIPE_STAGE_GROUP
                        ? std::min(widest, runtime::kStageChannels * runtime::kChannelBytes)
                        : widest;
@@ -104,9 +105,12 @@ Ranks placeRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryB
     for (int member = 0; member < replicas.ranks(); ++member)
       ranks.deviceNumbers[rank].push_back(
           memberOf(mesh, rankAt(mesh, {rank}), GPIPE_STAGE_GROUP, member) % ranks.cluster.size());
-    for (int group = GPIPE_DATA_GROUP; group < GPIPE_GROUPS; ++group)
+    for (int index = 0; index < GPIPE_GROUPS; ++index) {
+      auto group = static_cast<gpipe_group>(index);
+      gpipe_group like = firstLike(mesh, group);
       ranks.groups[rank][group] =
-          widestGroup(ranks.cluster, mesh, rank, static_cast<gpipe_group>(group));
+          like < group ? ranks.groups[rank][like] : widestGroup(ranks.cluster, mesh, rank, group);
+    }
   }
   for (int rank = 0; rank < stages; ++rank) {
     int64_t share = std::numeric_limits<int64_t>::max();
@@ -123,7 +127,7 @@ Ranks placeRanks(Cluster cluster, int stages, Replicas replicas, int64_t memoryB
 
 bool orderOfAxesMatters(const Ranks &ranks) {
   const std::vector<Host> &hosts = ranks.cluster.hosts();
-  return ranks.size() > 1 && ranks.replicas.count > 1 &&
+  return ranks.size() > 1 && ranks.replicas.count > ranks.replicas.expert &&
          hosts.front().groups.front().count <
              std::min(ranks.cluster.size(), ranks.size() * ranks.replicas.ranks());
 }
@@ -142,23 +146,30 @@ double exposedCollectiveUs(const Ranks &ranks, int rank, const StepTraffic &traf
                            double forwardUs, double backwardUs) {
   const Replicas &replicas = ranks.replicas;
   auto timeOf = [&](gpipe_group group, Collective collective, int64_t bytes) {
-    return bytes == 0 ? 0 : ranks.collectiveUs(rank, group, collective, bytes);
+    return bytes == 0 || ranks.groups[rank][group].size() == 1
+               ? 0
+               : ranks.collectiveUs(rank, group, collective, bytes);
   };
   int64_t divisor = replicas.reduceInBf16 ? 2 : 1,
           gradientBytes = traffic.accumulatorBytes[GPIPE_DATA_GROUP] / divisor;
   double us = 0;
-  for (gpipe_group group : {GPIPE_TENSOR_GROUP, GPIPE_STAGE_GROUP})
+  for (gpipe_group group : {GPIPE_TENSOR_GROUP, GPIPE_STAGE_GROUP, GPIPE_EXPERT_STAGE_GROUP})
     us += timeOf(group, Collective::AllReduce, traffic.accumulatorBytes[group] / divisor);
+  Collective reduction =
+      replicas.shardOptimizer ? Collective::ReduceScatter : Collective::AllReduce;
+  // An exchange of rows waits for those of the experts, so nothing hides them.
+  us += timeOf(GPIPE_EXPERT_DATA_GROUP, reduction,
+               traffic.accumulatorBytes[GPIPE_EXPERT_DATA_GROUP] / divisor);
+  if (replicas.shardOptimizer)
+    us += timeOf(GPIPE_EXPERT_DATA_GROUP, Collective::AllGather, traffic.expertWeightBytes);
   if (replicas.copies() == 1 || gradientBytes == 0)
     return us;
   // A pass with collectives of its own gets only as far as the next of those, so about half as far.
-  double room = replicas.ranks() > replicas.count ? 0.5 : 1;
+  double room = replicas.ranks() * replicas.expert > replicas.count ? 0.5 : 1;
   auto exposed = [&](int pieces, double eachUs, double besideUs) {
     double hiddenUs = (pieces - 1) * room * std::min(eachUs, besideUs / pieces);
     return pieces * eachUs - hiddenUs * (1 - costOfOverlap(ranks, rank, GPIPE_DATA_GROUP));
   };
-  Collective reduction =
-      replicas.shardOptimizer ? Collective::ReduceScatter : Collective::AllReduce;
   us += exposed(traffic.buckets,
                 timeOf(GPIPE_DATA_GROUP, reduction, gradientBytes / traffic.buckets), backwardUs);
   if (!replicas.shardOptimizer)

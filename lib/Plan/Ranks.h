@@ -14,20 +14,23 @@ struct Replicas {
   /// Whether a stage's replicas are neighbours, instead of a replica's stages.
   bool adjacent = false;
 
-  int tensor = 1, context = 1;
+  /// So many of the replicas share the experts.
+  int tensor = 1, context = 1, expert = 1;
 
   int ranks() const { return count * tensor * context; }
   /// Those that have the same weights.
   int copies() const { return count * context; }
   int optimizerShards() const { return shardOptimizer ? copies() : 1; }
-  /// The tensor axis has the most traffic, and the context axis the next, so they come first.
+  /// The tensor axis has the most traffic, and the context and expert axes the next, so they come
+  /// first.
   gpipe_mesh meshWith(int stages) const {
     gpipe_mesh mesh = withOuterAxis(withOuterAxis(singleRank(), GPIPE_TENSOR_AXIS, tensor),
                                     GPIPE_CONTEXT_AXIS, context);
+    mesh = withOuterAxis(mesh, GPIPE_EXPERT_AXIS, expert);
     mesh = withOuterAxis(mesh, adjacent ? GPIPE_DATA_AXIS : GPIPE_STAGE_AXIS,
-                         adjacent ? count : stages);
+                         adjacent ? count / expert : stages);
     return withOuterAxis(mesh, adjacent ? GPIPE_STAGE_AXIS : GPIPE_DATA_AXIS,
-                         adjacent ? stages : count);
+                         adjacent ? stages : count / expert);
   }
 };
 
@@ -67,8 +70,8 @@ struct StepTraffic {
   /// By the group that adds to them. Those of the data group fill `buckets` evenly.
   std::array<int64_t, GPIPE_GROUPS> accumulatorBytes{};
   int buckets = 0;
-  /// The weights that change and that passes read.
-  int64_t weightBytes = 0;
+  /// The weights that change and that passes read: those that the data group has, and experts'.
+  int64_t weightBytes = 0, expertWeightBytes = 0;
 };
 
 /// What that adds to a step. Buckets may overlap `backwardUs`, and gathers of weights `forwardUs`.

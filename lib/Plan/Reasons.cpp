@@ -66,7 +66,7 @@ std::vector<std::string> explainMesh(const PlanSearch &search) {
   auto explain = [&](const std::string &title, auto keyOf, bool keepsOps) {
     Steps<decltype(keyOf(own))> steps;
     for (const auto &[mesh, stepUs, basis] : search.meshes)
-      if (!keepsOps || (mesh.tensor == own.tensor && mesh.context == own.context))
+      if (!keepsOps || mesh.splits() == own.splits())
         steps[keyOf(mesh)] = std::min(steps[keyOf(mesh)], Step{stepUs.value_or(kNoFit), basis});
     if (steps.size() > 1)
       reasons.push_back(title + ": " + compare(steps, keyOf(own), search.best.stepUs));
@@ -89,6 +89,10 @@ std::vector<std::string> explainMesh(const PlanSearch &search) {
   if (own.context > 1)
     explain(
         concat("Context parallel ", own.context), [](const Mesh &mesh) { return mesh.context; },
+        false);
+  if (own.expert > 1)
+    explain(
+        concat("Expert parallel ", own.expert), [](const Mesh &mesh) { return mesh.expert; },
         false);
   if (own.splitsVocabulary)
     explain(
@@ -134,8 +138,9 @@ std::vector<std::string> explainChoice(const PlanSearch &search, int64_t microBa
 
 std::string explainLinks(const Ranks &ranks) {
   std::vector<std::string> axes;
-  for (auto [name, group] :
-       {std::pair{"tensor", GPIPE_TENSOR_GROUP}, {"context", GPIPE_CONTEXT_GROUP}})
+  for (auto [name, group] : {std::pair{"tensor", GPIPE_TENSOR_GROUP},
+                             {"context", GPIPE_CONTEXT_GROUP},
+                             {"expert", GPIPE_EXPERT_GROUP}})
     if (const std::vector<int> &devices = ranks.groups.front()[group]; devices.size() > 1)
       axes.push_back(
           concat("the ", name, " axis ",

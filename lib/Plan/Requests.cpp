@@ -46,7 +46,8 @@ std::optional<Cluster> savedDevices(const SavedPlan &saved) {
   gpipe_mesh mesh = Replicas{.count = saved.replicas,
                              .adjacent = saved.replicasAdjacent.value_or(false),
                              .tensor = saved.tensorParallel,
-                             .context = saved.contextParallel}
+                             .context = saved.contextParallel,
+                             .expert = saved.expertParallel}
                         .meshWith(static_cast<int>(saved.stages.size()));
   for (int number = 0; number < rankCount(mesh); ++number) {
     const std::string &device = saved.stages[coordinateOf(mesh, number)[GPIPE_STAGE_AXIS]].device;
@@ -84,6 +85,11 @@ void readSavedPlan(PlanRequest &request, llvm::function_ref<bool(llvm::StringRef
       options.tensorParallel > 0 ? options.tensorParallel : saved.tensorParallel;
   saved.contextParallel = options.contextParallel =
       options.contextParallel > 0 ? options.contextParallel : saved.contextParallel;
+  saved.expertParallel = options.expertParallel =
+      options.expertParallel > 0 ? options.expertParallel : saved.expertParallel;
+  if (saved.replicas % saved.expertParallel != 0)
+    throw Error("expert parallel ", saved.expertParallel, " does not divide the ", saved.replicas,
+                " replicas");
   options.shardWeights |= saved.shardsWeights;
   options.splitVocabulary |= saved.splitsVocabulary;
   if (std::ssize(saved.stages) * saved.replicas >

@@ -67,6 +67,8 @@ public:
                        static_cast<int>(root.integer("tensor_parallel", 1, kMostRanks).value_or(1)),
                    .contextParallel = static_cast<int>(
                        root.integer("context_parallel", 1, kMostRanks).value_or(1)),
+                   .expertParallel =
+                       static_cast<int>(root.integer("expert_parallel", 1, kMostRanks).value_or(1)),
                    .shardsWeights = root.boolean("shard_weights").value_or(false),
                    .splitsVocabulary = root.boolean("split_vocabulary").value_or(false)};
     if (plan.reducePrecision != "f32" && plan.reducePrecision != "bf16")

@@ -39,7 +39,7 @@ struct SavedPlan {
   std::optional<bool> replicasAdjacent;
   bool shardsOptimizer = false;
   std::string reducePrecision;
-  int tensorParallel = 1, contextParallel = 1;
+  int tensorParallel = 1, contextParallel = 1, expertParallel = 1;
   bool shardsWeights = false, splitsVocabulary = false;
 };
 

@@ -17,10 +17,10 @@ public:
   virtual mlir::ModuleOp lower(const CompileOptions &options, const Choices &choices) = 0;
 
   BatchFacts batch;
-  /// Known once it has been lowered: whether ranks can split its ops, and the words of its
-  /// vocabulary.
+  /// Known once it has been lowered: whether ranks can split its ops, the words of its
+  /// vocabulary, and the most ranks that can share its experts.
   bool canSplitOps = false;
-  int64_t words = 0;
+  int64_t words = 0, experts = 0;
 };
 
 /// The best plan at one micro-batch size. If none fits at any, the size is the smallest.

@@ -54,8 +54,8 @@ public:
       weight.setRoundable(true);
       return false;
     }
-    rows = shapeOf(weight)[encoding.getTransposed()];
-    columns = shapeOf(weight)[!encoding.getTransposed()];
+    rows = stackedShape(shapeOf(weight))[encoding.getTransposed()];
+    columns = stackedShape(shapeOf(weight))[!encoding.getTransposed()];
     nn::Builder b(weight);
     auto add = [&](const char *name, Type storage, int64_t elements) -> Value {
       Type element = isa<FloatType>(storage) ? elementOf(weight) : b.builder.getI32Type();
@@ -75,7 +75,8 @@ public:
       readDirectly(*reader);
     // For any other readers.
     Value held = dequantize(b, parts, encoding.getBits());
-    weight.replaceAllUsesWith(encoding.getTransposed() ? b.swapLastAxes(held) : held);
+    weight.replaceAllUsesWith(encoding.getTransposed() ? b.swapLastAxes(held)
+                                                       : b.reshape(held, shapeOf(weight)));
     return true;
   }
 
@@ -90,12 +91,15 @@ private:
   /// matrix itself.
   std::optional<bool> orientationOf(Value view) {
     ArrayRef<int64_t> shape = shapeOf(weight);
-    if (rankOf(view) != 2 || !hasLayout(view))
+    if (rankOf(view) < 2 || sizeOf(view) != sizeOf(weight) || !hasLayout(view))
       return std::nullopt;
-    if (shapeOf(view) == shape && layoutOf(view) == Layout::contiguous(sizeOf(weight)))
+    if (shapeOf(view).take_back(2) == shape.take_back(2) &&
+        layoutOf(view) == Layout::contiguous(sizeOf(weight)))
       return encoding.getTransposed();
-    if (shapeOf(view)[0] == shape[1] &&
-        layoutOf(view) == Layout(0, {{shape[1], 1}, {shape[0], shape[1]}}))
+    int64_t height = shape.drop_back().back(), width = shape.back();
+    if (shapeOf(view).take_back(2) == ArrayRef{width, height} &&
+        layoutOf(view) ==
+            Layout(0, {{product(shape.drop_back(2)), height * width}, {width, 1}, {height, width}}))
       return !encoding.getTransposed();
     return std::nullopt;
   }
@@ -106,12 +110,14 @@ private:
     if (!isTransposed || op->getNumResults() != 1 || sizeOf(op->getResult(0)) == 0)
       return;
     nn::Builder b(op);
-    if (auto gemm = dyn_cast<MatmulOp>(op); gemm && reader.getOperandNumber() == 1) {
-      gemm.replaceAllUsesWith(b.make<QuantizedMatmulOp>(gemm.getType(), gemm.getLhs(), parts.codes,
-                                                        parts.scales, parts.zeroPoints,
-                                                        encoding.getBits(), *isTransposed));
+    bool isStack = rankOf(reader.get()) > 2;
+    if ((isStack ? isa<RoutedMatmulOp>(op) : isa<MatmulOp>(op)) && reader.getOperandNumber() == 1) {
+      op->getResult(0).replaceAllUsesWith(b.make<QuantizedMatmulOp>(
+          op->getResult(0).getType(), op->getOperand(0), parts.codes, parts.scales,
+          parts.zeroPoints, isStack ? op->getOperand(2) : Value(), encoding.getBits(),
+          *isTransposed));
     } else if (auto lookup = dyn_cast<GatherOp>(op);
-               lookup && lookup.getAxis() == 0 && !*isTransposed) {
+               lookup && !isStack && lookup.getAxis() == 0 && !*isTransposed) {
       Value indices = b.reshape(lookup.getIndices(), sizeOf(lookup.getIndices()));
       auto find = [&](Value table) {
         Value entries = table ? b.gather(table, indices, 0) : nullptr;

@@ -1,5 +1,7 @@
 #include "Quantization/HeldShares.h"
 
+#include "nn/Collectives.h"
+
 #include <numeric>
 
 using namespace mlir;
@@ -21,9 +23,10 @@ static ShareAttr inUnitsOf(ShareAttr share, int64_t unit, int64_t divisor) {
 
 std::optional<HeldShares> HeldShares::of(nn::WeightOp weight, nn::EncodingAttr encoding) {
   nn::HoldingAttr holding = nn::kHolding.of(weight);
-  nn::Shape shape(holding ? holding.getWhole().asArrayRef() : nn::shapeOf(weight));
-  if (shape.size() != 2 || weight.getPermutation())
+  ArrayRef<int64_t> whole = nn::wholeShapeOf(weight, nn::shapeOf(weight));
+  if (whole.size() < 2 || weight.getPermutation())
     return std::nullopt;
+  nn::Shape shape = stackedShape(whole);
   int across = encoding.getTransposed() ? 0 : 1;
   HeldShares held;
   held.whole = {shape[1 - across], shape[across]};
@@ -40,7 +43,7 @@ std::optional<HeldShares> HeldShares::of(nn::WeightOp weight, nn::EncodingAttr e
     held.cuts.push_back({share, axis != across, shape[across]});
     shape[axis] = shape[axis] / share.getSize() * share.getCount();
   }
-  return ArrayRef(shape) == nn::shapeOf(weight) ? std::optional(held) : std::nullopt;
+  return shape == stackedShape(nn::shapeOf(weight)) ? std::optional(held) : std::nullopt;
 }
 
 nn::HoldingAttr HeldShares::forPart(int64_t elements) const {

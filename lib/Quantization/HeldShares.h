@@ -6,6 +6,11 @@
 
 namespace gpipe {
 
+/// A matrix's shape, or that of a stack's matrices one below another.
+inline nn::Shape stackedShape(llvm::ArrayRef<int64_t> shape) {
+  return {nn::product(shape.drop_back()), shape.back()};
+}
+
 class HeldShares {
 public:
   /// Nothing unless the weight is a matrix, and its share is whole rows and whole groups.

@@ -15,7 +15,7 @@ using namespace nn;
 Type storageWantedBy(OpOperand &operand) {
   Operation *op = operand.getOwner();
   unsigned number = operand.getOperandNumber();
-  if (isa<MatmulOp, QuantizedMatmulOp>(op))
+  if (isa<MatmulOp>(op) || (isa<QuantizedMatmulOp>(op) && number == 1))
     return IntegerType::get(op->getContext(), 8,
                             isa<MatmulOp>(op) && number == 1 ? IntegerType::Signed
                                                              : IntegerType::Unsigned);

@@ -43,6 +43,7 @@ void addOutline(Json &json, const PlanSummary &plan) {
   json["replicas"] = plan.replicas;
   json["tensor_parallel"] = plan.tensorParallel;
   json["context_parallel"] = plan.contextParallel;
+  json["expert_parallel"] = plan.expertParallel;
   json["shard_weights"] = plan.shardsWeights;
   json["split_vocabulary"] = plan.splitsVocabulary;
   if (plan.replicas * plan.contextParallel > 1) {

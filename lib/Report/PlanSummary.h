@@ -117,7 +117,7 @@ struct PlanSummary {
   bool replicasAdjacent = false, shardsOptimizer = false, reducesInBf16 = false;
 
   /// The ranks that share each replica's stage.
-  int tensorParallel = 1, contextParallel = 1;
+  int tensorParallel = 1, contextParallel = 1, expertParallel = 1;
   bool shardsWeights = false, splitsVocabulary = false;
   /// As `--precision` spells it.
   std::string precision;

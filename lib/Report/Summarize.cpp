@@ -128,6 +128,7 @@ private:
                             mesh.stride[GPIPE_DATA_AXIS] < mesh.stride[GPIPE_STAGE_AXIS];
     plan.tensorParallel = mesh.size[GPIPE_TENSOR_AXIS];
     plan.contextParallel = mesh.size[GPIPE_CONTEXT_AXIS];
+    plan.expertParallel = mesh.size[GPIPE_EXPERT_AXIS];
     plan.shardsWeights = decided.getShardsWeights();
     plan.splitsVocabulary = decided.getSplitsVocabulary();
     plan.shardsOptimizer = decided.getShardsOptimizer();
@@ -226,9 +227,8 @@ private:
   void addFlops(pipe::Routine routine, int64_t runs) {
     double all = static_cast<double>(runs) * routine.getWork().contractionFlops;
     auto loop = dyn_cast<pipe::LoopOp>(*routine);
-    plan.flops +=
-        all * (loop ? lengths.stepsOf(loop, program) / static_cast<double>(loop.getStepCount())
-                    : lengths.shareOfWork(routine));
+    plan.flops += all * (loop ? lengths.stepsOf(loop, program) / loop.getStepCount()
+                              : lengths.shareOfWork(routine));
     (pipe::kBound.isOn(routine) ? packedFlops : wholeFlops) += all;
   }
 

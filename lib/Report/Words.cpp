@@ -65,8 +65,9 @@ std::string describePlan(const PlanSummary &plan) {
                              formatCount(std::ssize(plan.stages), "stage", "stages"), plan.batch,
                              formatCount(plan.microBatches, "micro-batch", "micro-batches"),
                              plan.microBatchSize, isReplicated ? " a replica" : "");
-  for (auto [axis, ranks] :
-       {std::pair{"tensor", plan.tensorParallel}, {"context", plan.contextParallel}})
+  for (auto [axis, ranks] : {std::pair{"tensor", plan.tensorParallel},
+                             {"context", plan.contextParallel},
+                             {"expert", plan.expertParallel}})
     text += ranks > 1 ? concat(", ", axis, " parallel ", ranks) : "";
   text += concat(plan.shardsWeights ? ", sharded weights" : "",
                  plan.splitsVocabulary ? ", split vocabulary" : "");

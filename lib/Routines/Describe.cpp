@@ -21,16 +21,23 @@ Arithmetic arithmeticOf(Type element, bool tf32 = false) {
 }
 
 Workload costOf(pipe::GemmAttr call, Type element) {
-  return MatmulWork{.m = call.getM(),
-                    .n = call.getN(),
-                    .k = std::max<int64_t>(call.getK(), 1),
-                    .batch = call.getOuterBatch() * call.getInnerBatch(),
-                    .calls = std::min(call.getOuterBatch(), call.getInnerBatch()),
-                    .transposedA = call.getA().getTransposed(),
-                    .transposedB = call.getB().getTransposed(),
-                    .accumulates = call.getAccumulate(),
-                    .arithmetic = arithmeticOf(element, call.getTf32()),
-                    .weightBits = static_cast<uint8_t>(call.getBBits())};
+  MatmulWork work{.m = call.getM(),
+                  .n = call.getN(),
+                  .k = std::max<int64_t>(call.getK(), 1),
+                  .batch = call.getOuterBatch() * call.getInnerBatch(),
+                  .calls = std::min(call.getOuterBatch(), call.getInnerBatch()),
+                  .transposedA = call.getA().getTransposed(),
+                  .transposedB = call.getB().getTransposed(),
+                  .accumulates = call.getAccumulate(),
+                  .arithmetic = arithmeticOf(element, call.getTf32()),
+                  .weightBits = static_cast<uint8_t>(call.getBBits())};
+  // As if the routing were even.
+  if (call.getExperts() > 0) {
+    int64_t &rows = work.transposedA ? work.k : work.m;
+    work.batch = std::min(call.getExperts(), rows);
+    rows = llvm::divideCeilSigned(rows, work.batch);
+  }
+  return work;
 }
 
 Workload costOf(pipe::ConvolutionAttr call, Type element) {
@@ -84,6 +91,22 @@ Workload costOf(pipe::SamplerAttr call, Type element) {
                     .rowLength = call.getWords(),
                     .passes = 2,
                     .bytesRead = static_cast<double>(logits * nn::bytesOf(element))};
+}
+
+/// Sorting takes a comparison for each halving of a row, and suppression one for each box it keeps.
+Workload costOf(pipe::RowPassAttr call, Type element) {
+  constexpr double kComparisonOps = 32;
+  int64_t points = call.getRows() * call.getLength();
+  auto bytes = static_cast<double>(points * nn::bytesOf(element));
+  std::array comparisons{int64_t{llvm::Log2_64_Ceil(call.getCount()) + 1}, int64_t{0},
+                         std::min(call.getCount(), call.getLength())};
+  return KernelWork{
+      .points = points,
+      .rowLength = call.getLength(),
+      .bytesRead = bytes,
+      .bytesWritten = bytes,
+      .operations = kComparisonOps *
+                    static_cast<double>(points * comparisons[static_cast<size_t>(call.getKind())])};
 }
 
 Workload costOf(pipe::PoolAttr call, Type element) {

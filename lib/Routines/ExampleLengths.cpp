@@ -46,7 +46,7 @@ double ExampleLengths::predictUs(Workload workload, Operation *routine,
 }
 
 double ExampleLengths::stepsOf(pipe::LoopOp loop, pipe::ProgramOp program) const {
-  auto steps = static_cast<double>(loop.getStepCount());
+  double steps = loop.getStepCount();
   if (!pipe::kBound.isOn(loop) || loop.getSteps().getChunk() > 1)
     return pipe::kBound.isOn(loop) ? steps * share() : steps;
   // It runs for as long as its micro-batch's longest sample.

@@ -17,7 +17,7 @@ using namespace mlir;
 namespace gpipe {
 namespace {
 
-constexpr int64_t kKiB = 1024, kMiB = 1024 * kKiB, kFloatBytes = 4;
+constexpr int64_t kKiB = 1024, kMiB = 1024 * kKiB, kFloatBytes = 4, kIntegerBytes = 4;
 
 int64_t roundUp(int64_t size, int64_t unit) { return llvm::divideCeilSigned(size, unit) * unit; }
 
@@ -56,6 +56,11 @@ struct CpuWorkspace {
   int64_t operator()(pipe::GemmAttr call) const {
     gpipe_matmul p = forRuntime(call);
     constexpr int64_t kThreads = 8;
+    if (p.experts > 0)
+      return alignBuffer(kIntegerBytes * routingIntegers(p)) +
+             kThreads * alignBuffer(kFloatBytes *
+                                    (runtime::cpu::kMatmulScratchFloats +
+                                     runtime::cpu::routedScratchFloats(p, widenedBytes > 0)));
     if (p.b_bits > 0)
       return widenedBytes +
              kThreads * alignBuffer(kFloatBytes * (runtime::cpu::kMatmulScratchFloats +
@@ -94,6 +99,11 @@ struct CpuWorkspace {
   int64_t operator()(pipe::SamplerAttr call) const {
     constexpr int64_t kThreads = 8;
     return std::min(kThreads, call.getRows()) * alignBuffer(kFloatBytes * call.getWords());
+  }
+
+  int64_t operator()(pipe::RowPassAttr call) const {
+    constexpr int64_t kThreads = 8;
+    return std::min(kThreads, call.getRows()) * alignBuffer(kIntegerBytes * call.getLength());
   }
 
   int64_t operator()(pipe::PoolAttr) const { return widenedBytes; }
@@ -153,6 +163,8 @@ struct CudaWorkspace {
 
   int64_t operator()(pipe::GemmAttr call) const {
     gpipe_matmul p = forRuntime(call);
+    if (p.experts > 0)
+      return kIntegerBytes * routingIntegers(p);
     if (p.b_bits > 0) {
       int64_t bytes = has16Bits ? 2 : kFloatBytes;
       return alignBuffer(runtime::cuda::widenedColumns(p, bytes) * p.k * bytes) +
@@ -190,9 +202,13 @@ struct CudaWorkspace {
     int64_t direct = kLeast + heads * (scores + sums * kFloatBytes);
     // A staged pass adds copies of the operands: all of them, or those of one head of keys.
     int64_t staged = runtime::cuda::stagedBytesOfKeyHead(a);
-    if (!runtime::cuda::needsStaging(a) && (a.biased || direct / a.samples / a.key_heads <= kMost))
-      return std::max(tiled, std::min(direct, kMost));
-    return alignBuffer(tiled) + std::min(direct + a.samples * a.key_heads * staged, kMost + staged);
+    // Few long heads fit in little room, and leave the GPU idle: on an H100, 32 heads of 4,096
+    // tokens go back in 0.6 ms together, and in 1.1 ms eight at a time.
+    constexpr int64_t kLong = 2048;
+    int64_t most = a.trains && queries * keys > kLong * kLong ? 5 * kMost : kMost;
+    if (!runtime::cuda::needsStaging(a) && (a.biased || direct / a.samples / a.key_heads <= most))
+      return std::max(tiled, std::min(direct, most));
+    return alignBuffer(tiled) + std::min(direct + a.samples * a.key_heads * staged, most + staged);
   }
 
   int64_t operator()(pipe::PoolAttr call) const {
@@ -219,6 +235,9 @@ struct CudaWorkspace {
 
   int64_t operator()(pipe::CollectiveCallAttr) const { return 0; }
   int64_t operator()(pipe::SamplerAttr) const { return 0; }
+  int64_t operator()(pipe::RowPassAttr call) const {
+    return kIntegerBytes * runtime::cuda::sortIntegers(forRuntime(call));
+  }
 
   bool has16Bits;
 };

@@ -81,7 +81,7 @@ void reduceAccumulators(pipe::FragmentOp fragment, bool roundsGradients, int64_t
 }
 
 /// In the order in which the passes first read them.
-void gatherWeights(pipe::FragmentOp update) {
+void gatherWeights(pipe::FragmentOp update, nn::Group group) {
   DenseMap<Attribute, size_t> order;
   for (auto fragment : update->getBlock()->getOps<pipe::FragmentOp>())
     if (fragment.getRank() == update.getRank())
@@ -90,8 +90,9 @@ void gatherWeights(pipe::FragmentOp update) {
           if (auto use = input.getDefiningOp<pipe::UseOp>())
             order.try_emplace(use.getGlobalAttr(), order.size());
       });
-  auto shards = llvm::filter_to_vector(update.getOps<pipe::ShardOp>(),
-                                       [](pipe::ShardOp x) { return !x.getAlone(); });
+  auto shards = llvm::filter_to_vector(update.getOps<pipe::ShardOp>(), [&](pipe::ShardOp x) {
+    return !x.getAlone() && x.getGroup() == group;
+  });
   std::ranges::stable_sort(shards, {}, [&](pipe::ShardOp x) {
     return order.lookup(x.getWhole().getDefiningOp<pipe::UseOp>().getGlobalAttr());
   });
@@ -101,7 +102,7 @@ void gatherWeights(pipe::FragmentOp update) {
   for (pipe::ShardOp shard : shards) {
     bucket.add(shard);
     if (shard == shards.back() || bucket.bytes >= std::max(all.bytes / kGathers, kLeastBucketBytes))
-      close(bucket, builder, CollectiveKind::AllGather, /*rounds=*/false, nn::Group::Data);
+      close(bucket, builder, CollectiveKind::AllGather, /*rounds=*/false, group);
   }
 }
 
@@ -122,7 +123,8 @@ struct Replicate : impl::ReplicatePassBase<Replicate> {
     }
     for (auto fragment : program.getOps<pipe::FragmentOp>())
       if (fragment.getKind() == pipe::FragmentKind::Update)
-        gatherWeights(fragment);
+        for (nn::Group group : {nn::Group::Data, nn::Group::ExpertData})
+          gatherWeights(fragment, group);
       else
         reduceAccumulators(fragment, program.getPlanOrDefault().getReducesInBf16(), bucketBytes);
     pipe::numberCollectives(program);

@@ -3,6 +3,7 @@
 
 #include "Passes.h"
 #include "Sharding/UpdateKernels.h"
+#include "nn/Collectives.h"
 
 #include "mlir/IR/Builders.h"
 #include "llvm/ADT/EquivalenceClasses.h"
@@ -44,7 +45,7 @@ bool isGradient(Value value) {
   OpResult sum = pipe::definitionOf(pipe::sentAs(value));
   auto launch = sum.getDefiningOp<LaunchOp>();
   return pipe::isAccumulated(sum) && launch.getGradientOf() &&
-         pipe::contributorsTo(launch) == nn::Group::Data;
+         nn::holdsCopies(pipe::contributorsTo(launch));
 }
 
 /// Gives a fragment's or a transfer's result another type, on every rank that it reaches.
@@ -60,8 +61,8 @@ void retype(Value result, Type type) {
 class Sharder {
 public:
   Sharder(pipe::ProgramOp program, SymbolTable &routines, llvm::SetVector<Operation *> &replaced)
-      : program(program), replicas(program.getRanksIn(nn::Group::Data)), routines(routines),
-        replaced(replaced), builder(program.getLoc(), program.getContext()) {}
+      : program(program), routines(routines), replaced(replaced),
+        builder(program.getLoc(), program.getContext()) {}
 
   void run() {
     SmallVector<SmallVector<LaunchOp>> updates;
@@ -91,9 +92,17 @@ private:
     return 0;
   }
 
-  bool canShard(ArrayRef<LaunchOp> update) const {
-    int64_t elements = elementsOf(update);
-    return elements >= kShardRow * replicas && llvm::all_of(update, [&](LaunchOp launch) {
+  nn::Group copiesOf(ArrayRef<LaunchOp> update) const {
+    for (Value input : update.back()->getOperands())
+      if (auto use = input.getDefiningOp<pipe::UseOp>())
+        return nn::copiesOf(use.lookUp(routines));
+    return nn::Group::Data;
+  }
+
+  bool canShard(ArrayRef<LaunchOp> update) {
+    int64_t elements = elementsOf(update), replicas = program.getRanksIn(copiesOf(update));
+    return replicas > 1 && elements >= kShardRow * replicas &&
+           llvm::all_of(update, [&](LaunchOp launch) {
              pipe::KernelOp kernel = kernelOf(launch);
              UpdateForm form = kernel ? formOfUpdate(kernel, elements) : UpdateForm::Other;
              return form != UpdateForm::Other &&
@@ -108,7 +117,8 @@ private:
 
   void shardUpdate(ArrayRef<LaunchOp> update) {
     int64_t elements = elementsOf(update);
-    int64_t size = shardElementsOf(elements, replicas);
+    group = copiesOf(update);
+    int64_t size = shardElementsOf(elements, program.getRanksIn(group));
     DenseSet<Value> reduced;
     for (LaunchOp launch : update) {
       UpdateForm form = formOfUpdate(kernelOf(launch), elements);
@@ -124,8 +134,8 @@ private:
           partialSums.push_back(input);
       if (!partialSums.empty()) {
         builder.setInsertionPoint(launch);
-        builder.create<pipe::CollectiveOp>(Type(), 0, nn::CollectiveKind::AllReduce,
-                                           nn::Group::Data, partialSums);
+        builder.create<pipe::CollectiveOp>(Type(), 0, nn::CollectiveKind::AllReduce, group,
+                                           partialSums);
       }
       shrink(launch, form, elements, size);
     }
@@ -157,8 +167,8 @@ private:
     int rank = weight->getParentOfType<FragmentOp>().getRank();
     bool isAlone = !readInPasses.contains({rank, weight.getGlobalAttr()});
     builder.setInsertionPointAfter(weight);
-    auto shard = builder.create<pipe::ShardOp>(nn::typeOf(weight).clone({size}), weight,
-                                               nn::Group::Data, isAlone);
+    auto shard =
+        builder.create<pipe::ShardOp>(nn::typeOf(weight).clone({size}), weight, group, isAlone);
     weight.getResult().replaceAllUsesExcept(shard, shard);
   }
 
@@ -170,7 +180,7 @@ private:
     auto fragment = cast<FragmentOp>(sum.getDefiningOp()->getParentOp());
     Operation *yield = fragment.getBody()->getTerminator();
     builder.setInsertionPoint(yield);
-    Value shard = builder.create<pipe::ShardOp>(nn::typeOf(sum).clone({size}), sum, nn::Group::Data,
+    Value shard = builder.create<pipe::ShardOp>(nn::typeOf(sum).clone({size}), sum, group,
                                                 /*alone=*/false);
     for (OpOperand &yielded : yield->getOpOperands())
       if (yielded.get() == sum) {
@@ -180,12 +190,13 @@ private:
   }
 
   pipe::ProgramOp program;
-  int64_t replicas;
   SymbolTable &routines;
   llvm::SetVector<Operation *> &replaced;
   ImplicitLocOpBuilder builder;
   /// By rank, the weights that it must hold whole.
   DenseSet<std::pair<int, Attribute>> readInPasses;
+  /// The ranks that divide the present update.
+  nn::Group group = nn::Group::Data;
   DenseSet<Value> rowSums;
   DenseMap<std::pair<Operation *, int64_t>, pipe::KernelOp> shrunk;
 };

@@ -15,6 +15,12 @@ namespace gpipe {
 
 namespace {
 
+/// How many of the data group's `ranks` have the same part of a weight.
+int64_t copiesAmong(WeightOp weight, int64_t ranks) {
+  ShareAttr experts = shareOf(weight, Group::Expert);
+  return experts ? ranks / experts.getRanks() : ranks;
+}
+
 class WeightSharder {
 public:
   WeightSharder(WeightOp weight, int64_t ranks)
@@ -23,15 +29,14 @@ public:
 
   void run() {
     nn::Builder b(weight);
-    shard = cast<WeightOp>(b.builder.clone(*weight));
-    shard.getResult().setType(typeOf(weight).clone({count}));
-    noteShare(shard, weight,
-              ShareAttr::get(weight.getContext(), 1, elements, count, 0, Group::Data, ranks));
+    shard = createShare(
+        b.builder, weight, count,
+        ShareAttr::get(weight.getContext(), 1, elements, count, 0, copiesOf(weight), ranks));
     for (Operation *user : llvm::to_vector(weight->getUsers()))
       if (auto descend = dyn_cast<DescendOp>(user))
         descend->setOperands({shard, shardOfGradient(descend.getGradient())});
     b.location = b.builder.getUnknownLoc();
-    Value all = b.collective(CollectiveKind::AllGather, Group::Data, ranks,
+    Value all = b.collective(CollectiveKind::AllGather, copiesOf(weight), ranks,
                              b.reshape(shard, {1, 1, count}));
     setStorage(all.getDefiningOp(), storageOf(weight));
     weight.replaceAllUsesWith(
@@ -52,8 +57,8 @@ private:
     Value terms =
         b.reshape(b.pad(b.reshape(whole.getInput(), elements), 0, 0, ranks * count - elements),
                   {1, ranks, count});
-    Value own =
-        b.reshape(b.collective(CollectiveKind::ReduceScatter, Group::Data, ranks, terms), count);
+    Value own = b.reshape(
+        b.collective(CollectiveKind::ReduceScatter, copiesOf(weight), ranks, terms), count);
     auto sum = b.create<AccumulateOp>(own.getType(), own, whole.getGradientOfAttr());
     kHolding.set(sum, kHolding.of(shard));
     return sum;
@@ -74,8 +79,7 @@ struct ShardWeights : impl::ShardWeightsPassBase<ShardWeights> {
     });
     // A vector is too small a part of any model to be worth a collective of its own.
     auto isLarge = [&](WeightOp weight) {
-      HoldingAttr holding = kHolding.of(weight);
-      ArrayRef<int64_t> whole = holding ? holding.getWhole().asArrayRef() : shapeOf(weight);
+      ArrayRef<int64_t> whole = wholeShapeOf(weight, shapeOf(weight));
       bool isBytes = storageOf(weight).isInteger(8);
       return (isFloat(weight) || isBytes) && sizeOf(weight) >= ranks &&
              !buffers.contains(weight.getName()) &&
@@ -83,8 +87,8 @@ struct ShardWeights : impl::ShardWeightsPassBase<ShardWeights> {
     };
     for (auto model : getOperation().getOps<ModelOp>()) {
       for (WeightOp weight : llvm::to_vector(model.getOps<WeightOp>()))
-        if (ranks > 1 && isLarge(weight))
-          WeightSharder(weight, ranks).run();
+        if (int64_t own = copiesAmong(weight, ranks); own > 1 && isLarge(weight))
+          WeightSharder(weight, own).run();
       eraseDeadOps(*model.getBody());
     }
   }

@@ -101,12 +101,9 @@ private:
                            first);
       return b.reshape(b.add(starts, b.positions(shape, 1, elementOf(whole))), type.getShape());
     }
-    auto part = cast<WeightOp>(b.builder.clone(*op));
-    part.getResult().setType(type);
-    noteShare(
-        part, cast<WeightOp>(op),
+    return createShare(
+        b.builder, cast<WeightOp>(op), type.getShape(),
         ShareAttr::get(op->getContext(), held.unit, held.size, count, 0, axis.group, axis.ranks));
-    return part;
   }
 
   /// Padding must add nothing to a sum over the split axis, in the op or in a gradient of it.

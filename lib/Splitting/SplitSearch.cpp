@@ -30,7 +30,7 @@ double productsOf(Operation *op) {
   if (auto scores = op->getAttrOfType<ScoresAttr>("scores"))
     return (size(op->getOperand(0)) + size(op->getResult(0))) *
            static_cast<double>(scores.getKeys());
-  if (isa<MatmulOp>(op))
+  if (isa<MatmulOp, RoutedMatmulOp>(op))
     return size(op->getResult(0)) * static_cast<double>(shapeOf(op->getOperand(0)).back());
   if (!isa<ConvOp, ConvInputGradOp>(op))
     return 0;

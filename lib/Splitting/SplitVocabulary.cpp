@@ -149,14 +149,10 @@ private:
 
   Value splitWeight(nn::Builder &b, WeightOp weight, Distribution words) {
     return join(b, weight, words, forEachPart([&](int64_t part) -> Value {
-                  auto own = cast<WeightOp>(b.builder.clone(*weight));
-                  own.getResult().setType(
-                      typeOf(weight).clone(shapeWith(weight, words, wordsIn(words, part))));
-                  noteShare(own, weight,
-                            ShareAttr::get(weight.getContext(), words.unit, words.size,
-                                           wordsIn(words, part), firstWord(words, part),
-                                           Group::Self, 1));
-                  return own;
+                  return createShare(
+                      b.builder, weight, shapeWith(weight, words, wordsIn(words, part)),
+                      ShareAttr::get(weight.getContext(), words.unit, words.size,
+                                     wordsIn(words, part), firstWord(words, part), Group::Self, 1));
                 }));
   }
 

@@ -59,8 +59,14 @@ struct CompileOptions {
   /// Of a CPU program.
   std::string instructions;
   std::filesystem::path dumpIr;
-  int tensorParallel = 0, contextParallel = 0;
+  int tensorParallel = 0, contextParallel = 0, expertParallel = 0;
   bool shardWeights = false, splitVocabulary = false;
+
+  /// As N or GLOB=N.
+  std::vector<std::string> bounds;
+
+  /// Unless the planner chooses them.
+  int replicaCount() const { return replicas > 0 ? replicas : std::max(expertParallel, 1); }
 };
 
 struct Flag {

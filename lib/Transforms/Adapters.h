@@ -6,8 +6,12 @@
 
 namespace gpipe {
 
-/// The rows and columns of a weight: its first axis that is longer than 1, and all that follow.
-std::array<int64_t, 2> asMatrix(llvm::ArrayRef<int64_t> shape);
+/// Whether it is a stack with a matrix for each expert.
+bool holdsExperts(nn::WeightOp weight);
+
+/// Those of B and A. Each expert has its own. Any other weight's rows are its first axis that is
+/// longer than 1, and its columns all that follow.
+std::array<nn::Shape, 2> factorShapesOf(nn::WeightOp weight, int64_t rank);
 
 /// The operands of GEMMs, convolutions and lookups that read a matrix or a filter. A weight can
 /// take an adapter if there are any.

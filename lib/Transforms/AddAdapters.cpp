@@ -21,7 +21,11 @@ using namespace nn;
 struct Change {
   Value left, right, scale;
 
-  Shape shape() const { return {shapeOf(left)[0], shapeOf(right)[1]}; }
+  Shape shape() const {
+    Shape own(shapeOf(left));
+    own.back() = shapeOf(right).back();
+    return own;
+  }
 };
 
 /// The change to the result of `view`, if that is a matrix whose factors are views too.
@@ -29,16 +33,26 @@ std::optional<Change> follow(Operation *view, Change change) {
   nn::Builder b(view);
   if (isa<ReshapeOp>(view) && shapeOf(view->getResult(0)) == ArrayRef(change.shape()))
     return change;
+  if (Value result = view->getResult(0); isa<ReshapeOp>(view) && rankOf(result) == 3 &&
+                                         shapeOf(result).drop_front() == ArrayRef(change.shape())) {
+    auto stacked = [&](Value x) { return b.reshape(x, {1, shapeOf(x)[0], shapeOf(x)[1]}); };
+    return Change{stacked(change.left), stacked(change.right), change.scale};
+  }
   if (shapeOf(view->getOperand(0)) != ArrayRef(change.shape()))
     return std::nullopt;
-  if (auto transpose = dyn_cast<TransposeOp>(view); transpose && transpose.getPermutation()[0] == 1)
+  int64_t last = rankOf(change.left) - 1;
+  if (auto transpose = dyn_cast<TransposeOp>(view); transpose &&
+                                                    transpose.getPermutation()[last - 1] == last &&
+                                                    transpose.getPermutation()[last] == last - 1)
     return Change{b.swapLastAxes(change.right), b.swapLastAxes(change.left), change.scale};
-  if (auto slice = dyn_cast<SliceOp>(view)) {
+  if (auto slice = dyn_cast<SliceOp>(view);
+      slice &&
+      (last == 1 || (shapeOf(slice)[0] == shapeOf(change.left)[0] && slice.getSteps()[0] == 1))) {
     auto part = [&](Value factor, int64_t axis) {
       return b.slice(factor, axis, slice.getStarts()[axis], shapeOf(slice)[axis],
                      slice.getSteps()[axis]);
     };
-    return Change{part(change.left, 0), part(change.right, 1), change.scale};
+    return Change{part(change.left, last - 1), part(change.right, last), change.scale};
   }
   return std::nullopt;
 }
@@ -48,6 +62,13 @@ Value changeOfResult(nn::Builder &b, OpOperand &use, Change change) {
   if (shapeOf(use.get()) != ArrayRef(change.shape()))
     return {};
   Operation *op = use.getOwner();
+  if (rankOf(change.left) == 3) {
+    auto gemm = dyn_cast<RoutedMatmulOp>(op);
+    if (!gemm)
+      return {};
+    Value narrow = b.routedMatmul(gemm.getLhs(), change.left, gemm.getExperts());
+    return b.routedMatmul(b.mul(narrow, change.scale), change.right, gemm.getExperts());
+  }
   if (auto gather = dyn_cast<GatherOp>(op); gather && gather.getAxis() == 0) {
     Value indices = b.reshape(gather.getIndices(), sizeOf(gather.getIndices()));
     Value narrow = b.mul(b.gather(change.left, indices, 0), change.scale);
@@ -87,9 +108,9 @@ void addAdapter(WeightOp weight, int64_t rank) {
   auto stored = [&](WeightRole role, const Twine &name, ArrayRef<int64_t> shape) -> Value {
     return b.create<WeightOp>(typeOf(weight).clone(shape), role, name.str(), DenseI64ArrayAttr());
   };
-  auto [rows, columns] = asMatrix(shapeOf(weight));
-  applyToUses(weight, {stored(WeightRole::Trained, weight.getName() + kAdapterB, {rows, rank}),
-                       stored(WeightRole::Trained, weight.getName() + kAdapterA, {rank, columns}),
+  auto [left, right] = factorShapesOf(weight, rank);
+  applyToUses(weight, {stored(WeightRole::Trained, weight.getName() + kAdapterB, left),
+                       stored(WeightRole::Trained, weight.getName() + kAdapterA, right),
                        stored(WeightRole::Frozen, kAdapterScale, {})});
 }
 
@@ -141,11 +162,19 @@ struct AddAdapters : impl::AddAdaptersPassBase<AddAdapters> {
 
 } // namespace
 
-std::array<int64_t, 2> asMatrix(ArrayRef<int64_t> shape) {
+bool holdsExperts(WeightOp weight) {
+  return rankOf(weight) == 3 && llvm::any_of(readersOf(weight), [](OpOperand *reader) {
+           return isRouted(reader->getOwner()) && reader->getOperandNumber() == 1;
+         });
+}
+
+std::array<Shape, 2> factorShapesOf(WeightOp weight, int64_t rank) {
+  ArrayRef<int64_t> shape = shapeOf(weight);
+  if (holdsExperts(weight))
+    return {Shape{shape[0], shape[1], rank}, Shape{shape[0], rank, shape[2]}};
   shape = shape.drop_while([](int64_t size) { return size == 1; });
-  if (shape.size() < 2)
-    return {1, product(shape)};
-  return {shape.front(), product(shape.drop_front())};
+  int64_t rows = shape.size() < 2 ? 1 : shape.front();
+  return {Shape{rows, rank}, Shape{rank, product(shape.drop_front(shape.size() < 2 ? 0 : 1))}};
 }
 
 bool sumsOverRows(OpOperand &reader) {
@@ -153,7 +182,7 @@ bool sumsOverRows(OpOperand &reader) {
   for (Operation *op = reader.get().getDefiningOp(); isView(op);
        op = op->getOperand(0).getDefiningOp())
     overRows ^= isa<TransposeOp>(op);
-  return isa<MatmulOp>(reader.getOwner()) && overRows;
+  return isa<MatmulOp, RoutedMatmulOp>(reader.getOwner()) && overRows;
 }
 
 SmallVector<OpOperand *> layersReading(WeightOp weight) {

@@ -64,6 +64,18 @@ Value randomWords(nn::Builder &b, const Samples &samples, uint32_t number) {
   return b.make<RandomOp>(counters, first, second, number);
 }
 
+/// Its streams come after those of the dropouts, and of the loss's graph after the model's.
+void lowerNoise(ModelOp model) {
+  uint32_t stream = model.getSymName() == kLossModel ? 3U << 29U : 1U << 30U;
+  for (NoiseOp noise : llvm::to_vector(model.getOps<NoiseOp>())) {
+    nn::Builder b(noise);
+    Value words = randomWords(b, Samples(noise), stream++);
+    Value digits = b.binary(BinaryKind::And, words, b.fullLike(words, 0x1p24 - 1));
+    noise.replaceAllUsesWith(b.mul(b.cast(digits, elementOf(noise)), 0x1p-24));
+    noise.erase();
+  }
+}
+
 Lowered keepAll(nn::Builder &b, DropoutOp dropout) {
   return {dropout.getInput(), b.fullLike(dropout.getMask(), 1)};
 }
@@ -242,6 +254,8 @@ private:
 void lowerEach(ModelOp model, function_ref<Lowered(nn::Builder &, DropoutOp)> lowerDropout,
                function_ref<Lowered(nn::Builder &, BatchNormOp)> lowerNorm) {
   for (Operation *op : modeDependentOps(model)) {
+    if (isa<NoiseOp>(op))
+      continue;
     nn::Builder b(op);
     auto dropout = dyn_cast<DropoutOp>(op);
     op->replaceAllUsesWith(dropout ? lowerDropout(b, dropout)
@@ -288,6 +302,7 @@ void lowerForTraining(ModuleOp module, ModelOp model) {
 
 void lowerModes(ModuleOp module) {
   module.walk([](CarryOp carry) { carry.getWitnessMutable().clear(); });
+  module.walk(lowerNoise);
   auto train = module.lookupSymbol<ModelOp>(names::kTrain);
   for (auto model : module.getOps<ModelOp>())
     if (model == train)

@@ -31,7 +31,7 @@ bool gainsFromRounding(Operation *op) {
 /// Whether it adds up the gradient of a sharded weight over the replicas.
 bool scattersGradient(Operation *op) {
   auto collective = dyn_cast<CollectiveOp>(op);
-  return collective && collective.getCall().getGroup() == Group::Data &&
+  return collective && holdsCopies(collective.getCall().getGroup()) &&
          collective.getCall().getKind() == CollectiveKind::ReduceScatter;
 }
 
@@ -73,11 +73,16 @@ bool isMaskOrStatistics(OpOperand &operand) {
          operand.getOperandNumber() >= kHeads;
 }
 
+bool sendsToExperts(Operation *op) {
+  auto step = dyn_cast<StepOp>(op);
+  return step && step.getLoop().getExperts() > 0;
+}
+
 /// Whether all its readers would round it, so that it can travel rounded.
 bool isOnlyReadRounded(Value tensor) {
   return llvm::all_of(readersOf(tensor), [](OpOperand *reader) {
     Operation *op = reader->getOwner();
-    if (isa<CollectiveOp>(op))
+    if (isa<CollectiveOp>(op) || sendsToExperts(op))
       return isOnlyReadRounded(op->getResult(0));
     return gainsFromRounding(op) && !isMaskOrStatistics(*reader) && !isEncoding(*reader) &&
            !(isa<LinearOp>(op) && reader->getOperandNumber() == 2);
@@ -181,12 +186,16 @@ private:
     Type inputs = gainsFromRounding(op) ? narrow : wide;
     if (isa<PoolOp, PoolGradOp, GatherOp, StepOp, StackOp>(op))
       inputs = storageOf(op->getOperand(0));
+    if (isa<GatherOp>(op) && isFloat(op->getResult(0)) && isOnlyReadRounded(op->getResult(0)) &&
+        llvm::all_of(readersOf(op->getResult(0)),
+                     [](OpOperand *x) { return sendsToExperts(x->getOwner()); }))
+      inputs = narrow;
     if (auto collective = dyn_cast<CollectiveOp>(op))
       inputs = storageOfCollective(collective);
-    Type results = isa<MatmulOp, LinearOp, QuantizedMatmulOp>(op) &&
-                           isReadWide(op->getResult(0), narrowsGradients)
-                       ? wide
-                       : inputs;
+    bool isWide =
+        isa<RoutedOuterOp>(op) || (isa<MatmulOp, LinearOp, QuantizedMatmulOp, RoutedMatmulOp>(op) &&
+                                   isReadWide(op->getResult(0), narrowsGradients));
+    Type results = isWide ? wide : inputs;
     if (!isa<OutputOp>(op) && isa<FloatType>(results) && isFloat(op->getResult(0)))
       setStorage(op, results);
 

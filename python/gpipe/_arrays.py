@@ -85,3 +85,22 @@ def describe(arrays: Mapping[str, Array]) -> tuple[ctypes.Array[CArray], ctypes.
         for name, array in arrays.items()
     ]
     return (CArray * len(described))(*described), ctypes.c_size_t(len(described))
+
+
+def cut_to_real_sizes(
+    outputs: dict[str, Array], axes: Mapping[str, int | None]
+) -> dict[str, Array]:
+    """An output whose size depends on the data is cut to the largest of its samples', and keeps
+    their sizes beside it if those differ. `axes` are those of the samples."""
+    for name in [each for each in outputs if f"{each}.shape" in outputs]:
+        whole, sizes = outputs[name], outputs[f"{name}.shape"]
+        sizes, first = sizes.reshape(-1, sizes.shape[-1]), whole.ndim - sizes.shape[-1]
+        cuts = {first + n: own for n, own in enumerate(sizes.T) if first + n != axes[name]}
+        corner = [slice(cuts[axis].max() if axis in cuts else None) for axis in range(whole.ndim)]
+        outputs[name] = whole[tuple(corner)].copy()
+        lacks_samples = any(
+            first + n == axes[name] and not own.all() for n, own in enumerate(sizes.T)
+        )
+        if all(own.min() == own.max() for own in cuts.values()) and not lacks_samples:
+            del outputs[f"{name}.shape"]
+    return outputs

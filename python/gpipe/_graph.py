@@ -194,6 +194,44 @@ def refused(cause: str) -> Value:
     return Value(Node("Refused", (), {"cause": cause}), 0, torch.float32, Trait.VARIES)
 
 
+def _are_equal(x: Any, y: Any) -> bool:
+    if isinstance(x, np.ndarray):
+        return x.dtype == y.dtype and np.array_equal(x, y, equal_nan=x.dtype.kind == "f")
+    return bool(x == y)
+
+
+def have_same_op(x: Node, y: Node) -> bool:
+    return (
+        x.op == y.op
+        and x.attributes.keys() == y.attributes.keys()
+        and all(_are_equal(each, y.attributes[key]) for key, each in x.attributes.items())
+    )
+
+
+def are_alike(first: Value, second: Value) -> bool:
+    """Whether the same ops compute both, and none of those draws."""
+    pending: list[tuple[Value | None, Value | None]] = [(first, second)]
+    seen = set()
+    while pending:
+        x, y = pending.pop()
+        if not x or not y:
+            if x is not y:
+                return False
+        elif x.index != y.index:
+            return False
+        elif x.node is not y.node and (x.node, y.node) not in seen:
+            seen.add((x.node, y.node))
+            draws = x.node.op.startswith(("Random", "Dropout"))
+            if (
+                draws
+                or not have_same_op(x.node, y.node)
+                or len(x.node.inputs) != len(y.node.inputs)
+            ):
+                return False
+            pending += zip(x.node.inputs, y.node.inputs, strict=True)
+    return True
+
+
 def ancestors(values: Iterable[Value]) -> list[Node]:
     """The nodes that lead to `values`, in an order that depends on the graph's structure alone."""
     found: dict[Node, None] = {}

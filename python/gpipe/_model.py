@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 import numpy as np
 
 from gpipe._arguments import Arguments
-from gpipe._arrays import DTYPES, Array, describe, to_numpy
+from gpipe._arrays import DTYPES, Array, cut_to_real_sizes, describe, to_numpy
 from gpipe._errors import ArgumentError
 from gpipe._generation import Requests, Sampling, TokenStream
 from gpipe._native import CEvaluation, CInfo, CSpecs, CStepResult, Handle, encode
@@ -167,7 +167,7 @@ class Model:
         samples = self._count_samples(arrays)
         outputs = {name: spec.empty(samples) for name, spec in self.outputs.items()}
         self._handle.call("gpipe_infer", *describe(arrays), *describe(outputs))
-        return outputs
+        return cut_to_real_sizes(outputs, {name: x.batch_axis for name, x in self.outputs.items()})
 
     def evaluate(self, /, *inputs: object, **named: object) -> Evaluation:
         """The loss over any number of samples, in the mode of `infer`."""

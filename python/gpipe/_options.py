@@ -50,6 +50,7 @@ class CompileOptions(RunOptions, total=False):
     replicas: int
     tensor_parallel: int
     context_parallel: int
+    expert_parallel: int
     batch: int
     micro_batches: int
     schedule: StrPath
@@ -62,6 +63,7 @@ class CompileOptions(RunOptions, total=False):
     profile: StrPath
     dim: Mapping[str, int]
     constant: Mapping[str, object]
+    bound: int | Mapping[str, int]
     outputs: Globs
     pool: str
     skip_padding: bool

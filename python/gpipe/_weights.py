@@ -129,11 +129,14 @@ def copy_to(module: nn.Module, model: Model, pairing: Pairing | None) -> Pairing
     shapes = _shapes_of(model)
     for key, source in pairing.items():
         shape = shapes[source.weight][:: -1 if source.transposed else 1]
-        if shape != (own := tuple(tensors[key].shape)):
+        own = tuple(tensors[key].shape)
+        # Quantised experts lie one below another.
+        if shape != own and not (len(own) == 3 and shape == (own[0] * own[1], own[2])):
             raise ArgumentError(f"{key!r} has shape {own} in the module, and {shape} in the model")
 
     with torch.no_grad():
         for key, source in pairing.items():
             array = _read_merged(model, source.weight)
-            tensors[key].copy_(torch.from_numpy(array.T if source.transposed else array))
+            array = array.T if source.transposed else array
+            tensors[key].copy_(torch.from_numpy(array).reshape(tensors[key].shape))
     return pairing

@@ -80,13 +80,6 @@ def check_is_computable(capture: Capture, outputs: Iterable[Value]) -> None:
         raise Refusal(refusal.attributes["cause"], refusal.place)
     evaluation = capture.traces[min(capture.traces)]
     read = ancestors(evaluation.outputs.values())
-    for node in read:
-        if node.op == "Dropout":
-            raise Refusal(
-                "the module drops at random even in eval() mode, and inference draws no random "
-                "numbers; pass `training=self.training`",
-                node.place,
-            )
     for update in [] if True in capture.traces else evaluation.updates:
         buffer = update.node.inputs[0]
         if buffer and buffer.node in read:

@@ -18,6 +18,8 @@ struct CommonOptions {
   fs::path weights, log, trace, profile;
   PlatformOptions platform;
   bool verbose = false, printsTimings = false;
+  /// Of the random ops in `infer` and `eval`.
+  uint64_t noiseSeed = 0;
 };
 
 struct TrainingOptions : StepOptions {

@@ -1,63 +1,16 @@
 // The commands that change no weights.
 
 #include "comm/Processes.h"
-#include "commands/Run.h"
+#include "commands/OutputArchive.h"
 #include "commands/StepLog.h"
 #include "commands/Weights.h"
 #include "formats/Error.h"
-#include "formats/Npy.h"
-#include "formats/Zip.h"
 
 #include <cmath>
 #include <iostream>
 
 namespace gpipe::runtime {
 namespace {
-
-Bytes asDeclared(const gpipe_port &port, std::span<const std::byte> piece) {
-  ElementType from = typeOf(port.tensor).element, to = declaredTypeOf(port);
-  Array array{{from, {std::ssize(piece) / from.bytes}}, {nullptr, piece}};
-  if (from.bytes == to.bytes)
-    return array.bytes;
-  return (to.isFloat() ? roundFloats(array, to) : convert(array, to)).bytes;
-}
-
-/// Writes each micro-batch's outputs to their places in an .npz file.
-class OutputArchive {
-public:
-  OutputArchive(const fs::path &path, const Run &run) : archive(path), run(run) {
-    for (const gpipe_port &port : items(run.pipeline.outputs)) {
-      ArrayType type = layouts.emplace_back(port, run.pipeline).typeFor(run.data.samples());
-      type.element = declaredTypeOf(port);
-      std::string header = npyHeader(type);
-      size_t member =
-          archive.add(concat(port.tensor.name, ".npy"), header.size() + type.byteCount());
-      archive.write(member, 0, std::as_bytes(std::span(header)));
-      headerBytes.push_back(header.size());
-    }
-  }
-
-  void write(int output, MicroBatch microBatch, const std::byte *tensor) {
-    const PortStrides &layout = layouts[output];
-    auto put = [&](size_t from, size_t to, size_t bytes) {
-      size_t elements = to / layout.port.tensor.element_bytes;
-      Bytes piece = asDeclared(layout.port, {tensor + from, bytes});
-      std::scoped_lock lock(mutex);
-      archive.write(output, headerBytes[output] + elements * declaredTypeOf(layout.port).bytes,
-                    piece.span);
-    };
-    run.data.forEachOutputPiece(layout, microBatch, put);
-  }
-
-  void commit() { archive.commit(); }
-
-private:
-  ZipWriter archive;
-  const Run &run;
-  std::vector<PortStrides> layouts;
-  std::vector<size_t> headerBytes;
-  std::mutex mutex;
-};
 
 void printPorts(const char *title, std::span<const gpipe_port> ports) {
   for (const gpipe_port &port : ports) {
@@ -78,7 +31,7 @@ void infer(const gpipe_program &program, const CommonOptions &options, const fs:
       archive.emplace(output, run);
     run.executor.load(weightsFrom(program, options.weights, options.ownWeights));
     StepLog log(options.log);
-    Feed feed = feedOf(run.data);
+    Feed feed = feedWithKeys(run.pipeline, run.data, run.seed);
     feed.write = [&](int port, MicroBatch microBatch, const std::byte *tensor) {
       archive->write(port, microBatch, tensor);
     };

@@ -149,6 +149,8 @@ int runProgram(const gpipe_program &program, const std::string &name, int argc, 
   CLI::App *evalCommand = addCommand(app, "eval", "Print the loss over the data, as JSON", options);
   CLI::App *generateCommand =
       addCommand(app, "generate", "Continue prompts, token by token", options);
+  for (CLI::App *command : {inferCommand, evalCommand})
+    command->add_option("--seed", options.noiseSeed, "Seeds the model's random ops (default: 0)");
   for (CLI::App *command : {inferCommand, generateCommand})
     command->add_option("--output", output, "The .npz file to write")->required();
   for (CLI::App *command : {inferCommand, trainCommand, evalCommand, generateCommand})

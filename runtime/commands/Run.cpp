@@ -10,6 +10,14 @@
 
 namespace gpipe::runtime {
 
+/// One step of SplitMix64, from `state` advanced by `count` steps.
+static uint64_t splitMix(uint64_t state, uint64_t count) {
+  uint64_t x = state + (count + 1) * 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30U) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27U) * 0x94d049bb133111eb;
+  return x ^ x >> 31U;
+}
+
 const gpipe_pipeline &findPipeline(const gpipe_program &program, std::string_view command) {
   if (const gpipe_pipeline *found = tryFindPipeline(program, command))
     return *found;
@@ -32,6 +40,29 @@ void checkData(DataSet &data) {
     checksum = processes && !isShared ? data.checksum() : 0;
   });
   agreeOn("data", concat("checksum ", std::hex, checksum));
+}
+
+void readKeys(const gpipe_port &port, uint64_t seed, const Feed &data, MicroBatch microBatch,
+              std::byte *tensor) {
+  uint64_t stepKey = splitMix(splitMix(seed, 0), microBatch.batch + 1);
+  uint64_t count = typeOf(port.tensor).byteCount() / sizeof(stepKey);
+  for (uint64_t slot = 0; slot < count; ++slot) {
+    uint64_t key = port.batch_axis >= 0
+                       ? splitMix(stepKey, data.sampleIn(microBatch, static_cast<int64_t>(slot)))
+                       : stepKey;
+    std::memcpy(tensor + slot * sizeof(key), &key, sizeof(key));
+  }
+}
+
+Feed feedWithKeys(const gpipe_pipeline &pipeline, DataSet &data, uint64_t seed) {
+  Feed feed = feedOf(data);
+  feed.read = [&pipeline, seed, plain = feed](int input, MicroBatch microBatch, std::byte *tensor) {
+    if (const gpipe_port &port = pipeline.inputs.items[input]; port.source == GPIPE_HYPERPARAMETER)
+      readKeys(port, seed, plain, microBatch, tensor);
+    else
+      plain.read(input, microBatch, tensor);
+  };
+  return feed;
 }
 
 Feed feedOf(DataSet &data) {
@@ -101,7 +132,7 @@ void withRun(const gpipe_program &program, std::string_view command, const Commo
   withExecutor(
       program, pipelines, options,
       [&] { checkData(*(data = std::make_unique<DataSet>(openShards(options.data), pipeline))); },
-      [&](Executor &executor) { takeSteps({pipeline, *data, executor}); }, care);
+      [&](Executor &executor) { takeSteps({pipeline, *data, executor, options.noiseSeed}); }, care);
 }
 
 void LossSums::add(const gpipe_port &output, const std::byte *tensor) {
@@ -118,7 +149,7 @@ void LossSums::add(const gpipe_port &output, const std::byte *tensor) {
 
 LossSums sumLosses(const Run &run) {
   LossSums sums;
-  Feed feed = feedOf(run.data);
+  Feed feed = feedWithKeys(run.pipeline, run.data, run.seed);
   feed.write = [&](int output, MicroBatch, const std::byte *tensor) {
     sums.add(run.pipeline.outputs.items[output], tensor);
   };

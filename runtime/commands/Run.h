@@ -13,6 +13,8 @@ struct Run {
   const gpipe_pipeline &pipeline;
   DataSet &data;
   Executor &executor;
+  /// Of the random ops, outside training.
+  uint64_t seed = 0;
 };
 
 const gpipe_pipeline &findPipeline(const gpipe_program &program, std::string_view command);
@@ -22,6 +24,12 @@ void checkData(DataSet &data);
 
 /// Reads `data`, and watches its files.
 Feed feedOf(DataSet &data);
+
+/// Random draws follow from these: one key for each sample of the batch, or one for the step.
+void readKeys(const gpipe_port &port, uint64_t seed, const Feed &data, MicroBatch microBatch,
+              std::byte *tensor);
+/// For a pipeline that does not train, whose only hyperparameters are those keys.
+Feed feedWithKeys(const gpipe_pipeline &pipeline, DataSet &data, uint64_t seed);
 
 struct StepCare {
   /// As in `Session`.

@@ -11,30 +11,6 @@
 #include <cstring>
 
 namespace gpipe::runtime {
-namespace {
-
-/// One step of SplitMix64, from `state` advanced by `count` steps.
-uint64_t splitMix(uint64_t state, uint64_t count) {
-  uint64_t x = state + (count + 1) * 0x9e3779b97f4a7c15;
-  x = (x ^ x >> 30U) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27U) * 0x94d049bb133111eb;
-  return x ^ x >> 31U;
-}
-
-/// Dropout's masks follow from these: one key for each sample of the batch, or one for the step.
-void readKeys(const gpipe_port &port, uint64_t seed, const Feed &data, MicroBatch microBatch,
-              std::byte *tensor) {
-  uint64_t stepKey = splitMix(splitMix(seed, 0), microBatch.batch + 1);
-  uint64_t count = typeOf(port.tensor).byteCount() / sizeof(stepKey);
-  for (uint64_t slot = 0; slot < count; ++slot) {
-    uint64_t key = port.batch_axis >= 0
-                       ? splitMix(stepKey, data.sampleIn(microBatch, static_cast<int64_t>(slot)))
-                       : stepKey;
-    std::memcpy(tensor + slot * sizeof(key), &key, sizeof(key));
-  }
-}
-
-} // namespace
 
 Stepper::Stepper(const gpipe_program &program, const gpipe_pipeline &pipeline, Executor &executor,
                  const StepOptions &options, int64_t totalSteps)

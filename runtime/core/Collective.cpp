@@ -6,9 +6,9 @@
 namespace gpipe::runtime {
 
 static Call callFor(gpipe_collective_kind kind, const gpipe_part &part, char *const *frames,
-                    int position) {
-  std::byte *whole = locate(part.buffer, frames, 0).data();
-  std::span<std::byte> own = locate(part.buffer, frames, position);
+                    const GroupPositions &positions) {
+  std::byte *whole = locate(part.buffer, frames).data();
+  std::span<std::byte> own = locate(part.buffer, frames, positions);
   DataType type = dataTypeOf(part.type);
   size_t count = own.size() / sizeOf(type);
   if (kind == GPIPE_ALL_REDUCE)
@@ -20,9 +20,9 @@ static Call callFor(gpipe_collective_kind kind, const gpipe_part &part, char *co
 Collective::Collective(const gpipe_collective &table, char *const *frames, const gpipe_mesh &mesh,
                        int rank, size_t ticket)
     : group(firstLike(mesh, table.group)), ticket(ticket),
-      accumulators(locate(table.accumulators, frames, 0)), packed(locate(table.packed, frames, 0)) {
+      accumulators(locate(table.accumulators, frames)), packed(locate(table.packed, frames)) {
   for (const gpipe_part &part : items(table.parts))
-    calls.push_back(callFor(table.kind, part, frames, positionIn(mesh, rank, table.group)));
+    calls.push_back(callFor(table.kind, part, frames, positionsOf(mesh, rank)));
 }
 
 void Collective::start(Device &device) const {

@@ -77,7 +77,7 @@ void CollectiveQueue::start(const gpipe_routine &routine, gpipe_int rows, void *
   const gpipe_collective_call &call = routine.collective;
   DataType type = dataTypeOf(routine.operands.items[0].type);
   size_t whole = call.elements * sizeOf(type);
-  PieceWork work{device, sizeOfGroup(mesh, call.group), positionIn(mesh, rank, call.group), type,
+  PieceWork work{device, ranksIn(call.group), positionIn(call.group), type,
                  routine.bound.cut == GPIPE_UNCUT ? whole : whole / routine.bound.capacity * rows};
   auto pieceOf = [&](int buffer, gpipe_int piece, gpipe_joins joins) {
     return PartsOfPiece{static_cast<std::byte *>(buffers[buffer]) +
@@ -88,11 +88,19 @@ void CollectiveQueue::start(const gpipe_routine &routine, gpipe_int rows, void *
     work.add(call, pieceOf(0, piece, GPIPE_JOINS_INPUT), pieceOf(1, piece, GPIPE_JOINS_RESULT));
   if (!work.copies.empty())
     device.copy(work.copies);
-  if (involvesOthers(call.kind)) {
-    finish(kTickets - 1);
-    size_t ticket = started++ % kTickets;
-    device.launch(ticket, firstLike(mesh, call.group), calls[ticket] = std::move(work.calls));
-  }
+  if (involvesOthers(call.kind))
+    launch(call.group, std::move(work.calls));
+}
+
+void CollectiveQueue::launch(gpipe_group group, std::vector<Call> own) {
+  finish(kTickets - 1);
+  size_t ticket = started++ % kTickets;
+  device.launch(ticket, firstLike(mesh, group), calls[ticket] = std::move(own));
+}
+
+void CollectiveQueue::run(gpipe_group group, std::vector<Call> own) {
+  launch(group, std::move(own));
+  finish(0);
 }
 
 void CollectiveQueue::finish(size_t latest) {

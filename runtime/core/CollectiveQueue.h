@@ -22,8 +22,15 @@ public:
   void start(const gpipe_routine &routine, gpipe_int rows, void *const *buffers);
   /// Holds back later work until all but the `latest` are complete.
   void finish(size_t latest);
+  /// Starts calls, and holds back later work until they and all before them are complete.
+  void run(gpipe_group group, std::vector<Call> own);
+
+  int ranksIn(gpipe_group group) const { return sizeOfGroup(mesh, group); }
+  int positionIn(gpipe_group group) const { return gpipe::positionIn(mesh, rank, group); }
 
 private:
+  void launch(gpipe_group group, std::vector<Call> own);
+
   Device &device;
   const gpipe_mesh &mesh;
   int rank;

@@ -16,13 +16,15 @@ void gpipe_write_output(gpipe_context *context, int output, const void *buffer) 
 
 void gpipe_finish(gpipe_context *context, int latest) { context->finish(latest); }
 
-gpipe_int gpipe_shard(gpipe_context *context) { return context->shard; }
+gpipe_int gpipe_shard(gpipe_context *context, gpipe_group group) {
+  return context->positions[group];
+}
 
 namespace gpipe::runtime {
 
 DryRun::DryRun(const gpipe_program &program, const gpipe_pipeline &pipeline, const FragmentRun &run)
     : program(program), pipeline(pipeline) {
-  shard = run.shard;
+  positions = run.positions;
   run.fragment->function(this, run.frames);
 }
 
@@ -55,7 +57,7 @@ Dispatcher::Dispatcher(RankMemory &memory, RoutineSet &routines, CollectiveQueue
 
 void Dispatcher::issue(const FragmentRun &run, bool launches) {
   current = run;
-  shard = run.shard;
+  positions = run.positions;
   launched = 0;
   isLaunching = launches;
   run.fragment->function(this, run.frames);

@@ -15,7 +15,7 @@ struct gpipe_context {
   virtual void readInput(int input, void *buffer) = 0;
   virtual void writeOutput(int output, const void *buffer) = 0;
 
-  int shard = 0;
+  gpipe::runtime::GroupPositions positions{};
 };
 
 namespace gpipe::runtime {
@@ -25,7 +25,7 @@ struct FragmentRun {
   const gpipe_fragment *fragment;
   char *const *frames;
   int microBatch;
-  int shard = 0;
+  GroupPositions positions{};
   /// As in `gpipe_action`. An input or output goes with the launch after it.
   int firstLaunch = 0, endLaunch = 0;
   /// Those of the micro-batch, in the present step.

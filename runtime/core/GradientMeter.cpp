@@ -38,7 +38,7 @@ GradientMeter::GradientMeter(const gpipe_pipeline &pipeline, int rank, char *con
                          std::span(part, partsOf(gradient))});
     for (const gpipe_buffer &accumulator : items(gradient.accumulators))
       *term++ = reinterpret_cast<const float *>(
-          locate(accumulator, frames, shardOf(pipeline, rank)).data());
+          locate(accumulator, frames, positionsOf(pipeline.mesh, rank)).data());
     part += partsOf(gradient);
   }
 }

@@ -10,12 +10,12 @@ gpipe_share shareOfShard(const gpipe_resident &resident) {
   auto elements = static_cast<gpipe_int>(typeOf(resident.tensor).elementCount());
   for (const gpipe_share &share : items(resident.shares))
     elements = elements / share.size * share.count;
-  return {1, elements, resident.shard_elements, 0, GPIPE_DATA_GROUP};
+  return {1, elements, resident.shard_elements, 0, resident.shard_group};
 }
 
 bool isDividedOn(const gpipe_resident &resident, gpipe_axis axis) {
   auto spans = [&](gpipe_group group) { return std::ranges::count(axesOf(group), axis) > 0; };
-  return (resident.shard_elements > 0 && spans(GPIPE_DATA_GROUP)) ||
+  return (resident.shard_elements > 0 && spans(resident.shard_group)) ||
          std::ranges::any_of(items(resident.shares), spans, &gpipe_share::group);
 }
 

@@ -28,19 +28,22 @@ inline ArrayType typeOf(const gpipe_tensor &tensor) {
   return {{tensor.kind, tensor.element_bytes}, {shape.begin(), shape.end()}};
 }
 
-inline int replicasOf(const gpipe_pipeline &pipeline) {
-  return pipeline.mesh.size[GPIPE_DATA_AXIS];
-}
+inline int replicasOf(const gpipe_pipeline &pipeline) { return replicaCount(pipeline.mesh); }
 inline int worldSize(const gpipe_pipeline &pipeline) { return rankCount(pipeline.mesh); }
 inline int worldSize(const gpipe_program &program) { return worldSize(program.pipelines.items[0]); }
 
 inline int replicaOf(const gpipe_pipeline &pipeline, int rank) {
-  return coordinateOf(pipeline.mesh, rank)[GPIPE_DATA_AXIS];
+  return gpipe::replicaOf(pipeline.mesh, rank);
 }
 
-/// A rank's position in its data group, and so which shard it has.
-inline int shardOf(const gpipe_pipeline &pipeline, int rank) {
-  return positionIn(pipeline.mesh, rank, GPIPE_DATA_GROUP);
+/// A rank's position in each group, and so which shards it has.
+using GroupPositions = std::array<int, GPIPE_GROUPS>;
+
+inline GroupPositions positionsOf(const gpipe_mesh &mesh, int rank) {
+  GroupPositions all{};
+  for (int group = 0; group < GPIPE_GROUPS; ++group)
+    all[group] = positionIn(mesh, rank, static_cast<gpipe_group>(group));
+  return all;
 }
 
 /// Whether several ranks of a stage work on each sample.
@@ -65,19 +68,25 @@ inline const char *nameOf(gpipe_fragment_kind kind) {
   return kNames[kind];
 }
 
-inline std::span<std::byte> locate(const gpipe_buffer &buffer, char *const *frames, int shard) {
-  char *start = frames[buffer.frame] + buffer.offset + (buffer.is_shard ? shard * buffer.bytes : 0);
+inline std::span<std::byte> locate(const gpipe_buffer &buffer, char *const *frames,
+                                   const GroupPositions &positions = {}) {
+  char *start = frames[buffer.frame] + buffer.offset + positions[buffer.shard_group] * buffer.bytes;
   return {reinterpret_cast<std::byte *>(start), static_cast<size_t>(buffer.bytes)};
+}
+
+inline bool exchangesRows(const gpipe_routine &routine) {
+  return routine.function == GPIPE_LOOP && routine.loop.experts > 0;
 }
 
 /// Whether a routine cannot finish without other ranks.
 inline bool waitsForOthers(const gpipe_program &program, const gpipe_routine &routine) {
   if (routine.function == GPIPE_COLLECTIVE)
     return involvesOthers(routine.collective.kind);
-  return routine.function == GPIPE_LOOP &&
-         std::ranges::any_of(items(routine.loop.calls), [&](const gpipe_call &call) {
-           return waitsForOthers(program, program.routines.items[call.routine]);
-         });
+  return exchangesRows(routine) ||
+         (routine.function == GPIPE_LOOP &&
+          std::ranges::any_of(items(routine.loop.calls), [&](const gpipe_call &call) {
+            return waitsForOthers(program, program.routines.items[call.routine]);
+          }));
 }
 
 /// The model's own type, which may be narrower or wider than the one that it is computed in. NumPy

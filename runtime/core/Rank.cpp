@@ -23,12 +23,12 @@ PortSet unionOf(std::vector<PortSet> sets) {
 Rank::Rank(const Session &session, RankMemory &memory, int number)
     : tables(tablesOf(session.pipeline, number)), session(session), memory(memory),
       device(memory.device()), program(session.program), pipeline(session.pipeline), number(number),
-      replica(replicaOf(pipeline, number)), shard(shardOf(pipeline, number)),
+      replica(replicaOf(pipeline, number)), positions(positionsOf(pipeline.mesh, number)),
       extents(pipeline.micro_batches), arena(takeArena()),
       flags(session.platform.allocateHost((1 + program.routines.count) * sizeof(int))),
       frames(locateFrames()), portsOfFragments(findPorts()),
       io(pipeline, number, unionOf(portsOfFragments), session.platform, memory),
-      routines(program, items(tables.routines), device, launchedCollectives,
+      routines(program, items(tables.routines), device, launchedCollectives, exchange,
                std::bind_front(&Rank::prepareRoutine, this),
                generates(pipeline) ? kGenerationLadder : kPackingLadder, !session.platform.isHost(),
                session.options.overridesPlan ? session.options.workspaceLimit : 0),
@@ -147,7 +147,7 @@ std::function<void()> Rank::makePost(int subject, int microBatch, size_t ticket)
   const gpipe_transfer &transfer = tables.transfers.items[subject];
   std::vector<std::span<std::byte>> buffers;
   for (const gpipe_buffer &buffer : items(transfer.buffers))
-    buffers.push_back(locate(buffer, framesOf(microBatch), shard));
+    buffers.push_back(locate(buffer, framesOf(microBatch), positions));
   gpipe_int ordinal = std::count_if(tables.transfers.items, &transfer, [&](const auto &earlier) {
     return earlier.peer == transfer.peer && earlier.sends == transfer.sends;
   });
@@ -321,6 +321,12 @@ std::string Rank::describeBadIndex() const {
   for (gpipe_int index : lookups)
     if (*badIndexFlag(index) != 0) {
       const gpipe_lookup &lookup = program.routines.items[index].lookup;
+      if (std::string_view node = lookup.node; node.ends_with(names::kBoundSuffix))
+        return concat("node ", quote(node.substr(0, node.size() - names::kBoundSuffix.size())),
+                      lookup.entries == 1
+                          ? " has inputs whose sizes do not suit each other"
+                          : concat(" gives a size beyond its bound of ", lookup.entries - 1,
+                                   "; compile with a larger --bound"));
       return concat("an index, such as a token id, is out of range for node ", quote(lookup.node),
                     ", which has ", lookup.entries, " entries");
     }

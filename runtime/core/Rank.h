@@ -77,7 +77,7 @@ private:
     return frames.data() + microBatch * frames.size() / pipeline.micro_batches;
   }
   FragmentRun runOf(int fragment, int microBatch) const {
-    return {&tables.fragments.items[fragment], framesOf(microBatch), microBatch, shard};
+    return {&tables.fragments.items[fragment], framesOf(microBatch), microBatch, positions};
   }
   FragmentRun pieceOf(const gpipe_action &action) const {
     FragmentRun run = runOf(action.subject, action.micro_batch);
@@ -102,7 +102,8 @@ private:
   Device &device;
   const gpipe_program &program;
   const gpipe_pipeline &pipeline;
-  int number, replica, shard;
+  int number, replica;
+  GroupPositions positions;
   /// The batch of the latest step, and how many steps have begun.
   int64_t batch = 0, steps = 0;
   int runsQueued = 0;
@@ -117,6 +118,7 @@ private:
   std::vector<PortSet> portsOfFragments;
   IoStaging io;
   CollectiveQueue launchedCollectives{device, pipeline.mesh, number};
+  ExpertExchange exchange{device, session.platform, launchedCollectives};
   RoutineSet routines;
   Dispatcher dispatcher;
   Recordings recordings{device, dispatcher};

@@ -35,6 +35,8 @@ void RankMemory::joinGroups(const Pipelines &pipelines) {
         if (const gpipe_routine &routine = session.program.routines.items[number];
             routine.function == GPIPE_COLLECTIVE && involvesOthers(routine.collective.kind))
           groups.insert(firstLike(mesh, routine.collective.group));
+        else if (exchangesRows(routine))
+          groups.insert(firstLike(mesh, GPIPE_EXPERT_GROUP));
     }
   for (gpipe_group group : groups)
     opened->joinGroup(group, memberOf(mesh, rank, group, 0), positionIn(mesh, rank, group));

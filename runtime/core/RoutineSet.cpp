@@ -28,6 +28,11 @@ void cutToRows(gpipe_routine &routine, std::span<gpipe_operand> operands, gpipe_
     cut(bound.cut == GPIPE_CUT_BATCH ? routine.lookup.outer : routine.lookup.indices);
   } else if (routine.function == GPIPE_SAMPLE) {
     cut(routine.sampler.rows);
+  } else if (routine.function == GPIPE_SORT || routine.function == GPIPE_SCAN ||
+             routine.function == GPIPE_SUPPRESS) {
+    gpipe_row_pass &pass = routine.row_pass;
+    cut(bound.cut == GPIPE_CUT_BATCH ? pass.rows : pass.length);
+    pass.count = std::min(pass.count, pass.length);
   } else if (routine.function == GPIPE_CACHED_ATTENTION) {
     routine.attention.query_rows = routine.attention.key_rows = rows;
   } else if (routine.function == GPIPE_CROSS_ATTENTION) {
@@ -53,21 +58,28 @@ std::vector<gpipe_int> smallerExtents(const gpipe_bound &bound, ExtentLadder lad
 /// The live rows that a loop's last chunk can have.
 std::set<gpipe_int> lastChunksOf(const gpipe_routine &loop) {
   std::set<gpipe_int> all;
-  for (gpipe_int rows : smallerExtents(loop.bound, kPackingLadder))
-    all.insert((lengthOf(loop, rows) - 1) % loop.loop.chunk + 1);
+  if (exchangesRows(loop))
+    for (gpipe_int rows : smallerExtents({.capacity = loop.loop.chunk}, kPackingLadder))
+      all.insert(rows);
+  else
+    for (gpipe_int rows : smallerExtents(loop.bound, kPackingLadder))
+      all.insert((lengthOf(loop, rows) - 1) % loop.loop.chunk + 1);
   return all;
 }
 
 } // namespace
 
 RoutineSet::RoutineSet(const gpipe_program &program, std::span<const gpipe_int> numbers,
-                       Device &device, CollectiveQueue &collectives, Prepare prepare,
-                       ExtentLadder ladder, bool preparesAllSizes, size_t workspaceLimit)
-    : program(program), device(device), collectives(collectives), prepare(std::move(prepare)),
-      ladder(ladder), isPreparedAhead(preparesAllSizes), workspaceLimit(workspaceLimit),
-      sizes(program.routines.count) {
+                       Device &device, CollectiveQueue &collectives, ExpertExchange &exchange,
+                       Prepare prepare, ExtentLadder ladder, bool preparesAllSizes,
+                       size_t workspaceLimit)
+    : program(program), device(device), collectives(collectives), exchange(exchange),
+      prepare(std::move(prepare)), ladder(ladder), isPreparedAhead(preparesAllSizes),
+      workspaceLimit(workspaceLimit), sizes(program.routines.count) {
   for (gpipe_int number : numbers) {
     atSize(static_cast<int>(number), program.routines.items[number].bound.capacity);
+    if (exchangesRows(program.routines.items[number]))
+      exchange.reserve(program.routines.items[number].loop);
     if (preparesAllSizes)
       prepareAllSizes(static_cast<int>(number));
   }
@@ -125,7 +137,10 @@ void RoutineSet::run(int number, void *const *buffers, std::span<const gpipe_int
                      std::byte *workspace) {
   const gpipe_routine &routine = program.routines.items[number];
   gpipe_int rows = liveRows(extents, routine.bound.extent, routine.bound.capacity);
-  if (rows == 0 && routine.bound.capacity > 0)
+  bool isIdle = rows == 0 && routine.bound.capacity > 0;
+  if (isIdle && exchangesRows(routine)) // Other ranks may have rows for this one.
+    runLoop(routine, buffers, 0, workspace);
+  else if (isIdle)
     collectives.finish(0); // The program counts this one among those that are under way.
   else if (routine.function == GPIPE_LOOP)
     runLoop(routine, buffers, lengthOf(routine, rows), workspace);
@@ -140,13 +155,28 @@ void RoutineSet::rehearse(int number, void *const *buffers, std::byte *workspace
   if (routine.function == GPIPE_KERNEL || routine.function == GPIPE_COLLECTIVE ||
       !rehearsed.insert(number).second)
     return;
-  if (routine.function == GPIPE_LOOP)
+  if (exchangesRows(routine))
+    forEachCall(routine.loop, buffers, workspace, [&](int call, void *const *own) {
+      rehearse(call, own, workspace + routine.loop.scratch_bytes);
+      run(call, own, {}, workspace + routine.loop.scratch_bytes);
+    });
+  else if (routine.function == GPIPE_LOOP)
     for (gpipe_int rows : lastChunksOf(routine))
       runLoop(routine, buffers, rows, workspace);
   else
     for (const auto &[rows, sized] : sizes[number])
       if (rows < routine.bound.capacity)
         sized.prepared.run(buffers, workspace);
+}
+
+void RoutineSet::forEachCall(const gpipe_loop &loop, void *const *buffers, std::byte *workspace,
+                             const std::function<void(int, void *const *)> &visit) {
+  for (const gpipe_call &call : items(loop.calls)) {
+    places.clear();
+    for (auto [own, offset] : items(call.buffers))
+      places.push_back(own < 0 ? workspace + offset : buffers[own]);
+    visit(call.routine, places.data());
+  }
 }
 
 void RoutineSet::runLoop(const gpipe_routine &routine, void *const *buffers, gpipe_int rows,
@@ -159,13 +189,19 @@ void RoutineSet::runLoop(const gpipe_routine &routine, void *const *buffers, gpi
       device.copy(copies);
     copies.clear();
   };
-  std::vector<void *> places;
-  for (const gpipe_call &call : items(loop.calls))
-    for (auto [own, offset] : items(call.buffers))
-      places.push_back(own < 0 ? workspace + offset : buffer(own));
+  auto compute = [&](gpipe_int live) {
+    auto runCall = [&](int call, void *const *own) {
+      run(call, own, {&live, 1}, workspace + loop.scratch_bytes);
+      if (waitsForOthers(program, program.routines.items[call]))
+        collectives.finish(0);
+    };
+    forEachCall(loop, buffers, workspace, std::cref(runCall));
+  };
 
   for (gpipe_int total : items(loop.totals))
     device.zero(buffer(total), routine.operands.items[total].bytes);
+  if (loop.experts > 0)
+    return exchange.run(loop, buffers, rows, workspace, std::cref(compute));
   for (const auto &[slice, first, next] : items(loop.carries))
     copies.push_back({workspace + slice.offset, buffer(first), static_cast<size_t>(slice.bytes)});
   gpipe_int steps = (rows + loop.chunk - 1) / loop.chunk;
@@ -178,13 +214,7 @@ void RoutineSet::runLoop(const gpipe_routine &routine, void *const *buffers, gpi
     for (auto [own, offset, bytes] : items(loop.stepped))
       copies.push_back({workspace + offset, buffer(own) + step * bytes, liveBytes(bytes)});
     flush();
-    void *const *next = places.data();
-    for (const gpipe_call &call : items(loop.calls)) {
-      run(call.routine, next, {&live, 1}, workspace + loop.scratch_bytes);
-      if (waitsForOthers(program, program.routines.items[call.routine]))
-        collectives.finish(0);
-      next += call.buffers.count;
-    }
+    compute(live);
     for (auto [own, offset, bytes] : items(loop.stacked))
       copies.push_back({buffer(own) + step * bytes, workspace + offset, liveBytes(bytes)});
     flush(); // A stack may take what the next copies replace.

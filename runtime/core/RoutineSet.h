@@ -3,9 +3,9 @@
 #pragma once
 
 #include "core/Device.h"
+#include "core/ExpertExchange.h"
 #include "core/Feed.h"
 
-#include "core/CollectiveQueue.h"
 #include <map>
 #include <set>
 
@@ -21,8 +21,8 @@ public:
   /// With `preparesAllSizes`, nothing is left to prepare inside a step. Otherwise a size is
   /// prepared when it is first met, and may take `workspaceLimit` if that is more than its reserve.
   RoutineSet(const gpipe_program &program, std::span<const gpipe_int> numbers, Device &device,
-             CollectiveQueue &collectives, Prepare prepare, ExtentLadder ladder,
-             bool preparesAllSizes, size_t workspaceLimit);
+             CollectiveQueue &collectives, ExpertExchange &exchange, Prepare prepare,
+             ExtentLadder ladder, bool preparesAllSizes, size_t workspaceLimit);
 
   size_t workspaceBytes() const { return mostWorkspace; }
   /// At full size.
@@ -46,12 +46,16 @@ private:
   const Routine &atSize(int number, gpipe_int rows);
   void prepareAllSizes(int number);
   size_t workspaceOf(int number) const;
+  /// Calls `visit` with each call's routine and buffers.
+  void forEachCall(const gpipe_loop &loop, void *const *buffers, std::byte *workspace,
+                   const std::function<void(int, void *const *)> &visit);
   void runLoop(const gpipe_routine &routine, void *const *buffers, gpipe_int rows,
                std::byte *workspace);
 
   const gpipe_program &program;
   Device &device;
   CollectiveQueue &collectives;
+  ExpertExchange &exchange;
   Prepare prepare;
   ExtentLadder ladder;
   bool isPreparedAhead;
@@ -59,6 +63,8 @@ private:
   /// By routine, and then by rows.
   std::vector<std::map<gpipe_int, Sized>> sizes;
   std::set<int> rehearsed;
+  /// The buffers of one call in a loop.
+  std::vector<void *> places;
 };
 
 } // namespace gpipe::runtime

@@ -14,10 +14,10 @@ constexpr size_t kMostUnwrittenBytes = size_t{64} << 10U;
 /// As in " (stage 1 of replica 0, tensor 3)", unless the rank's number is that of its stage.
 std::string placeInMesh(const gpipe_mesh &mesh, int rank) {
   MeshCoordinate at = coordinateOf(mesh, rank);
-  std::string others;
-  for (auto [axis, words] : {std::pair{GPIPE_DATA_AXIS, " of replica "},
-                             {GPIPE_CONTEXT_AXIS, ", context "},
-                             {GPIPE_TENSOR_AXIS, ", tensor "}})
+  std::string others =
+      replicaCount(mesh) > 1 ? concat(" of replica ", gpipe::replicaOf(mesh, rank)) : "";
+  for (auto [axis, words] :
+       {std::pair{GPIPE_CONTEXT_AXIS, ", context "}, {GPIPE_TENSOR_AXIS, ", tensor "}})
     others += mesh.size[axis] > 1 ? concat(words, at[axis]) : "";
   return others.empty() ? "" : concat(" (stage ", at[GPIPE_STAGE_AXIS], others, ")");
 }
@@ -33,8 +33,7 @@ std::string openingOf(const gpipe_pipeline &pipeline, int number, const gpipe_ac
     const gpipe_collective &collective = rank.collectives.items[action.subject];
     gpipe_int bytes = 0;
     for (const gpipe_part &part : items(collective.parts))
-      bytes += part.buffer.bytes *
-               (part.buffer.is_shard ? sizeOfGroup(pipeline.mesh, collective.group) : 1);
+      bytes += part.buffer.bytes * sizeOfGroup(pipeline.mesh, part.buffer.shard_group);
     category = "collective";
     details = concat(R"("kind":")", nameOf(collective.kind), R"(","bytes":)", bytes);
   } else {

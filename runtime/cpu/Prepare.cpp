@@ -45,7 +45,12 @@ Routine prepareRoutine(const gpipe_routine &routine, Exchange &exchange, int *ba
   case GPIPE_KERNEL:
     return {[&](void *const *buffers, std::byte *) { runKernel(routine, buffers, exchange); }};
   case GPIPE_MATMUL:
-    return prepareMatmul(routine, exchange, workspaceLimit);
+    return (routine.matmul.experts > 0 ? prepareRoutedMatmul : prepareMatmul)(routine, exchange,
+                                                                              workspaceLimit);
+  case GPIPE_SORT:
+  case GPIPE_SCAN:
+  case GPIPE_SUPPRESS:
+    return prepareRowPass(routine, workspaceLimit);
   case GPIPE_CONV:
   case GPIPE_CONV_INPUT_GRAD:
   case GPIPE_CONV_FILTER_GRAD:

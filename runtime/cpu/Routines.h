@@ -30,12 +30,15 @@ Routine prepareRoutine(const gpipe_routine &routine, Exchange &exchange, int *ba
 Routine prepareMatmul(const gpipe_routine &routine, Exchange &exchange, size_t workspaceLimit);
 Routine prepareQuantizedMatmul(const gpipe_routine &routine, Exchange &exchange,
                                size_t workspaceLimit);
+Routine prepareRoutedMatmul(const gpipe_routine &routine, Exchange &exchange,
+                            size_t workspaceLimit);
 /// A GEMM of bytes, on any processor.
 Routine prepareBytesInFloats(const gpipe_matmul &p, Exchange &exchange, size_t workspaceLimit);
 Routine prepareAttention(const gpipe_routine &routine, Exchange &exchange, size_t workspaceLimit);
 Routine prepareCachedAttention(const gpipe_routine &routine, Exchange &exchange,
                                size_t workspaceLimit);
 Routine prepareSampler(const gpipe_routine &routine, Exchange &exchange, size_t workspaceLimit);
+Routine prepareRowPass(const gpipe_routine &routine, size_t workspaceLimit);
 Routine prepareConvolution(const gpipe_routine &routine, size_t workspaceLimit);
 /// Nothing for a convolution that it does not suit.
 std::optional<Routine> prepareWinograd(const gpipe_routine &routine, Exchange &exchange,

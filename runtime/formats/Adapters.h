@@ -1,7 +1,8 @@
 // The names under which programs and checkpoints hold low-rank adapters (LoRA).
 //
 // A weight W with an adapter counts as W + scale * B A, reshaped to W's shape. B has W's rows, as W
-// is stored, whichever way round the model multiplies by it.
+// is stored, whichever way round the model multiplies by it. A stack of experts has stacks of
+// factors.
 
 #pragma once
 

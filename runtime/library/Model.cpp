@@ -282,7 +282,7 @@ void Model::infer(const Arrays &inputs, const Arrays &outputs) {
   const gpipe_pipeline &pipeline = pipelineFor(names::kInfer);
   std::unique_ptr<DataSet> data = openData(inputs, pipeline);
   Outputs results(pipeline, *data, outputs);
-  Feed feed = feedOf(*data);
+  Feed feed = feedWithKeys(pipeline, *data, options.step.seed + drawsMade++);
   feed.write = std::bind_front(&Outputs::write, &results);
   feed.readsAhead = data->batchesInEpoch() > 1;
   withWeights([&](Executor &executor) {
@@ -295,7 +295,9 @@ gpipe_evaluation Model::evaluate(const Arrays &inputs) {
   const gpipe_pipeline &pipeline = pipelineFor(names::kEval);
   std::unique_ptr<DataSet> data = openData(inputs, pipeline);
   LossSums sums;
-  withWeights([&](Executor &executor) { sums = sumLosses({pipeline, *data, executor}); });
+  withWeights([&](Executor &executor) {
+    sums = sumLosses({pipeline, *data, executor, options.step.seed + drawsMade++});
+  });
   return {sums.mean(), sums.correct ? sums.accuracy() : NAN, data->samples()};
 }
 

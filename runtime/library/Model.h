@@ -74,6 +74,8 @@ private:
   std::optional<Engine> engine;
   /// Without one: whether the engine has `storedWeights`.
   bool isLoaded = false;
+  /// The calls of `infer` and `evaluate`, each of which draws other random numbers.
+  uint64_t drawsMade = 0;
   std::optional<runtime::Stepper> stepper;
   /// Set while the trainer is one that replaced a broken one, and has restored nothing yet.
   bool isLost = false;

@@ -21,6 +21,7 @@ SHAPE_GIVING = {
     "ConstantOfShape": [0],
     "CumProd": [1],
     "CumSum": [1],
+    "DFT": [1, 2],
     "Dropout": [1, 2],
     "Expand": [1],
     "HammingWindow": [0],
@@ -28,12 +29,14 @@ SHAPE_GIVING = {
     "If": [0],
     "Loop": [0, 1],
     "MaxUnpool": [2],
+    "NonMaxSuppression": [2, 3, 4],
     "OneHot": [1],
     "Pad": [1, 3],
     "Range": [0, 1, 2],
     "Reduce": [1],
     "Reshape": [1],
     "Resize": [1, 2, 3],
+    "STFT": [1, 3],
     "SequenceAt": [1],
     "Slice": [1, 2, 3, 4],
     "Split": [1],
@@ -80,12 +83,19 @@ def read_tensors(name, kind, values):
 
 
 def expected_outputs(name, graph):
-    """ONNX's data for QLinearMatMul wraps around, where its text and ONNX Runtime saturate."""
+    """ONNX's data for QLinearMatMul wraps around, where its text and ONNX Runtime saturate. That
+    for the inverse DFT has its own rounding errors, above the tolerance, where the answer is 0."""
     outputs = read_tensors(name, "output", graph.output)
+    inputs = list(read_tensors(name, "input", graph.input).values())
+    if name.startswith("test_dft_inverse"):
+        exact = np.fft.ifft(inputs[0].astype(float).view(complex)[..., 0], axis=1)
+        exact = np.stack([exact.real, exact.imag], -1).astype(np.float32)
+        np.testing.assert_allclose(outputs["y"], exact, 1e-5, 1e-6)
+        outputs["y"] = exact
     if name.startswith("test_qlinearmatmul") and "_int8" in name:
-        inputs = [x.astype(np.float64) for x in read_tensors(name, "input", graph.input).values()]
         a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-        exact = np.rint((a - a_zero) @ (b - b_zero) * (a_scale * b_scale / scale) + zero)
+        sums = (a.astype(int) - a_zero) @ (b.astype(int) - b_zero)
+        exact = np.rint(sums * (a_scale * b_scale / scale) + zero)
         assert (exact.astype(np.int32).astype(np.int8) == outputs["y"]).all()
         outputs["y"] = exact.clip(-128, 127).astype(np.int8)
     return outputs
@@ -142,7 +152,9 @@ def run_case(name, folder):
     for key, array in expected_outputs(name, graph).items():
         expected = storable(array)
         assert actual[key].shape == expected.shape, key
-        if expected.dtype.kind == "f":
+        if name.startswith("test_bernoulli"):  # Its draws are NumPy's.
+            assert set(actual[key].flat) == {0, 1}, key
+        elif expected.dtype.kind == "f":
             assert actual[key].dtype.kind == "f", key
             np.testing.assert_allclose(
                 actual[key], expected, **tolerances(name, array.dtype), err_msg=key

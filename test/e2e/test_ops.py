@@ -207,6 +207,7 @@ def test_each_op_that_imports_is_named_by_a_test_or_has_a_node_test():
     named = {node.op_type for node in g.nodes}
     named |= {node.op_type for name in NAMES for node in load_model(name).graph.node}
     contributed = quoted_in("test_language_models.py") | quoted_in("test_quantized_files.py")
+    contributed |= quoted_in("test_experts.py") | quoted_in("test_random_ops.py")
     named |= quoted_in("test_graph_structure.py") | contributed
     named |= {f"com.microsoft.{name}" for name in contributed}
     named |= {f"gpipe.{name}" for name in quoted_in("test_gpipe_domain.py")}

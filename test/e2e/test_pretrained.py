@@ -1,5 +1,7 @@
 """Models as they are published. Each test is skipped if its files cannot be downloaded."""
 
+import copy
+from functools import partial
 from pydoc_data.topics import topics
 
 import huggingface_hub
@@ -76,3 +78,56 @@ def test_whisper_writes_what_it_does_in_transformers(stages, pytestconfig):
     target = "cuda-emulated" if pytestconfig.getoption("emulate_pretrained") else "cpu"
     with gpipe.compile(module, example, generate=True, stages=stages, target=target) as model:
         assert model.generate(sounds, decoder_input_ids=starts, max_new_tokens=8) == expected
+
+
+def test_a_piper_voice_speaks_as_in_onnx_runtime():
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    path = download(huggingface_hub.hf_hub_download, "rhasspy/piper-voices", voice)
+    phonemes = np.random.default_rng(0).integers(3, 60, (1, 24))
+    inputs = {"input": phonemes, "input_lengths": np.array([24]), "scales": np.float32([0, 1, 0])}
+    session = onnxruntime.InferenceSession(path)
+    with gpipe.compile(path, inputs, batch=1, stages=2, bound=150) as model:
+        for inputs["scales"][1] in [1, 0.6]:
+            assert_close(model.infer(inputs), {"output": session.run(None, inputs)[0]}, 1e-3)
+        inputs["scales"][1] = 9
+        with pytest.raises(gpipe.Error, match="bound"):
+            model.infer(inputs)
+
+
+def check_training_step(module, batch):
+    """One step of SGD, whose change to the weights is the gradient."""
+    start = copy.deepcopy(module.train())
+    with gpipe.compile(module, batch, loss="output:loss", stages=2, optimizer="sgd", lr=1) as model:
+        loss = model.step(batch)
+        model.copy_to(module)
+    expected = start(**batch).loss
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-4)
+    pairs = zip(start.parameters(), module.parameters(), strict=True)
+    errors = [(x - y - x.grad).norm() for x, y in pairs if x.grad is not None]
+    gradients = [x.grad for x in start.parameters() if x.grad is not None]
+    assert max(errors) < 1e-3 * torch.nn.utils.get_total_norm(gradients)
+
+
+def test_whisper_takes_a_training_step():
+    load = transformers.WhisperForConditionalGeneration.from_pretrained
+    torch.manual_seed(0)
+    batch = {"input_features": torch.randn(2, 80, 3000), "labels": torch.randint(50_000, (2, 9))}
+    check_training_step(download(load, "openai/whisper-tiny"), batch)
+
+
+def test_wav2vec2_takes_a_training_step():
+    """Nothing is dropped or masked at random, so that PyTorch's step is the same."""
+    name = "facebook/wav2vec2-base-960h"
+    config = download(transformers.Wav2Vec2Config.from_pretrained, name)
+    config.update({key: 0.0 for key in config.to_dict() if key.endswith(("dropout", "layerdrop"))})
+    config.update({"apply_spec_augment": False, "num_hidden_layers": 2})
+    module = download(partial(transformers.Wav2Vec2ForCTC.from_pretrained, config=config), name)
+    torch.manual_seed(0)
+    labels = torch.randint(1, 32, (4, 7))
+    batch = {
+        "input_values": torch.randn(4, 8000),
+        "attention_mask": (torch.arange(8000) < torch.randint(6000, 8000, (4, 1))).long(),
+        "labels": labels.masked_fill(torch.arange(7) > torch.randint(7, (4, 1)), -100),
+    }
+    check_training_step(module, batch)

@@ -170,7 +170,7 @@ TEST_F(Attention, TiledKernelsTakeAnyShape) {
 }
 
 TEST_F(Attention, TiledKernelsTakeAnyStructure) {
-  for (int trial = 0; trial < (kOnGpu ? 400 : 40); ++trial) {
+  for (int trial = 0; trial < 400; ++trial) {
     gpipe_int queries = pick({9, 70, 140});
     // cuDNN does not take the depth.
     Case c{.type = pick({GPIPE_F32, GPIPE_F32, GPIPE_BF16, GPIPE_F16}),
@@ -179,7 +179,10 @@ TEST_F(Attention, TiledKernelsTakeAnyStructure) {
            .queries = queries,
            .keys = pick({queries, queries, gpipe_int{66}}),
            .depth = pick({4, 12})};
-    verify(withStructure(c, random), Path::Tiled);
+    c = withStructure(c, random);
+    // The short ones take no time, and show rounding most.
+    if (kOnGpu || trial < 40 || c.queries + c.keys < 20)
+      verify(c, Path::Tiled);
   }
 }
 

@@ -133,7 +133,7 @@ class Assembly:
                 "nccl_bytes": whole - min(stage["memory_bytes"] for stage in plan["stages"]),
             }
             for name, plan in sorted(self.plans.items())
-            if not name.endswith(tuple(VARIANTS))
+            if "generation" in plan or not name.endswith(tuple(VARIANTS))
         }
 
     def write(self) -> None:

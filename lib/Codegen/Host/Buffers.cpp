@@ -9,27 +9,28 @@ using llvm::formatv;
 
 namespace gpipe {
 
-bool dependsOnShard(Value buffer) {
+/// The ranks that each find the value at another offset.
+static nn::Group shardGroupOf(Value buffer) {
   pipe::ShardOp shard = pipe::shardOf(buffer);
-  return shard && !shard.getAlone();
+  return shard && !shard.getAlone() ? shard.getGroup() : nn::Group::Self;
 }
 
 std::string cAddress(Value buffer) {
   pipe::Address address = pipe::addressOf(buffer).value();
   std::string text = formatv("frame[{0}] + {1}", address.frame, address.offset);
-  if (dependsOnShard(buffer))
-    text += formatv(" + shard * {0}", nn::bytesOf(buffer));
+  if (nn::Group group = shardGroupOf(buffer); group != nn::Group::Self)
+    text += formatv(" + gpipe_shard(context, {0}) * {1}", cGroup(group), nn::bytesOf(buffer));
   return text;
 }
 
-static std::string describeRange(pipe::Address address, int64_t bytes, bool isShard = false) {
+static std::string describeRange(pipe::Address address, int64_t bytes,
+                                 nn::Group shards = nn::Group::Self) {
   return formatv("{{{0}, {1}, {2}{3}}", address.frame, address.offset, bytes,
-                 isShard ? ", .is_shard = 1" : "");
+                 shards == nn::Group::Self ? "" : ", .shard_group = " + cGroup(shards));
 }
 
 std::string describeBuffer(Value buffer) {
-  return describeRange(pipe::addressOf(buffer).value(), nn::bytesOf(buffer),
-                       dependsOnShard(buffer));
+  return describeRange(pipe::addressOf(buffer).value(), nn::bytesOf(buffer), shardGroupOf(buffer));
 }
 
 std::string describeTransferred(Value buffer, pipe::BoundAttr bound) {
@@ -53,7 +54,7 @@ std::string describeCollective(pipe::CollectiveOp collective) {
       bytes /= 2;
     }
     parts.push_back(
-        formatv("{{{0}, {1}}", describeRange(address, bytes, dependsOnShard(buffer)),
+        formatv("{{{0}, {1}}", describeRange(address, bytes, shardGroupOf(buffer)),
                 enumerator(formatv("{0}", nn::elementOf(packed ? packed : buffer)).str())));
   };
   if (collective.isBucket() && collective.getKind() == nn::CollectiveKind::AllReduce)

@@ -8,10 +8,7 @@
 
 namespace gpipe {
 
-/// Whether each rank of the data group finds the value at another offset.
-bool dependsOnShard(mlir::Value buffer);
-
-/// An expression in a fragment's function, over `frame` and perhaps `shard`.
+/// An expression in a fragment's function, over `frame` and `context`.
 std::string cAddress(mlir::Value buffer);
 
 /// A `gpipe_buffer`.

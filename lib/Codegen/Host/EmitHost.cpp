@@ -96,8 +96,8 @@ std::string describeResident(Value tensor, pipe::Address address, const SymbolTa
         cList("gpipe_share",
               llvm::map_to_vector(holding.getShares().getAsRange<nn::ShareAttr>(), describeShare));
   if (pipe::ShardOp shard = pipe::shardTakenFrom(tensor))
-    shards += formatv(", .shard_elements = {0}, .holds_shard = {1}", nn::sizeOf(shard),
-                      int{shard.getAlone()});
+    shards += formatv(", .shard_elements = {0}, .shard_group = {1}, .holds_shard = {2}",
+                      nn::sizeOf(shard), cGroup(shard.getGroup()), int{shard.getAlone()});
   return formatv(
       "{{{0}, {1}, {2}, {3}, .permutation = {4}{5}}",
       describeTensor(global.getTensorName(), nn::elementOf(tensor), pipe::wholeShapeOf(global)),
@@ -288,10 +288,6 @@ private:
     tables.fragments.push_back(formatv("{{{0}, {1}, {2}, {3}}", function, enumerator(kind),
                                        fragment.getChunkNumber(), cTime(fragment.getCostUs())));
     os << "static void " << function << "(gpipe_context *context, char *const *frame) {\n";
-    if (llvm::any_of(fragment.getOps<pipe::LaunchOp>(), [](pipe::LaunchOp launch) {
-          return llvm::any_of(launch.getInputs(), dependsOnShard);
-        }))
-      os << "  gpipe_int shard = gpipe_shard(context);\n";
     tables.launchesInFragment = 0;
     for (Operation &op : *fragment.getBody()) {
       printFinish(&op);

@@ -55,6 +55,7 @@ std::string initializerOf(const gpipe_matmul &p) {
   fields.add("b_bits", p.b_bits);
   fields.add("b_group", p.b_group);
   fields.add("b_zero_points", p.b_zero_points);
+  fields.add("experts", p.experts);
   return fields.as("matmul");
 }
 
@@ -128,6 +129,17 @@ std::string initializerOf(const gpipe_sampler &sampler) {
   fields.add("rows", sampler.rows);
   fields.add("words", sampler.words);
   return fields.as("sampler");
+}
+
+std::string initializerOf(const gpipe_row_pass &pass) {
+  Fields fields;
+  fields.add("rows", pass.rows);
+  fields.add("length", pass.length);
+  fields.add("count", pass.count);
+  fields.add("descending", pass.descending);
+  if (pass.threshold != 0)
+    fields.addText("threshold", cReal(pass.threshold));
+  return fields.as("row_pass");
 }
 
 std::string initializerOf(const gpipe_collective_call &call) {

@@ -47,10 +47,11 @@ std::string describeLoop(pipe::LoopOp loop) {
   nn::LoopAttr steps = loop.getSteps();
   return formatv(
       "GPIPE_LOOP, .loop = {{.length = {0}, .chunk = {1}, .reverse = {2}, .scratch_bytes = {3},\n"
-      " .calls = {4},\n .stepped = {5},\n .stacked = {6},\n .carries = {7},\n .totals = {8}}",
+      " .calls = {4},\n .stepped = {5},\n .stacked = {6},\n .carries = {7},\n .totals = {8}{9}}",
       steps.getLength(), steps.getChunk(), int{steps.getReverse()}, scratch.bytes,
       cList("gpipe_call", calls), cList("gpipe_slice", stepped), cList("gpipe_slice", stacked),
-      cList("gpipe_carry", carries), cList(totals));
+      cList("gpipe_carry", carries), cList(totals),
+      steps.getExperts() > 0 ? formatv(", .experts = {0}", steps.getExperts()).str() : "");
 }
 
 } // namespace gpipe

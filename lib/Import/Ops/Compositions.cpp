@@ -64,6 +64,18 @@ Value reflectIndex(nn::Builder &b, Value index, int64_t size, bool repeatsEnds) 
   return b.binary(BinaryKind::Min, phase, b.sub(static_cast<double>(period - gap), phase));
 }
 
+Value shiftAlong(nn::Builder &b, Value x, int64_t axis, int64_t distance, Value fill) {
+  int64_t on = std::max<int64_t>(distance, 0), back = on - distance;
+  return padWith(b, b.slice(x, axis, back, shapeOf(x)[axis] - on - back), axis, on, back, fill);
+}
+
+Value scanByShifts(nn::Builder &b, BinaryKind kind, Value x, int64_t axis, bool reverse,
+                   Value neutral) {
+  for (int64_t distance = 1; distance < shapeOf(x)[axis]; distance *= 2)
+    x = b.binary(kind, x, shiftAlong(b, x, axis, reverse ? -distance : distance, neutral));
+  return x;
+}
+
 Value multiplyAlong(nn::Builder &b, Value x, ArrayRef<int64_t> axes) {
   Value one = b.full({}, nn::elementOf(x), 1);
   for (int64_t axis : axes) {

@@ -28,6 +28,13 @@ mlir::Value realsAlong(nn::Builder &b, llvm::ArrayRef<float> values, int64_t axi
 mlir::Value padWith(nn::Builder &b, mlir::Value x, int64_t axis, int64_t before, int64_t after,
                     mlir::Value fill);
 
+/// Moves the elements on by `distance`, or back if that is negative, and brings in `fill`.
+mlir::Value shiftAlong(nn::Builder &b, mlir::Value x, int64_t axis, int64_t distance,
+                       mlir::Value fill);
+/// A scan that doubles the span of each partial result in turn, in a logarithmic number of kernels.
+mlir::Value scanByShifts(nn::Builder &b, nn::BinaryKind kind, mlir::Value x, int64_t axis,
+                         bool reverse, mlir::Value neutral);
+
 /// Whether `0 <= index < size`.
 mlir::Value isWithin(nn::Builder &b, mlir::Value index, int64_t size);
 /// What is left of an integer after a division that truncates.

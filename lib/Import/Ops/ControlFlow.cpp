@@ -1,8 +1,9 @@
-// If, Loop and Scan. A branch is taken at compile time, and a loop that cannot be rolled is
-// unrolled.
+// If, Loop and Scan. A branch is taken at compile time if it can be, and a loop that cannot be
+// rolled is unrolled.
 
 #include "Import/NodeImporter.h"
 
+#include "Import/Ops/Branches.h"
 #include "Import/Ops/Compositions.h"
 #include "Import/RolledLoop.h"
 #include "llvm/Support/SaveAndRestore.h"
@@ -89,13 +90,42 @@ NodeImporter::Values NodeImporter::importSubgraph(Scope &scope, const GraphProto
 
 NodeImporter::Values NodeImporter::takeBranch(Scope inner, const NodeProto &node,
                                               const Values &inputs) {
-  const char *taken =
-      holds(node, Node(file, node, b, inputs).anyInput(0)) ? "then_branch" : "else_branch";
-  const GraphProto &branch = subgraph(node, taken);
+  Value condition = Node(file, node, b, inputs).input(0);
+  if (!condition.getDefiningOp<nn::ConstantOp>())
+    return takeBothBranches(inner, node, condition);
+  return importBranch(std::move(inner), node,
+                      holds(node, inputs[0]) ? "then_branch" : "else_branch");
+}
+
+NodeImporter::Values NodeImporter::importBranch(Scope inner, const NodeProto &node,
+                                                const char *name) {
+  const GraphProto &branch = subgraph(node, name);
   if (branch.output_size() != node.output_size())
-    throw Error("its ", taken, " has another number of outputs");
+    throw Error("its ", name, " has another number of outputs");
   defineInitializers(inner, branch);
   return importSubgraph(inner, branch);
+}
+
+NodeImporter::Values NodeImporter::takeBothBranches(Scope &scope, const NodeProto &node,
+                                                    Value condition) {
+  if (nn::sizeOf(condition) != 1 || sizes.isRolling)
+    throw Error("its condition must have one element, and be the same in all steps of a loop");
+  Location location = b.location;
+  std::string name = scope.caller;
+  Value holds = b.cast(b.reshape(condition, {}), b.builder.getI1Type());
+  auto import = [&](const char *branch, Value isTaken) {
+    Operation *last = &b.builder.getInsertionBlock()->back();
+    Values results = importBranch(scope.nested(), node, branch);
+    confineBranch(last, isTaken);
+    b.location = location;
+    return results;
+  };
+  Values first = import("then_branch", holds),
+         second = import("else_branch", b.compare(nn::Predicate::Eq, holds, 0));
+  sizes.node = name;
+  for (auto [own, other] : llvm::zip_equal(first, second))
+    own = chooseBetween(sizes, holds, own, other);
+  return first;
 }
 
 void NodeImporter::countUnrolledNode() {
@@ -115,7 +145,11 @@ NodeImporter::Values NodeImporter::importIteration(Scope &inner, const NodeProto
     iteration.caller = inner.nameFor(node) + (number ? concat("/", *number) : "");
   for (auto [input, value] : llvm::zip_equal(body.input(), arguments))
     define(iteration, input.name(), value);
-  return importSubgraph(iteration, body);
+  llvm::SaveAndRestore rolls(sizes.isRolling, sizes.isRolling || !number);
+  Values results = importSubgraph(iteration, body);
+  if (llvm::any_of(results, [](const GraphValue &x) { return !x.counts.empty(); }))
+    throw Error("its body gives a tensor whose size depends on the data");
+  return results;
 }
 
 /// Gathers the entries of the results of a loop that is unrolled.

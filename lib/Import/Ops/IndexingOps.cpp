@@ -1,6 +1,7 @@
 // ONNX ops that pick, split or pad positions along axes.
 
 #include "Import/Node.h"
+#include "Import/Ops/Choices.h"
 #include "Import/Ops/Compositions.h"
 #include "nn/Numbers.h"
 
@@ -127,7 +128,7 @@ Value gatherElements(Node &node) {
   int64_t chosen = resolveAxis(node.integer("axis", 0), rankOf(table));
   if (rankOf(indices) != rankOf(table))
     throw Error("data and indices differ in rank");
-  return gatherPoints(node.b, table, coordinatesAlong(node.b, indices, chosen));
+  return takeAlong(node.b, table, indices, chosen);
 }
 
 Value gatherNd(Node &node) {

@@ -1,6 +1,7 @@
 // ONNX ops that become library calls: GEMMs and convolutions.
 
 #include "Import/Ops/Compositions.h"
+#include "Import/Ops/Experts.h"
 #include "Import/Ops/Window.h"
 
 using namespace mlir;
@@ -33,8 +34,10 @@ Value matmul(Node &node) {
       llvm::append_range(full, shapeOf(matrices).take_back(2));
       return b.broadcast(matrices, full);
     };
-    Value left = batched(lhs);
-    result = multiplyMatrices(b, left, batched(rhs));
+    Value left = batched(lhs), right = batched(rhs);
+    result = multiplyByChosen(b, left, right);
+    if (!result)
+      result = multiplyMatrices(b, left, right);
   }
   if (!lhsIsVector)
     shape.push_back(shapeOf(lhs).drop_back().back());

@@ -238,7 +238,7 @@ private:
       cell.recurrenceBias = b.slice(biases, 0, width, width);
     }
     auto loop = nn::LoopAttr::get(b.builder.getContext(), nn::unusedLoopNumber(*x.getParentBlock()),
-                                  length, 1, direction == "reverse" || index == 1, 0);
+                                  length, 1, direction == "reverse" || index == 1, 0, 0);
     Value input = nn::entryOf(b, b.reshape(projected, {length, samples, width}), loop);
     for (Value &carry : state)
       carry = b.create<nn::CarryOp>(carry.getType(), carry, cell.gates(input, 0), loop);

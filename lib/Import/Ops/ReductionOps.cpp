@@ -79,22 +79,23 @@ Value findExtreme(Node &node, Reduction kind) {
   return dropReducedAxes(node, positionOfExtreme(b, kind, x, axis, last), {axis});
 }
 
-/// Doubles the span of each partial result in turn, so it takes a logarithmic number of kernels.
 Value scan(Node &node, nn::BinaryKind kind, double neutral) {
+  constexpr int64_t kLongestShifted = 8;
   nn::Builder &b = node.b;
-  Value x = node.input(0);
+  Value x = node.input(0), fill = b.full({}, nn::elementOf(x), neutral);
   int64_t axis = resolveAxis(node.knownInteger(1), rankOf(x)), length = shapeOf(x)[axis];
   bool reverse = node.integer("reverse", 0) != 0;
-  Value fill = b.full({}, nn::elementOf(x), neutral);
-  auto shifted = [&](int64_t distance) {
-    Value kept = b.slice(x, axis, reverse ? distance : 0, length - distance);
-    return padWith(b, kept, axis, reverse ? 0 : distance, reverse ? distance : 0, fill);
-  };
-  if (node.integer("exclusive", 0) != 0 && length > 0)
-    x = shifted(1);
-  for (int64_t distance = 1; distance < length; distance *= 2)
-    x = b.binary(kind, x, shifted(distance));
-  return x;
+  if (nn::sizeOf(x) == 0)
+    return x;
+  if (node.integer("exclusive", 0) != 0)
+    x = shiftAlong(b, x, axis, reverse ? -1 : 1, fill);
+  // Integers make positions and masks, which packing and folding see through only as shifts.
+  if (kind != nn::BinaryKind::Add || !nn::isFloat(x) || length <= kLongestShifted ||
+      x.getDefiningOp<nn::ConstantOp>())
+    return scanByShifts(b, kind, x, axis, reverse, fill);
+  int64_t last = rankOf(x) - 1;
+  auto ordered = [&](Value rows) { return reverse ? b.reverse(rows, last) : rows; };
+  return b.moveAxis(ordered(b.make<nn::ScanOp>(ordered(b.moveAxis(x, axis, last)))), last, axis);
 }
 
 /// Applies `function` to rows that are made of the axes from `axis` on.

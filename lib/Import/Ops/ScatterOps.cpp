@@ -5,6 +5,7 @@
 
 #include "Import/KnownValues.h"
 #include "Import/Node.h"
+#include "Import/Ops/Choices.h"
 #include "Import/Ops/Compositions.h"
 #include "nn/Numbers.h"
 
@@ -131,6 +132,10 @@ Value scatterElements(Node &node) {
   int64_t axis = resolveAxis(node.integer("axis", 0), rankOf(data)), last = rankOf(data) - 1;
   if (rankOf(indices) != rankOf(data) || shapeOf(indices) != shapeOf(updates))
     throw Error("indices must have the rank of the data, and the shape of the updates");
+  if (std::string reduction = node.text("reduction", "none");
+      reduction == "none" || reduction == "add")
+    if (Value result = putAtChoices(b, data, indices, updates, axis, reduction == "add"))
+      return result;
   Value flat = flatIndex(b, coordinatesAlong(b, indices, axis), shapeOf(data), data);
   Targets targets{b.moveAxis(flat, axis, last), nn::sizeOf(data)};
   return scatter(node, targets, b.moveAxis(updates, axis, last));

@@ -62,6 +62,30 @@ PublishedMatrix::readBy(const onnx::NodeProto &node, const OnnxFile &file,
   return matrix;
 }
 
+PublishedMatrix PublishedMatrix::ofExperts(const onnx::NodeProto &node, const OnnxFile &file,
+                                           std::string codes, std::string scales,
+                                           std::string zeroPoints) {
+  int64_t bits = integerAttribute(node, "expert_weight_bits", 4);
+  ArrayType bytes = file.typeOf(codes);
+  if ((bits != 4 && bits != 8) || scales.empty() || bytes.shape.size() != 3 ||
+      bytes.elementCount() == 0)
+    throw Error("it needs a matrix of 4 or 8 bits for each expert, with scales");
+  PublishedMatrix stack;
+  stack.isInBytes = true;
+  stack.bits = static_cast<int>(bits);
+  stack.rows = bytes.shape[0] * bytes.shape[1];
+  stack.length = bytes.shape[2] * 8 / bits;
+  int64_t block = integerAttribute(node, "block_size", 0);
+  stack.block = block > 0 && file.typeOf(scales).shape.size() == 3 ? block : stack.length;
+  stack.type = {file.typeOf(scales).element, {bytes.shape[0], bytes.shape[1], stack.length}};
+  if (!zeroPoints.empty())
+    stack.zeroPointType = file.typeOf(zeroPoints).element;
+  std::tie(stack.codes, stack.scales, stack.zeroPoints) =
+      std::tuple(std::move(codes), std::move(scales), std::move(zeroPoints));
+  stack.checkSizes(file);
+  return stack;
+}
+
 void PublishedMatrix::describeBlocks(const onnx::NodeProto &node, const OnnxFile &file) {
   constexpr int64_t kLongest = int64_t{1} << 30;
   isInBytes = true;

@@ -1,4 +1,4 @@
-// The three ways in which ONNX files hold a quantised matrix.
+// The ways in which ONNX files hold a quantised matrix.
 
 #pragma once
 
@@ -19,6 +19,10 @@ public:
   static std::optional<PublishedMatrix>
   readBy(const onnx::NodeProto &node, const OnnxFile &file,
          const std::function<std::string(const std::string &)> &stored);
+
+  /// One of a QMoE node's stacks, from its stored tensors. Throws if they do not suit each other.
+  static PublishedMatrix ofExperts(const onnx::NodeProto &node, const OnnxFile &file,
+                                   std::string codes, std::string scales, std::string zeroPoints);
 
   bool operator==(const PublishedMatrix &) const = default;
 

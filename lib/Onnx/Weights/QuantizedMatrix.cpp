@@ -105,8 +105,8 @@ QuantizedMatrix QuantizedMatrix::round(const Array &weight, const Encoding &enco
   std::vector<float> values = floatsOf(held);
   if (!std::ranges::all_of(values, [](float x) { return std::isfinite(x); }))
     throw Error("it has an element that is not finite");
-  QuantizedMatrix matrix{encoding, held.type.shape[0], held.type.shape[1],
-                         std::vector<uint8_t>(values.size()),
+  QuantizedMatrix matrix{encoding, std::ssize(values) / held.type.shape.back(),
+                         held.type.shape.back(), std::vector<uint8_t>(values.size()),
                          std::vector<float>(values.size() / encoding.group)};
   llvm::parallelFor(0, matrix.scales.size(), [&](size_t number) {
     size_t first = number * encoding.group;
@@ -148,8 +148,8 @@ Bytes QuantizedMatrix::part(const std::string &name) const {
 ArrayType typeOfPart(const std::string &name, const Encoding &encoding, const ArrayType &weight) {
   if (name == PartName::kValues)
     return {kFloat32, weight.shape};
-  int64_t rows = weight.shape[encoding.isTransposed],
-          columns = weight.shape[!encoding.isTransposed];
+  int64_t columns = encoding.isTransposed ? weight.shape.front() : weight.shape.back(),
+          rows = static_cast<int64_t>(weight.elementCount()) / columns;
   if (name == PartName::kCodes)
     return {{'u', 1}, {rows, columns * encoding.bits / 8}};
   return {name == PartName::kScales ? encoding.scales : encoding.zeroPoints.value_or(kFloat32),

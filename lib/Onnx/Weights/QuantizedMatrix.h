@@ -26,7 +26,7 @@ struct Encoding {
   static std::optional<Encoding> choose(int bits, int64_t length, bool isTransposed);
 };
 
-/// An element is (code - zero point) * scale.
+/// An element is (code - zero point) * scale. Experts' matrices lie one below another.
 struct QuantizedMatrix {
   Encoding encoding;
   int64_t rows = 0, columns = 0;

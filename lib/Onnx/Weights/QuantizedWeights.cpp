@@ -39,8 +39,10 @@ void QuantizedWeights::rewrite(onnx::GraphProto &graph) {
       if (attribute.has_g())
         rewrite(*attribute.mutable_g());
     try {
-      if (auto matrix = PublishedMatrix::readBy(
-              *node, file, [&](const std::string &value) { return storedBehind(value); }))
+      auto stored = [&](const std::string &value) { return storedBehind(value); };
+      if (node->domain() == "com.microsoft" && node->op_type() == "QMoE")
+        replaceExperts(*node, graph);
+      else if (auto matrix = PublishedMatrix::readBy(*node, file, stored))
         replace(*node, standInFor(*matrix), graph);
       else
         graph.mutable_node()->AddAllocated(node.release());
@@ -78,7 +80,7 @@ void QuantizedWeights::replace(const NodeProto &node, const std::string &standIn
     added->set_op_type(op);
     added->mutable_input()->Add(inputs.begin(), inputs.end());
     added->add_output(isLast ? node.output(0) : concat(node.output(0), "/gpipe.", op));
-    replacements[added->output(0)] = {standIn, isLast ? std::optional(node) : std::nullopt};
+    replacements[added->output(0)] = {{standIn}, isLast ? std::optional(node) : std::nullopt};
     added->set_name(nameOf(node) + "/" + op);
     return added->output(0);
   };
@@ -97,6 +99,36 @@ void QuantizedWeights::replace(const NodeProto &node, const std::string &standIn
     add("Add", {added->output(0), bias}, true);
 }
 
+void QuantizedWeights::replaceExperts(const NodeProto &node, onnx::GraphProto &graph) {
+  if (node.output_size() != 1)
+    throw Error("it needs one output");
+  NodeProto &mixture = *graph.add_node() = node;
+  mixture.set_op_type("MoE");
+  mixture.clear_input();
+  auto &attributes = *mixture.mutable_attribute();
+  attributes.erase(std::remove_if(attributes.begin(), attributes.end(),
+                                  [](const onnx::AttributeProto &x) {
+                                    return x.name() == "expert_weight_bits" ||
+                                           x.name() == "block_size";
+                                  }),
+                   attributes.end());
+  Replacement &replacement = replacements[node.output(0)] = {{}, node};
+  for (int index : {0, 1})
+    mixture.add_input(inputOf(&node, index).str());
+  // Each layer has codes, scales and a bias, and further on its zero points.
+  for (int layer = 0, first = 2; layer < 3 && !inputOf(&node, first).empty(); ++layer, first += 3) {
+    auto stored = [&](int index) {
+      std::string name = inputOf(&node, index).str();
+      if (storedBehind(name) != name)
+        throw Error("it needs stored weights, scales and zero points");
+      return name;
+    };
+    mixture.add_input(replacement.standIns.emplace_back(standInFor(PublishedMatrix::ofExperts(
+        node, file, stored(first), stored(first + 1), stored(11 + layer)))));
+    mixture.add_input(inputOf(&node, first + 2).str());
+  }
+}
+
 std::optional<LazyArray> QuantizedWeights::findPart(const std::string &name) const {
   std::optional<PartName> parsed = PartName::parse(name);
   if (!parsed || file.storedTensors().contains(name) ||
@@ -104,11 +136,14 @@ std::optional<LazyArray> QuantizedWeights::findPart(const std::string &name) con
     return std::nullopt;
   const auto &[weight, bits, isTransposed, part] = *parsed;
   ArrayType type = file.typeOf(weight);
-  if (type.shape.size() != 2 || !type.element.isFloat())
+  bool isStack = type.shape.size() == 3 && !isTransposed;
+  if ((type.shape.size() != 2 && !isStack) || !type.element.isFloat())
     return std::nullopt;
   std::optional<Encoding> encoding =
-      matrices.contains(weight) ? matrices.at(weight).encoding()
-                                : Encoding::choose(bits, type.shape[!isTransposed], isTransposed);
+      matrices.contains(weight)
+          ? matrices.at(weight).encoding()
+          : Encoding::choose(bits, isTransposed ? type.shape.front() : type.shape.back(),
+                             isTransposed);
   if (!encoding)
     return std::nullopt;
   auto fetch = [this, own = *parsed, encoding = *encoding] {
@@ -161,7 +196,9 @@ void QuantizedWeights::restoreNodes(onnx::GraphProto &graph, const std::set<std:
   nodes.Swap(graph.mutable_node());
   for (NodeProto &node : nodes) {
     if (auto found = replacements.find(node.output_size() == 1 ? node.output(0) : "");
-        found != replacements.end() && !stay.contains(found->second.standIn)) {
+        found != replacements.end() &&
+        llvm::none_of(found->second.standIns,
+                      [&](const std::string &x) { return stay.contains(x); })) {
       if (!found->second.original)
         continue;
       node = *found->second.original;

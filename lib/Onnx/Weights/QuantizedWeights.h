@@ -35,7 +35,7 @@ public:
 private:
   /// A node that reads a stand-in, or leads on from one that does.
   struct Replacement {
-    std::string standIn;
+    std::vector<std::string> standIns;
     /// For the last of those that replace a node.
     std::optional<onnx::NodeProto> original;
   };
@@ -44,6 +44,7 @@ private:
   std::string storedBehind(const std::string &value) const;
   std::string standInFor(const PublishedMatrix &matrix);
   void replace(const onnx::NodeProto &node, const std::string &standIn, onnx::GraphProto &graph);
+  void replaceExperts(const onnx::NodeProto &node, onnx::GraphProto &graph);
   void restoreNodes(onnx::GraphProto &graph, const std::set<std::string> &stay,
                     std::set<std::string> &read) const;
 

@@ -122,8 +122,8 @@ class _Capturer:
         return traces
 
     def _has_modes(self, training: Trace) -> bool:
-        normalizes = any("training_mode" in node.attributes for node in training.nodes())
-        return normalizes or any(module.training for module in self.call.modules())
+        shows = any("training_mode" in x.attributes or x.op == "Dropout" for x in training.nodes())
+        return shows or any(module.training for module in self.call.modules())
 
     def probe(self, trains: bool, axes: Axes, size: int) -> Trace:
         setting = self.settings.get(trains, Setting(trains, {}))
@@ -182,5 +182,5 @@ def capture(call: Call, trains: bool, batch: int | None) -> Capture:
 
 
 def capture_for_check(call: Call, trains: bool) -> Capture:
-    """At the example's own shapes, and with random masks that keep everything."""
+    """At the example's own shapes, and with masks that keep everything and draws that are fixed."""
     return _Capturer(call, trains, keeps_all=True).as_given()

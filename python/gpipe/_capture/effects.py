@@ -19,6 +19,7 @@ from unittest import mock
 import numpy as np
 
 from gpipe._call import Call
+from gpipe._capture.guards import emptiness_of, is_drawn
 from gpipe._capture.places import is_users, line_of
 from gpipe._capture.scalars import DEPENDS_ON_DATA
 from gpipe._capture.trace import ModuleFailed, Setting, Trace, differences, trace
@@ -28,8 +29,12 @@ _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 # Far enough apart to pass any warm-up, and to meet the usual periods.
 _LATER_CALLS = (10, 1000, 10**9)
 _DRAWS = (
-    "the module draws a random number in Python, which does not run during a step; drop with "
-    "torch.nn.functional.dropout or Tensor.bernoulli_"
+    "the module draws a random number in Python, which does not run during a step; draw it "
+    "with torch.rand"
+)
+_BRANCHES_AT_RANDOM = (
+    "the module's Python branches on a random number, and does more than skip a layer; compute "
+    "both ways, and choose with torch.where"
 )
 
 
@@ -99,25 +104,56 @@ def _check_draws(call: Call, setting: Setting, first: Trace, randomness: _Random
             raise Refusal(_DRAWS, _first_line_that(randomness.states, lambda: trace(call, setting)))
 
 
+def _answering(setting: Setting, line: Place, *turns: int) -> Setting:
+    return replace(setting, answers={**setting.answers, line: turns})
+
+
+def _with_guards(call: Call, setting: Setting, first: Trace) -> tuple[Trace, Setting]:
+    """Answers each condition that may skip work so that the work is done."""
+    settled: set[Place] = set(setting.answers)
+    while question := next((x for x in first.questions if x.line not in settled), None):
+        line, condition = question.line, question.condition
+        settled.add(line)
+        if condition and is_drawn(condition):
+            with suppress(Refusal):
+                if len(trace(call, _answering(setting, line, 1)).nodes()) > len(first.nodes()):
+                    setting = _answering(setting, line, 1)
+            setting = replace(setting, guarded=setting.guarded | {line})
+        elif condition and (tested := emptiness_of(condition)) and not tested[1]:
+            setting = _answering(setting, line, 1)
+        else:
+            continue
+        with suppress(ModuleFailed):  # Then it is an assertion.
+            first = trace(call, setting)
+            continue
+        setting = replace(setting, answers={k: x for k, x in setting.answers.items() if k != line})
+    return first, setting
+
+
+def _other_answers(setting: Setting, first: Trace, line: Place) -> list[tuple[int, ...]]:
+    asked = [x for x in first.questions if x.line == line]
+    if not asked[0].condition:
+        return [(0,), (1,)]
+    own = asked[0].answer
+    mixes = len(asked) > 1 and (line in setting.guarded or first.writes)
+    return [(1 - own,), (1 - own, own)] if mixes else [(1 - own,)]
+
+
 def _check_conditions(call: Call, setting: Setting, first: Trace) -> None:
-    for condition in first.conditions:
-        answers = {**setting.answers, condition: not setting.answers.get(condition, False)}
-        try:
-            other = trace(call, replace(setting, answers=answers))
-        except Refusal as error:
-            if isinstance(error, ModuleFailed) and error.guarded:
-                continue  # It is an assertion.
-            raise Refusal(DEPENDS_ON_DATA, condition) from None
-        if set(other.conditions) - set(first.conditions):
-            _check_conditions(
-                call,
-                replace(setting, answers=answers),
-                replace(
-                    other, conditions=[x for x in other.conditions if x not in first.conditions]
-                ),
-            )
-        if _first_difference(first, other):
-            raise Refusal(DEPENDS_ON_DATA, condition)
+    for line in first.conditions:
+        cause = _BRANCHES_AT_RANDOM if line in setting.guarded else DEPENDS_ON_DATA
+        for turns in _other_answers(setting, first, line):
+            answered = replace(_answering(setting, line, *turns), guarded=frozenset())
+            try:
+                other = trace(call, answered)
+            except Refusal as error:
+                if isinstance(error, ModuleFailed) and error.guarded:
+                    continue  # It is an assertion.
+                raise Refusal(cause, line) from None
+            if new := [x for x in other.conditions if x not in first.conditions]:
+                _check_conditions(call, answered, replace(other, conditions=new))
+            if _first_difference(first.answered_as(other), other.answered_as(other)):
+                raise Refusal(cause, line)
 
 
 def _check_attributes(call: Call, setting: Setting, first: Trace) -> None:
@@ -150,7 +186,7 @@ def trace_past_assertions(call: Call, setting: Setting) -> tuple[Trace, Setting]
         except ModuleFailed as error:
             if not error.guarded or error.guarded in setting.answers:
                 raise
-            setting = replace(setting, answers={**setting.answers, error.guarded: True})
+            setting = _answering(setting, error.guarded, 1)
 
 
 def trace_for_all_calls(call: Call, setting: Setting) -> tuple[Trace, Setting]:
@@ -158,6 +194,7 @@ def trace_for_all_calls(call: Call, setting: Setting) -> tuple[Trace, Setting]:
     randomness = _Randomness(call)
     before = randomness.states()
     first, setting = trace_past_assertions(call, setting)
+    first, setting = _with_guards(call, setting, first)
     if randomness.states() != before:
         _check_draws(call, setting, first, randomness)
     _check_conditions(call, setting, first)

@@ -21,8 +21,12 @@ from gpipe._capture.autograd import add_hook
 from gpipe._capture.places import is_users
 from gpipe._capture.recorder import Recorder
 from gpipe._capture.scalars import DEPENDS_ON_DATA
-from gpipe._graph import Refusal, Trait, stop_gradient
+from gpipe._graph import Refusal, stop_gradient
+from gpipe._translate.ctc import ctc_losses, padded_targets
 from gpipe._translate.layers import scale_and_shift
+
+
+_ASK_SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, torch.numel, Tensor.__len__}
 
 
 class _Numbers(list[Any]):
@@ -101,6 +105,12 @@ class Functions(TorchFunctionMode):
             functional.instance_norm: _instance_norm,
             functional.embedding_bag: _embedding_bag,
             functional.multilabel_margin_loss: _multilabel_margin_loss,
+            Tensor.shape.__get__: self._shape,
+            Tensor.size: lambda x, dim=None: self._shape(x) if dim is None else self._size(x, dim),
+            Tensor.numel: lambda tensor: self._shape(tensor).numel(),
+            torch.numel: lambda tensor: self._shape(tensor).numel(),
+            Tensor.__len__: lambda tensor: self._size(tensor, 0) if tensor.ndim else len(tensor),
+            functional.ctc_loss: self._ctc_loss,
             torch._pack_padded_sequence: self.recurrences.pack,
             torch._pad_packed_sequence: self._pad_packed,
         }
@@ -119,6 +129,10 @@ class Functions(TorchFunctionMode):
         self.names.add(getattr(func, "__name__", ""))
         args = self._substitute(tuple(args))
         kwargs = {key: self._substitute(each) for key, each in (kwargs or {}).items()}
+        if func in _ASK_SIZES and not (
+            self.recorder.selections.of(args[0]) and is_users(_caller().f_code.co_filename)
+        ):
+            return func(*args, **kwargs)
         if handler := self._handlers.get(func):
             with self.recorder.places.here():
                 return handler(*args, **kwargs)
@@ -145,22 +159,55 @@ class Functions(TorchFunctionMode):
     def _is_called_by(code: CodeType) -> bool:
         return _caller().f_code is code
 
-    def _varies(self, tensor: Tensor) -> bool:
-        return Trait.VARIES in self.recorder.cell(tensor).read().traits
+    def _size(self, tensor: Tensor, axis: int) -> int:
+        own = self.recorder.selections.of(tensor)
+        if not own or axis % tensor.ndim != own.axis:
+            return tensor.shape[axis]
+        mask = self.recorder.cell(own.mask).read()
+        return self.recorder.scalars.size_of(mask, tensor.shape[axis])
+
+    def _shape(self, tensor: Tensor) -> torch.Size:
+        return torch.Size(self._size(tensor, axis) for axis in range(tensor.ndim))
+
+    def _ctc_loss(
+        self,
+        log_probs: Tensor,
+        targets: Tensor,
+        input_lengths: Any,
+        target_lengths: Any,
+        blank: int = 0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+    ) -> Tensor:
+        """PyTorch's op takes the lengths as Python's numbers."""
+        is_alone = log_probs.ndim == 2
+        frames, lengths = (torch.as_tensor(x).flatten() for x in (input_lengths, target_lengths))
+        if is_alone:
+            log_probs, targets = log_probs.unsqueeze(1), targets.unsqueeze(0)
+        if self.recorder.selections.of(targets):
+            targets = self.recorder.selections.in_rows(targets, target_lengths)
+        elif targets.ndim == 1:
+            targets = padded_targets(targets, lengths, len(log_probs))
+        losses = ctc_losses(log_probs, targets, frames, lengths, blank, zero_infinity)
+        if reduction == "mean":
+            return (losses / lengths.clamp_min(1)).mean()
+        return losses.sum() if reduction == "sum" else losses[0] if is_alone else losses
 
     def _contents(self, tensor: Tensor, *_: object, **__: object) -> Any:
-        if self._varies(tensor):
+        if self.recorder.varies(tensor):
             raise Refusal(DEPENDS_ON_DATA)
         return self.recorder.scalars.read(self.recorder.cell(tensor).read())
 
     def _item(self, tensor: Tensor) -> Any:
         """A tensor without axes does nearly all that the number would."""
-        if self._varies(tensor) or self.recorder.state.has_changed(self.recorder.cell(tensor)):
+        if self.recorder.varies(tensor) or self.recorder.state.has_changed(
+            self.recorder.cell(tensor)
+        ):
             return tensor.detach().reshape(()).clone()
         return self._contents(tensor).item()
 
     def _tolist(self, tensor: Tensor) -> Any:
-        if not self._varies(tensor):
+        if not self.recorder.varies(tensor):
             return self._contents(tensor).tolist()
         if tensor.ndim == 0:
             return self._item(tensor)

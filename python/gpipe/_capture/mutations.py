@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from gpipe._graph import Refusal, refused
 from gpipe._translate import VIEWS
+from gpipe._translate.draws import DRAWS_IN_PLACE
+from gpipe._translate.table import look_up
 
 if TYPE_CHECKING:
     from gpipe._capture.recorder import Recorder
@@ -30,14 +32,16 @@ def mutate(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> 
         else:
             return None
         targets = [args[0]]
-    if any(target.is_complex() for target in tree_leaves(targets)):
-        raise Refusal(f"{func.name()} changes a complex tensor in place")
     if torch.Tag.inplace_view in func.tags or name.startswith("resize"):
         return _restride(recorder, func, name, args, kwargs)
+    if any(target.is_complex() for target in tree_leaves(targets)):
+        raise Refusal(f"{func.name()} changes a complex tensor in place")
     with recorder:
         if name == "bernoulli" and not any(isinstance(each, Tensor) for each in args[1:]):
             results = aten.bernoulli.p(args[0], args[1] if args[1:] else 0.5)
-        elif torch.Tag.nondeterministic_seeded in func.tags and name != "bernoulli":
+        elif draw := look_up(DRAWS_IN_PLACE, func):
+            results = draw(*args, **kwargs)
+        elif torch.Tag.nondeterministic_seeded in func.tags and func._schema.name.endswith("_"):
             results = recorder.tensor_for(
                 refused(f"{func.name()} draws random numbers"), targets[0]
             )
@@ -51,6 +55,8 @@ def mutate(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _assign(recorder: Recorder, target: Tensor, result: Tensor) -> None:
+    if recorder.selections.of(result) and not recorder.selections.of(target):
+        raise Refusal("the module writes elements that a mask has picked over a whole tensor")
     if target.shape == result.shape:
         recorder.write(target, recorder.cell(result.to(target.dtype)).read())
     elif target.numel() == 0:  # An `out` that is yet to be sized.
@@ -71,7 +77,7 @@ def _restride(recorder: Recorder, func: Any, name: str, args: Any, kwargs: Any) 
             "only on its first call, call it once before compiling"
         )
     with recorder:
-        cell = recorder.cell(getattr(aten, name)(*args, **kwargs))
+        view = getattr(aten, name)(*args, **kwargs)
     recorder.run(func, args, kwargs)
-    recorder.attach(tensor, cell)
+    recorder.identify(tensor, view)
     return tensor

@@ -17,10 +17,12 @@ from gpipe._capture.folding import fold, without_fixed_masks
 from gpipe._capture.mutations import mutate
 from gpipe._capture.places import Places
 from gpipe._capture.scalars import Scalars
+from gpipe._capture.selections import UNHANDLED, Selections
 from gpipe._capture.state import State
-from gpipe._graph import PLACE, Refusal, Trait, Untranslatable, Value, refused, stop_gradient
+from gpipe._graph import PLACE, Refusal, Trait, Untranslatable, Value, full, refused, stop_gradient
 from gpipe._translate import DECOMPOSITIONS, LOWERINGS, VIEWS, complex_numbers, decomposition_of
 from gpipe._translate.complex_numbers import Complex
+from gpipe._translate.draws import FIXED_DRAWS, bernoulli
 from gpipe._translate.table import LOWER, View, look_up
 
 aten = torch.ops.aten
@@ -33,8 +35,9 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.state, self.places, self.scalars = state, places, scalars
         self.fake_mode = FakeTensorMode()
+        self.selections = Selections(self)
         self.keeps_all = False
-        """Whether random masks are all ones, so that the result can be compared with PyTorch's."""
+        """Whether masks are all ones and draws fixed, so that results can be compared."""
         self.recomputes = False
         """Whether the backward pass would change buffers again."""
         # By identity. They hold on to the tensors, so that no other gets one's.
@@ -82,9 +85,21 @@ class Recorder(TorchDispatchMode):
             raise Refusal("the module keeps a tensor from one call to the next; make it a buffer")
         return self._cells[id(tensor)][1]
 
+    def identify(self, tensor: Tensor, other: Tensor) -> None:
+        """From now on, `tensor` stands for what `other` does."""
+        if self.selections.of(other):
+            raise Refusal("the module reshapes in place elements that a mask has picked")
+        self.attach(tensor, self.cell(other))
+        if parts := self._complex.get(id(other)):
+            self._complex[id(tensor)] = parts
+
     def read(self, tensor: Tensor) -> Value:
         value = self.cell(tensor).read()
         return value if self._translating or torch.is_grad_enabled() else stop_gradient(value)
+
+    def varies(self, tensors: Any) -> bool:
+        given = [x for x in tree_leaves(tensors) if isinstance(x, Tensor)]
+        return any(Trait.VARIES in self.cell(x).read().traits for x in given)
 
     def write(self, tensor: Tensor, value: Value) -> None:
         cell = self.cell(tensor)
@@ -157,6 +172,12 @@ class Recorder(TorchDispatchMode):
         if func._schema.is_mutable and (changed := mutate(self, func, args, kwargs)) is not None:
             return changed
 
+        if (picked := self.selections.dispatch(func, args, kwargs)) is not UNHANDLED:
+            return picked
+        if func is aten.bernoulli.p and not self.state.trains and not self.keeps_all:
+            with self:  # A Dropout would be off.
+                return bernoulli(args[0], args[1] if args[1:] else 0.5)
+
         func, args = without_fixed_masks(self, func, args)
         try:
             out = self.run(func, args, kwargs)
@@ -208,6 +229,8 @@ class Recorder(TorchDispatchMode):
             values = [LOWERINGS["empty"](each) for each in results]
         elif func is aten.bernoulli.p and self.keeps_all:
             values = [LOWERINGS["ones"](out)]
+        elif func.overloadpacket in FIXED_DRAWS and self.keeps_all:
+            values = [full(out.shape, FIXED_DRAWS[func.overloadpacket], out.dtype)]
         elif lower := look_up(LOWERINGS, func):
             lowered_args, lowered_kwargs = tree_map_only(Tensor, self.read, (args, kwargs))
             values = tree_leaves(lower(out, *lowered_args, **lowered_kwargs))
@@ -230,7 +253,7 @@ class Recorder(TorchDispatchMode):
             return Complex(self._as_operand(parts.real), self._as_operand(parts.imag))
 
         args, kwargs = tree_map_only(Tensor, operand, (args, kwargs))
-        with self._nested(func):
+        with self.translating(func):
             result = complex_numbers.translate(func, args, kwargs)
             if isinstance(result, Complex):
                 self.bind(out, refused("the module returns a complex tensor"))
@@ -268,7 +291,7 @@ class Recorder(TorchDispatchMode):
             raise Untranslatable("draws random numbers" if is_random else "has no translation")
         if not func.is_view:
             args, kwargs = tree_map_only(Tensor, self._as_operand, (args, kwargs))
-        with self._nested(func):
+        with self.translating(func):
             parts = tree_leaves(decompose(*args, **kwargs))
             for result, part in zip(results, parts, strict=False):
                 if func.is_view or "split" in func.name():
@@ -279,6 +302,14 @@ class Recorder(TorchDispatchMode):
             func, results[len(parts) :], "gives a further result with no translation"
         )
 
+    def decompose_openly(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Gives the results of the ops that `func` comes to, as they are."""
+        decompose = look_up(DECOMPOSITIONS, func) or decomposition_of(func)
+        assert decompose
+        args, kwargs = tree_map_only(Tensor, self._as_operand, (args, kwargs))
+        with self.translating(func):
+            return decompose(*args, **kwargs)
+
     def _as_operand(self, tensor: Tensor) -> Tensor:
         """Without gradients, a translation gets the tensor detached."""
         if self._translating or torch.is_grad_enabled():
@@ -287,7 +318,7 @@ class Recorder(TorchDispatchMode):
             return aten.detach.default(tensor)
 
     @contextmanager
-    def _nested(self, func: Any) -> Iterator[None]:
+    def translating(self, func: Any) -> Iterator[None]:
         self._translating.append(func)
         try:
             with self:

@@ -11,9 +11,13 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
+from gpipe._capture.guards import Question
 from gpipe._graph import PLACE, Node, Place, Refusal, Trait, Value, ancestors
 
 _MOST_QUESTIONS = 10_000
+
+Answers = Mapping[Place, tuple[int, ...]]
+"""A line takes its own in turn. Any other line's condition is false, and its selection full."""
 
 DEPENDS_ON_DATA = (
     "the module's Python takes a value from a tensor that changes from step to step, and Python "
@@ -58,8 +62,10 @@ def evaluate(value: Value, stored: Mapping[str, Tensor]) -> np.ndarray[Any, Any]
 class Scalars:
     """What is fixed is computed. Any other condition gets the answer on trial for its line."""
 
-    def __init__(self, stored: Mapping[str, Tensor], answers: Mapping[Place, bool]) -> None:
-        self._stored, self._answers = stored, answers
+    def __init__(
+        self, stored: Mapping[str, Tensor], answers: Answers, questions: list[Question]
+    ) -> None:
+        self._stored, self._answers, self._questions = stored, answers, questions
         self.conditions: Counter[Place] = Counter()
         self.last_condition: Place | None = None
         self.has_just_answered = False
@@ -75,13 +81,23 @@ class Scalars:
                     self.buffers.setdefault(node.attributes["name"], place)
             with torch.utils._python_dispatch._disable_current_modes():
                 return evaluate(value, self._stored)
-        for node in ancestors([value]):
-            if node.op == "Refused" and node.attributes.get("aten", "").startswith("rand"):
-                raise Refusal("the module's Python branches on a random number")
-        line = self.last_condition = Place(line=place.line)
-        self.conditions[line] += 1
-        is_condition = value.dtype == torch.bool and np.prod(value.shape) == 1
-        if not is_condition or self.conditions[line] > _MOST_QUESTIONS:
+        if value.dtype != torch.bool or np.prod(value.shape) != 1:
             raise Refusal(DEPENDS_ON_DATA)
         self.has_just_answered = True
-        return np.full(value.shape, self._answers.get(line, False))
+        return np.full(value.shape, bool(self._answer(0, condition=value)))
+
+    def size_of(self, mask: Value, room: int) -> int:
+        """How many elements `mask` picks."""
+        return self._answer(room, mask=mask)
+
+    def _answer(self, usual: int, **subject: Value) -> int:
+        line = self.last_condition = Place(line=PLACE.get().line)
+        if self.conditions[line] > _MOST_QUESTIONS:
+            raise Refusal(DEPENDS_ON_DATA)
+        turns = self._answers.get(line, (usual,))
+        answer = turns[self.conditions[line] % len(turns)]
+        self.conditions[line] += 1
+        self._questions.append(
+            Question(line, answer, subject.get("condition"), subject.get("mask"))
+        )
+        return answer

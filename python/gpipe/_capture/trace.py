@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,12 +19,13 @@ from gpipe._call import LABELS, Call
 from gpipe._capture.attributes import Attributes
 from gpipe._capture.autograd import add_parameter_hooks, capturing_functions
 from gpipe._capture.functions import Functions
+from gpipe._capture.guards import Guards, Question, bypasses_for, rewired
 from gpipe._capture.places import Places
 from gpipe._capture.recorder import Recorder
-from gpipe._capture.scalars import Scalars
+from gpipe._capture.scalars import Answers, Scalars
 from gpipe._capture.state import State
 from gpipe._errors import ArgumentError
-from gpipe._graph import Node, Place, Refusal, Trait, Value, ancestors
+from gpipe._graph import Node, Place, Refusal, Trait, Value, ancestors, have_same_op
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -35,8 +37,9 @@ class Setting:
     shapes: Shapes
     keeps_all: bool = False
     """As the recorder has it."""
-    answers: Mapping[Place, bool] = field(default_factory=dict)
-    """To the conditions that depend on the data. The others are false."""
+    answers: Answers = field(default_factory=dict)
+    guarded: frozenset[Place] = frozenset()
+    """As `Guards` has its lines."""
 
 
 @dataclass
@@ -48,12 +51,25 @@ class Trace:
     conditions: list[Place]
     changed_attributes: list[tuple[nn.Module, str]]
     unpadded_at: Place | None
+    questions: list[Question]
+    writes: Mapping[Node, tuple[Value, Value]]
+    """As `Selections` has them."""
 
     def results(self) -> list[Value]:
         return [*self.outputs.values(), *filter(None, [self.loss]), *self.updates]
 
     def nodes(self) -> list[Node]:
         return ancestors(self.results())
+
+    def answered_as(self, other: Trace) -> Trace:
+        """Without what the other's answers would leave idle."""
+        own = rewired(self.results(), bypasses_for(self.questions, other.questions, self.writes))
+        return replace(
+            self,
+            outputs={name: own(x) for name, x in self.outputs.items()},
+            loss=self.loss and own(self.loss),
+            updates=list(map(own, self.updates)),
+        )
 
 
 class ModuleFailed(Refusal):
@@ -66,12 +82,6 @@ class ModuleFailed(Refusal):
         """The condition on the data that led straight to a `raise` or an `assert`, if one did."""
 
 
-def _are_equal(x: Any, y: Any) -> bool:
-    if isinstance(x, np.ndarray):
-        return x.dtype == y.dtype and np.array_equal(x, y, equal_nan=x.dtype.kind == "f")
-    return bool(x == y)
-
-
 def differences(first: Trace, second: Trace) -> Iterator[tuple[Node, Node]]:
     """The pairs of nodes that differ. Only those after a pair of constants mean anything."""
     nodes, others = first.nodes(), second.nodes()
@@ -81,11 +91,7 @@ def differences(first: Trace, second: Trace) -> Iterator[tuple[Node, Node]]:
         return [value and (numbers[value.node], value.index) for value in values]
 
     for node, other in zip(nodes, others, strict=False):
-        if (
-            (node.op, wiring(node.inputs)) != (other.op, wiring(other.inputs))
-            or node.attributes.keys() != other.attributes.keys()
-            or not all(_are_equal(x, other.attributes[key]) for key, x in node.attributes.items())
-        ):
+        if wiring(node.inputs) != wiring(other.inputs) or not have_same_op(node, other):
             yield node, other
     if (list(first.outputs), wiring(first.results())) != (
         list(second.outputs),
@@ -125,11 +131,25 @@ def _as_exporting() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _with_experts_by_lookup() -> Iterator[None]:
+    """Transformers has several ways to apply its experts. The one that looks up a matrix for each
+    token is too wasteful to run, and is what the compiler makes a routed GEMM of."""
+    with ExitStack() as stack:
+        if library := sys.modules.get("transformers.integrations.moe"):
+            ways = library.ALL_EXPERTS_FUNCTIONS
+            stack.enter_context(
+                mock.patch.object(ways, "get_interface", lambda *_: ways["batched_mm"])
+            )
+        yield
+
+
 class _Tracer:
     def __init__(self, call: Call, setting: Setting) -> None:
         self.call, self.setting = call, setting
         self.state, self.places = State(call.module, setting.trains), Places(call.module)
-        self.scalars = Scalars(self.state.tensors, setting.answers)
+        self.guards = Guards(setting.guarded)
+        self.scalars = Scalars(self.state.tensors, setting.answers, self.guards.questions)
         self.recorder = Recorder(self.state, self.places, self.scalars)
         self.recorder.keeps_all = setting.keeps_all
         self.state.on_first_use = partial(add_parameter_hooks, self.recorder)
@@ -145,6 +165,8 @@ class _Tracer:
                 capturing_functions(self.recorder),
                 self.recorder.recording(),
                 self.functions,
+                self.guards.selecting(self.recorder),
+                _with_experts_by_lookup(),
                 in_mode(self.call, self.setting.trains),
             ):
                 if not self.setting.trains:
@@ -193,14 +215,17 @@ class _Tracer:
     def _finish(
         self, outputs: dict[str, Tensor], loss: Tensor | None, functions: set[str]
     ) -> Trace:
+        read = self.recorder.selections.read_compacted
         trace = Trace(
-            {name: self.recorder.read(output) for name, output in outputs.items()},
-            None if loss is None else self.recorder.read(loss),
+            {name: read(output) for name, output in outputs.items()},
+            None if loss is None else read(loss),
             self.state.updates(),
             functions,
             list(self.scalars.conditions),
             self.attributes.changed(),
             self.functions.recurrences.unpadded_at,
+            self.guards.questions,
+            self.recorder.selections.writes,
         )
         for update in trace.updates:
             name = update.node.inputs[0].node.attributes["name"]  # type: ignore[union-attr]

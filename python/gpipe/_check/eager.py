@@ -19,6 +19,8 @@ from gpipe._capture.places import line_of
 from gpipe._capture.state import stored_tensors
 from gpipe._capture.trace import in_mode
 from gpipe._graph import Place, Refusal
+from gpipe._translate.draws import DRAWS, DRAWS_IN_PLACE, FIXED_DRAWS
+from gpipe._translate.table import look_up
 
 Results = dict[tuple[str, str], Array]
 """By their kind and their name."""
@@ -31,6 +33,12 @@ class _KeepingAll(TorchDispatchMode):
             return args[0].fill_(1)
         if func is torch.ops.aten.bernoulli.p:
             return torch.ones_like(args[0])
+        if func.overloadpacket in FIXED_DRAWS:
+            return func(*args, **(kwargs or {})).fill_(FIXED_DRAWS[func.overloadpacket])
+        if draw := look_up(DRAWS, func) or look_up(DRAWS_IN_PLACE, func):
+            with self:
+                drawn = draw(*args, **(kwargs or {}))
+            return args[0].copy_(drawn) if func._schema.is_mutable else drawn
         return func(*args, **(kwargs or {}))
 
 

@@ -2,6 +2,7 @@
 
 from gpipe._translate import (
     complex_numbers,
+    draws,
     elementwise,
     indexing,
     layers,
@@ -19,6 +20,7 @@ __all__ = [
     "VIEWS",
     "complex_numbers",
     "decomposition_of",
+    "draws",
     "elementwise",
     "indexing",
     "layers",

@@ -59,15 +59,43 @@ def _convert(
     return x if dtype is None or dtype.is_complex else x.real
 
 
-def _transform(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Complex:
-    length = x.shape[dims[0]]
-    if len(dims) > 1 or length > _LONGEST_TRANSFORM:
-        raise Untranslatable(f"has a translation only for one axis of up to {_LONGEST_TRANSFORM}")
-    turns = np.outer(np.arange(length), np.arange(length // 2 + 1 if onesided else length)) % length
-    waves = np.exp(-2j * math.pi * turns / length) / length ** (normalization / 2)
-    rows = x.movedim(dims[0], -1)
-    parts = (rows @ torch.tensor(part, dtype=x.dtype) for part in (waves.real, waves.imag))
-    return Complex(*(part.movedim(-1, dims[0]) for part in parts))
+def _waves(rows: int, columns: int, length: int, normalization: int) -> np.ndarray[Any, Any]:
+    if length > _LONGEST_TRANSFORM:
+        raise Untranslatable(f"has a translation only for lengths of up to {_LONGEST_TRANSFORM}")
+    turns = np.outer(np.arange(rows), np.arange(columns)) % length
+    return np.asarray(np.exp(-2j * math.pi * turns / length) / length ** (normalization / 2))
+
+
+def _product(x: Tensor, dim: int, matrix: np.ndarray[Any, Any]) -> Tensor:
+    return (x.movedim(dim, -1) @ torch.tensor(matrix, dtype=x.dtype)).movedim(-1, dim)
+
+
+def _transform(x: Complex, dims: list[int], normalization: int, forward: bool = True) -> Complex:
+    for dim in dims:
+        length = x.real.shape[dim]
+        waves = _waves(length, length, length, normalization)
+        cosines, sines = waves.real, waves.imag if forward else -waves.imag
+        x = Complex(
+            _product(x.real, dim, cosines) - _product(x.imag, dim, sines),
+            _product(x.real, dim, sines) + _product(x.imag, dim, cosines),
+        )
+    return x
+
+
+def _transform_reals(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Complex:
+    length = x.shape[dims[-1]]
+    waves = _waves(length, length // 2 + 1 if onesided else length, length, normalization)
+    first = Complex(_product(x, dims[-1], waves.real), _product(x, dims[-1], waves.imag))
+    return _transform(first, dims[:-1], normalization)
+
+
+def _transform_to_reals(x: Complex, dims: list[int], normalization: int, length: int) -> Tensor:
+    x = _transform(x, dims[:-1], normalization, forward=False)
+    waves = _waves(x.real.shape[dims[-1]], length, length, normalization)
+    # Each of these frequencies stands for its mirror image too.
+    waves[1 : (length + 1) // 2] *= 2
+    waves[length // 2 + 1 :] = 0
+    return _product(x.real, dims[-1], waves.real) + _product(x.imag, dims[-1], waves.imag)
 
 
 _OPS: dict[str, Callable[..., Complex | Tensor]] = {
@@ -85,7 +113,9 @@ _OPS: dict[str, Callable[..., Complex | Tensor]] = {
     "add": _add,
     "sub": lambda x, y, alpha=1: _add(x, y, -alpha),
     "_to_copy": _convert,
-    "_fft_r2c": _transform,
+    "_fft_r2c": _transform_reals,
+    "_fft_c2c": _transform,
+    "_fft_c2r": _transform_to_reals,
 }
 
 

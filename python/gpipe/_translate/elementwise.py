@@ -70,16 +70,6 @@ def _linear(kind: str, swaps: bool = False) -> Lowering:
 LOWERINGS |= {"add": _linear("Add"), "sub": _linear("Sub"), "rsub": _linear("Sub", swaps=True)}
 
 
-@lowering("bernoulli.p")
-def bernoulli(out: Tensor, x: Value, p: float = 0.5, *, generator: object = None) -> Value:
-    ones = full(out.shape, 1, torch.float32)
-    mask = ops("Dropout", ones, constant(1 - p, torch.float32), constant(1, torch.bool), outputs=2)[
-        1
-    ]
-    mask.traits |= Trait.VARIES
-    return cast(mask.like(torch.bool, out.shape), out.dtype)
-
-
 @lowering("div")
 def divide(out: Tensor, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None or (rounding_mode == "trunc" and not out.is_floating_point()):
@@ -136,7 +126,7 @@ LOWERINGS |= {
 @lowering("lt")
 def less(out: Tensor, x: Operand, y: Operand) -> Value:
     # LayerDrop draws a number even at a rate of 0, which none is below.
-    is_draw = isinstance(x, Value) and x.node.attributes.get("aten") == "rand"
+    is_draw = isinstance(x, Value) and x.node.op == "RandomUniformLike"
     if is_draw and not isinstance(y, Value) and y <= 0:
         return full(out.shape, False, torch.bool)
     return _comparison("Less")(out, x, y)

@@ -23,7 +23,7 @@ def negative_log_likelihood(
     # A negative label is out of range, and does not count from the end.
     classes = labels.long().masked_fill(labels < 0, x.shape[axis]).masked_fill(is_ignored, 0)
     picked = x.gather(axis, classes.view(1) if axis == 0 else classes.unsqueeze(1))
-    losses, weights = -picked.view(labels.shape), torch.ones_like(labels, dtype=x.dtype)
+    losses, weights = -picked.squeeze(axis), torch.ones_like(labels, dtype=x.dtype)
     if weight is not None:
         weights = weight.detach()[classes]
         losses = losses * weights

@@ -51,7 +51,9 @@ for _names, _kind in [
 
 @decomposition("any")
 def any_of(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    found = x != 0 if dim in ([], ()) else (x != 0).sum(dim, keepdim) > 0
+    found = x.clone() if x.dtype == torch.bool else x != 0
+    if dim not in ([], ()):
+        found = found.sum(dim, keepdim) > 0
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
 
 

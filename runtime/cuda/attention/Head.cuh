@@ -134,15 +134,14 @@ struct Head {
   __device__ __forceinline__ RandomRow randomMatrix() const {
     return drops() ? randomRowOf(a, buffers.dropoutKeys, sample, head, 0) : RandomRow{};
   }
-  __device__ __forceinline__ float dropoutFactor(const RandomRow &matrix, int query,
-                                                 int key) const {
+  __device__ __forceinline__ bool keeps(const RandomRow &matrix, int query, int key) const {
     if (!drops())
-      return 1;
+      return true;
     RandomRow row = matrix.after(static_cast<uint64_t>(query) * static_cast<uint32_t>(a.keys));
-    return isKept(a, static_cast<int>(randomWord(row.counter + key, row.firstKey, row.secondKey)))
-               ? a.dropout.scale
-               : 0.0F;
+    return isKept(a, static_cast<int>(randomWord(row.counter + key, row.firstKey, row.secondKey)));
   }
+
+  __device__ __forceinline__ float scaleOfKept() const { return drops() ? a.dropout.scale : 1; }
 
   // The whole block calls the following.
 

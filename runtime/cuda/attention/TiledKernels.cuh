@@ -100,8 +100,10 @@ struct WeightedSums {
         for (int j = 0; j < Tiles::kColumns; ++j) {
           scores[i][j] = expf(scores[i][j] - shift);
           totals[i] += scores[i][j];
-          scores[i][j] *= head.dropoutFactor(random, firstQuery + Tiles::rowOf(i),
-                                             firstKey + Tiles::columnOf(j));
+          scores[i][j] *=
+              head.keeps(random, firstQuery + Tiles::rowOf(i), firstKey + Tiles::columnOf(j))
+                  ? 1.0F
+                  : 0.0F;
           for (auto &sum : sums)
             sum[i][j] *= decay;
         }
@@ -149,9 +151,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce) attend(TiledArguments
     // Unless `safe`, a row of minus infinity gets zero times infinity: NaN, as in a plain softmax.
     // Nothing reads the results of a sample that has been left no keys.
     float factor = (a.safe || head.keys.span.count == 0) && totals[i] == 0 ? 0.0F : 1 / totals[i];
+    // Dropout's scale comes last, since the weights are rounded to 16 bits and 1 is exact.
     for (auto &sum : sums)
       for (float &element : sum[i])
-        element *= factor;
+        element *= factor * head.scaleOfKept();
     if (piece.column != 0 || !Tiles::leadsRow() || Tiles::rowOf(i) >= rows)
       continue;
     int query = firstQuery + Tiles::rowOf(i);
@@ -187,7 +190,7 @@ __device__ __forceinline__ void computeWeights(typename Tiles::Share &weights,
     if (query < head.queries.end() && key < head.keys.end()) {
       RowStatistics row = head.statistics(query);
       Score score = head.score(weights[i][j], query, key);
-      float kept = head.dropoutFactor(random, query, key);
+      float kept = head.keeps(random, query, key) ? head.scaleOfKept() : 0;
       weight = expf(score.value - row.maximum) * row.factor;
       weight *= Gradient == Result::VGrad
                     ? kept

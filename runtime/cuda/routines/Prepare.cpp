@@ -67,7 +67,12 @@ Routine prepareRoutine(Libraries &libraries, const gpipe_routine &routine, int *
   case GPIPE_KERNEL:
     return prepareGenerated(gpipe::cuda::generatedKernel(routine.kernel), routine.bound, stream);
   case GPIPE_MATMUL:
-    return prepareMatmul(libraries, routine);
+    return routine.matmul.experts > 0 ? prepareRoutedMatmul(stream, routine)
+                                      : prepareMatmul(libraries, routine);
+  case GPIPE_SORT:
+  case GPIPE_SCAN:
+  case GPIPE_SUPPRESS:
+    return prepareRowPass(stream, routine);
   case GPIPE_CONV:
   case GPIPE_CONV_INPUT_GRAD:
   case GPIPE_CONV_FILTER_GRAD:

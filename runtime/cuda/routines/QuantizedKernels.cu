@@ -1,6 +1,6 @@
 // The kernels that read a quantised matrix, and the GEMM of bytes.
 
-#include "cuda/routines/GridStride.cuh"
+#include "cuda/routines/QuantizedMatrix.cuh"
 #include "gpipe/contract/Quantized.h"
 
 namespace gpipe::runtime::cuda {
@@ -8,62 +8,12 @@ namespace {
 
 using gpipe::cuda::kWarpThreads;
 
-struct FloatsOfAnyType {
-  const void *elements;
-  gpipe_type type;
-
-  __device__ float operator[](gpipe_int index) const {
-    if (type == GPIPE_F32)
-      return static_cast<const float *>(elements)[index];
-    return type == GPIPE_BF16 ? float(static_cast<const __nv_bfloat16 *>(elements)[index])
-                              : float(static_cast<const __half *>(elements)[index]);
-  }
-};
-
-/// A matrix as it is held. An octet is eight neighbouring elements, which share a group.
-template <int Bits>
-struct Matrix {
-  using Octet = Pack<uint32_t, Bits / 4>;
-
-  const Octet *codes;
-  FloatsOfAnyType scales, zeroPoints;
-  /// The octets of a row and of a group, and the groups of a row.
-  unsigned octets, groupOctets, groups;
-
-  __device__ Pack<float, 8> read(gpipe_int row, unsigned octet) const {
-    Octet words = codes[row * octets + octet];
-    gpipe_int group = row * groups + octet / groupOctets;
-    float scale = scales[group], zero = zeroPoints.elements ? zeroPoints[group] : 1 << (Bits - 1);
-    Pack<float, 8> values;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      // In the low bits of 2^23, which is quicker than a conversion.
-      uint32_t bits = 0x4b000000U | (words[i * Bits / 32] >> i * Bits % 32 & ((1U << Bits) - 1));
-      float shifted = 0;
-      memcpy(&shifted, &bits, sizeof bits);
-      values[i] = (shifted - 0x1p23F - zero) * scale;
-    }
-    return values;
-  }
-};
-
-template <int Bits>
-Matrix<Bits> matrixIn(const gpipe_routine &routine, void *const *buffers) {
-  const gpipe_matmul &p = routine.matmul;
-  return {Buffer{buffers[1]},
-          {buffers[2], typeOfBuffer(routine, 2)},
-          {p.b_zero_points ? buffers[3] : nullptr, typeOfBuffer(routine, 3)},
-          static_cast<unsigned>(p.b_leading / 8),
-          static_cast<unsigned>(p.b_group / 8),
-          static_cast<unsigned>(p.b_leading / p.b_group)};
-}
-
 /// The columns of the result that a warp computes, which share its loads of the rows.
 constexpr int kWarpColumns = 4;
 
 /// A warp also takes `Rows` rows, and its lanes the octets of the sum in turn.
 template <typename T, int Bits, int Rows>
-__global__ void multiplyDirectly(const Pack<T, 8> *__restrict__ a, Matrix<Bits> b, void *c,
+__global__ void multiplyDirectly(const Pack<T, 8> *__restrict__ a, QuantizedMatrix<Bits> b, void *c,
                                  bool isWide, int m, int n) {
   int rowBlocks = (m + Rows - 1) / Rows, lane = static_cast<int>(threadIdx.x % kWarpThreads);
   gpipe_int warps = gpipe_int{(n + kWarpColumns - 1) / kWarpColumns} * rowBlocks;
@@ -102,7 +52,7 @@ __global__ void multiplyDirectly(const Pack<T, 8> *__restrict__ a, Matrix<Bits> 
 }
 
 template <typename T, int Bits>
-__global__ void widen(Matrix<Bits> b, Pack<T, 8> *__restrict__ tile, Tile from) {
+__global__ void widen(QuantizedMatrix<Bits> b, Pack<T, 8> *__restrict__ tile, Tile from) {
   forEachItem(from.rows * (from.columns / 8), [&](gpipe_int item) {
     gpipe_int row = item, octet = peel(row, from.columns / 8);
     tile[item] = convert<T>(b.read(from.firstRow + row, from.firstColumn / 8 + octet));

@@ -43,6 +43,8 @@ Routine preparePoolGrad(cudaStream_t stream, const gpipe_routine &routine, size_
 Routine prepareCachedAttention(cudaStream_t stream, const gpipe_routine &routine);
 Routine prepareSampler(cudaStream_t stream, const gpipe_sampler &sampler);
 
+Routine prepareRowPass(cudaStream_t stream, const gpipe_routine &routine);
+Routine prepareRoutedMatmul(cudaStream_t stream, const gpipe_routine &routine);
 Routine prepareByteMatmul(cudaStream_t stream, const gpipe_matmul &p);
 
 /// A quantised GEMM of few rows, whose matrix is held with the sum along its rows.

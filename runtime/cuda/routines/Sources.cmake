@@ -5,4 +5,4 @@ target_sources(gpipe_runtime_cuda PRIVATE
 gpipe_cuda_kernels(
   cuda/routines/Depthwise.cu cuda/routines/DirectConvolution.cu cuda/routines/Elementwise.cu
   cuda/routines/Lookups.cu cuda/routines/Pools.cu cuda/routines/QuantizedKernels.cu
-  cuda/routines/Sampler.cu)
+  cuda/routines/RoutedMatmul.cu cuda/routines/RowPasses.cu cuda/routines/Sampler.cu)

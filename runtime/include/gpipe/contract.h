@@ -11,6 +11,7 @@
 #include "gpipe/contract/Names.h"
 #include "gpipe/contract/NcclBuffers.h"
 #include "gpipe/contract/Quantized.h"
+#include "gpipe/contract/Routed.h"
 #include "gpipe/contract/Scores.h"
 #include "gpipe/launch.h"
 #include "gpipe/program.h"

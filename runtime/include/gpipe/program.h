@@ -21,13 +21,14 @@ typedef const char *gpipe_text;
 
 // The mesh.
 
-/// Ranks that differ only on the data axis are replicas. All ranks of a stage do the same work,
-/// each on its own samples, or on its own part of the weights or of the positions.
+/// Ranks that differ only on the data and the expert axis are replicas. All ranks of a stage do the
+/// same work, each on its own samples, or on its own part of the weights or of the positions.
 typedef enum {
   GPIPE_STAGE_AXIS,
   GPIPE_DATA_AXIS,
   GPIPE_TENSOR_AXIS,
   GPIPE_CONTEXT_AXIS,
+  GPIPE_EXPERT_AXIS,
   GPIPE_AXES
 } gpipe_axis;
 
@@ -37,13 +38,17 @@ typedef struct {
 } gpipe_mesh;
 
 /// A rank and some others of its stage: none, those on one axis, or all. The data group takes in
-/// the context axis, whose ranks have the same weights too.
+/// the context and the expert axis, whose ranks have the same weights too, but for the experts'.
+/// The last two are the data group and the stage without the expert axis.
 typedef enum {
   GPIPE_SELF_GROUP,
   GPIPE_DATA_GROUP,
   GPIPE_TENSOR_GROUP,
   GPIPE_CONTEXT_GROUP,
   GPIPE_STAGE_GROUP,
+  GPIPE_EXPERT_GROUP,
+  GPIPE_EXPERT_DATA_GROUP,
+  GPIPE_EXPERT_STAGE_GROUP,
   GPIPE_GROUPS
 } gpipe_group;
 
@@ -96,12 +101,18 @@ typedef enum { GPIPE_NO_ACTIVATION, GPIPE_GELU } gpipe_activation;
 ///
 /// Or, with `b_bits`, `b` is codes of so many bits. Its scales, and then any zero points, are
 /// further inputs of any float type, with an element for each `b_group` codes. All matrices are
-/// then single and contiguous.
+/// then contiguous, and without a batch.
+///
+/// With `experts`, the last input has an int64 for each row of `a`: the expert that the row is
+/// routed to, or any other number for none. Either `b` has a matrix for each expert, at its last
+/// batch stride, and a row of `c` is that of `a` times its expert's matrix, or zero. Or `a` is
+/// transposed, and `c` has a matrix of float32 for each expert, which sums over that one's rows.
+/// Tensors of rows are contiguous.
 typedef struct {
   gpipe_int m, n, k, batch[2], accumulate, bias, activation, tf32;
   gpipe_int a_offset, a_transposed, a_leading, a_batch_strides[2];
   gpipe_int b_offset, b_transposed, b_leading, b_batch_strides[2];
-  gpipe_int b_bits, b_group, b_zero_points;
+  gpipe_int b_bits, b_group, b_zero_points, experts;
 } gpipe_matmul;
 
 /// Where the rows of a tensor [samples, positions, heads, depth] lie, in elements. Each row is
@@ -194,6 +205,18 @@ typedef struct {
   gpipe_int rows, words;
 } gpipe_sampler;
 
+/// Works along each of `rows` of `length`, in float32, int32 or int64.
+///
+/// `GPIPE_SORT` writes the int64 positions of each row's first `count` elements in ascending or
+/// `descending` order. NaN is the largest, and of equals the earlier comes first. `GPIPE_SCAN`
+/// writes the running sums. `GPIPE_SUPPRESS` reads boxes, as two lower and two upper coordinates,
+/// and a boolean for each. It keeps, in their order, those candidates whose intersection over union
+/// with every one that it has kept is at most `threshold`, until it has `count`.
+typedef struct {
+  gpipe_int rows, length, count, descending;
+  float threshold;
+} gpipe_row_pass;
+
 typedef enum { GPIPE_BY_SUM, GPIPE_BY_MAX, GPIPE_BY_MIN } gpipe_combiner;
 
 /// The buffer of a collective whose parts are the live rows of a packing, in equal shares.
@@ -237,8 +260,14 @@ typedef struct {
 /// Makes its calls for each `chunk` of `length` rows, or with `reverse` from the last to the first.
 /// Rows of `stepped` are copied in before a step, and those of `stacked` out after it. `totals`
 /// start at zero. The scratch is the start of the workspace.
+///
+/// With `experts`, each rank of the expert group has so many, and a step is a round of an exchange.
+/// The first stepped buffer has each row's expert, in ascending order and counting from 1, or 0 for
+/// none, which goes to the first rank. A chunk has at least four rows for each rank. A round sends
+/// rows to their experts' ranks, makes the calls there on up to a chunk of them, and brings the
+/// stacked rows back. Rows of zeros fill that chunk's extent.
 typedef struct {
-  gpipe_int length, chunk, reverse, scratch_bytes;
+  gpipe_int length, chunk, reverse, experts, scratch_bytes;
   GPIPE_LIST(gpipe_call) calls;
   GPIPE_LIST(gpipe_slice) stepped, stacked;
   GPIPE_LIST(gpipe_carry) carries;
@@ -286,7 +315,10 @@ typedef enum {
   GPIPE_LOOP,
   GPIPE_CACHED_ATTENTION,
   GPIPE_CROSS_ATTENTION,
-  GPIPE_SAMPLE
+  GPIPE_SAMPLE,
+  GPIPE_SORT,
+  GPIPE_SCAN,
+  GPIPE_SUPPRESS
 } gpipe_function;
 
 typedef struct {
@@ -301,6 +333,7 @@ typedef struct {
     gpipe_collective_call collective;
     gpipe_loop loop;
     gpipe_sampler sampler;
+    gpipe_row_pass row_pass;
   };
   const char *name;
   GPIPE_LIST(gpipe_operand) operands;
@@ -409,8 +442,9 @@ typedef struct {
   /// The rank has only a share of the tensor. Each further one is taken of the one before.
   GPIPE_LIST(gpipe_share) shares;
   /// If not 0, that is flattened, padded with zeros, and cut into a shard of this size for each
-  /// rank of the data group. With `holds_shard`, a rank has only its own.
+  /// rank of `shard_group`. With `holds_shard`, a rank has only its own.
   gpipe_int shard_elements;
+  gpipe_group shard_group;
   int holds_shard;
 } gpipe_resident;
 
@@ -500,9 +534,8 @@ typedef struct {
 typedef struct {
   int frame;
   gpipe_int offset, bytes;
-  /// Whether `offset` is for the first rank of the data group, and each further one's `bytes`
-  /// later.
-  int is_shard;
+  /// `offset` is for the first rank of this group, and each further one's is `bytes` later.
+  gpipe_group shard_group;
   /// If not 0, it has so many rows, and only those that `extent` counts need to travel.
   gpipe_int capacity;
   int extent;
@@ -640,8 +673,8 @@ void gpipe_launch(gpipe_context *context, int routine, void *const *buffers);
 void gpipe_finish(gpipe_context *context, int latest);
 void gpipe_read_input(gpipe_context *context, int input, void *buffer);
 void gpipe_write_output(gpipe_context *context, int output, const void *buffer);
-/// The rank's position in its data group.
-gpipe_int gpipe_shard(gpipe_context *context);
+/// The rank's position in a group.
+gpipe_int gpipe_shard(gpipe_context *context, gpipe_group group);
 int gpipe_main(const gpipe_program *program, int argc, char **argv);
 
 #ifdef __cplusplus

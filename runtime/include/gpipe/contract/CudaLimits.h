@@ -15,6 +15,12 @@ constexpr bool isWorthPadding(int64_t m, int64_t n, int64_t k) {
   return std::min({m, n, k}) >= kShortestSide && m * n * k >= kFewestProducts;
 }
 
+/// A pass of a sort merges so many runs. All but the last write positions to the workspace.
+inline constexpr gpipe_int kMergedRuns = 32;
+constexpr gpipe_int sortIntegers(const gpipe_row_pass &p) {
+  return p.rows * p.length * ((p.length > kMergedRuns) + (p.length > kMergedRuns * kMergedRuns));
+}
+
 /// cuDNN loads 16 bytes at once.
 inline constexpr int64_t kAttentionVector = 8;
 

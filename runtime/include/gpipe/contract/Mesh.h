@@ -13,7 +13,10 @@ namespace gpipe {
 /// By `gpipe_axis`.
 using MeshCoordinate = std::array<int, GPIPE_AXES>;
 
-inline constexpr std::array kAxesOfStage{GPIPE_DATA_AXIS, GPIPE_CONTEXT_AXIS, GPIPE_TENSOR_AXIS};
+inline constexpr std::array kAxesOfStage{GPIPE_DATA_AXIS, GPIPE_EXPERT_AXIS, GPIPE_CONTEXT_AXIS,
+                                         GPIPE_TENSOR_AXIS};
+inline constexpr std::array kAxesOfExpertStage{GPIPE_DATA_AXIS, GPIPE_CONTEXT_AXIS,
+                                               GPIPE_TENSOR_AXIS};
 
 constexpr gpipe_mesh singleRank() {
   gpipe_mesh mesh{};
@@ -60,8 +63,19 @@ constexpr int rankAlong(const gpipe_mesh &mesh, int rank, gpipe_axis axis, int p
 /// The axes on which the ranks of a group differ, the one that counts slowest first.
 constexpr std::span<const gpipe_axis> axesOf(gpipe_group group) {
   constexpr std::array<std::array<size_t, 2>, GPIPE_GROUPS> kRanges{
-      {{0, 0}, {0, 2}, {2, 1}, {1, 1}, {0, 3}}};
-  return std::span(kAxesOfStage).subspan(kRanges[group][0], kRanges[group][1]);
+      {{0, 0}, {0, 3}, {3, 1}, {2, 1}, {0, 4}, {1, 1}, {0, 2}, {0, 3}}};
+  using Axes = std::span<const gpipe_axis>;
+  return (group > GPIPE_EXPERT_GROUP ? Axes(kAxesOfExpertStage) : Axes(kAxesOfStage))
+      .subspan(kRanges[group][0], kRanges[group][1]);
+}
+
+constexpr int replicaCount(const gpipe_mesh &mesh) {
+  return mesh.size[GPIPE_DATA_AXIS] * mesh.size[GPIPE_EXPERT_AXIS];
+}
+
+constexpr int replicaOf(const gpipe_mesh &mesh, int rank) {
+  MeshCoordinate at = coordinateOf(mesh, rank);
+  return at[GPIPE_DATA_AXIS] * mesh.size[GPIPE_EXPERT_AXIS] + at[GPIPE_EXPERT_AXIS];
 }
 
 constexpr int sizeOfGroup(const gpipe_mesh &mesh, gpipe_group group) {

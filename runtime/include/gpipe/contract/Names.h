@@ -42,6 +42,11 @@ inline constexpr std::string_view kAccumulatorNorm = "accumulator_norm", kClipNo
 /// Two random words for each sample, or for the whole step.
 inline constexpr std::string_view kSampleKeys = "sample_keys", kStepKey = "step_key";
 
+/// An output whose size depends on the data has a second of this suffix, with its real sizes.
+inline constexpr std::string_view kShapeSuffix = ".shape";
+/// Ends the node's name in a lookup that only checks that such a size is within its bound.
+inline constexpr std::string_view kBoundSuffix = "/bound";
+
 // The inputs of a packing, which a slash and its number follow.
 
 /// For each row, its sample and its position. Rows beyond the live ones repeat a live one.

@@ -1,0 +1,97 @@
+#include "core/ExpertExchange.h"
+
+namespace gpipe::runtime {
+
+void ExpertExchange::reserve(const gpipe_loop &loop) {
+  if (size_t needed = loop.length + 3 * ranks; needed > stagingCount)
+    staging = platform.allocateHost((stagingCount = needed) * sizeof(int64_t));
+}
+
+gpipe_int ExpertExchange::count(const gpipe_loop &loop, const void *experts, gpipe_int rows,
+                                int64_t *onDevice) {
+  auto *sent = reinterpret_cast<int64_t *>(staging.get());
+  int64_t *received = sent + ranks, *totals = received + ranks, *sorted = totals + ranks;
+  auto copy = [&](void *to, const void *from, gpipe_int numbers) {
+    if (numbers > 0)
+      device.copy(std::array{Copy{to, from, numbers * sizeof(int64_t)}});
+  };
+  copy(sorted, experts, rows);
+  device.synchronize();
+  traffic.assign(ranks, {});
+  gpipe_int row = 0;
+  for (int peer = 0; peer < ranks; ++peer) {
+    traffic[peer].firstSent = row;
+    while (row < rows && (peer + 1 == ranks || sorted[row] <= (peer + 1) * loop.experts))
+      ++row;
+    sent[peer] = traffic[peer].sent = row - traffic[peer].firstSent;
+  }
+
+  copy(onDevice, sent, ranks);
+  collectives.run(GPIPE_EXPERT_GROUP,
+                  {Call::allToAll(onDevice, onDevice + ranks, 1, DataType::I64)});
+  collectives.run(GPIPE_EXPERT_GROUP,
+                  {Call::allReduce(onDevice, onDevice + 2 * ranks, ranks, DataType::I64)});
+  copy(received, onDevice + ranks, 2 * ranks);
+  device.synchronize();
+  for (int peer = 0; peer < ranks; ++peer)
+    traffic[peer].received = received[peer];
+  return *std::max_element(totals, totals + ranks);
+}
+
+void ExpertExchange::move(const gpipe_loop &loop, std::span<const Traffic> round, bool returns,
+                          void *const *buffers, std::byte *scratch) {
+  std::vector<Call> calls;
+  std::vector<Copy> copies;
+  for (auto [own, offset, bytes] : returns ? items(loop.stacked) : items(loop.stepped))
+    for (int peer = 0; peer < ranks; ++peer) {
+      auto rowsOf = [rowBytes = bytes / loop.chunk](void *start, gpipe_int first, gpipe_int rows) {
+        return std::span(static_cast<std::byte *>(start) + first * rowBytes, rows * rowBytes);
+      };
+      std::span from = rowsOf(buffers[own], round[peer].firstSent, round[peer].sent),
+                to = rowsOf(scratch + offset, round[peer].firstReceived, round[peer].received);
+      if (returns)
+        std::swap(from, to);
+      if (!from.empty() && peer == position)
+        copies.push_back({to.data(), from.data(), from.size()});
+      if (!from.empty() && peer != position)
+        calls.push_back(Call::send(from.data(), from.size(), DataType::U8, peer));
+      if (!to.empty() && peer != position)
+        calls.push_back(Call::receive(to.data(), to.size(), DataType::U8, peer));
+    }
+  if (!copies.empty())
+    device.copy(copies);
+  if (!calls.empty())
+    collectives.run(GPIPE_EXPERT_GROUP, std::move(calls));
+}
+
+void ExpertExchange::run(const gpipe_loop &loop, void *const *buffers, gpipe_int rows,
+                         std::byte *scratch, const std::function<void(gpipe_int)> &compute) {
+  const gpipe_slice &experts = loop.stepped.items[0];
+  gpipe_int most = count(loop, buffers[experts.buffer], rows,
+                         reinterpret_cast<int64_t *>(scratch + experts.offset));
+  // Rounding may add a row from each peer.
+  gpipe_int room = loop.chunk - ranks, rounds = (most + room - 1) / room;
+  std::vector<Traffic> round(ranks);
+  for (gpipe_int number = 0; number < rounds; ++number) {
+    auto before = [&](gpipe_int all) { return all * number / rounds; };
+    auto within = [&](gpipe_int all) { return all * (number + 1) / rounds - before(all); };
+    gpipe_int live = 0;
+    for (int peer = 0; peer < ranks; ++peer) {
+      const Traffic &all = traffic[peer];
+      round[peer] = {all.firstSent + before(all.sent), within(all.sent), live,
+                     within(all.received)};
+      live += round[peer].received;
+    }
+    move(loop, round, /*returns=*/false, buffers, scratch);
+    if (live > 0) {
+      gpipe_int extent = extentFor(live, loop.chunk);
+      for (auto [own, offset, bytes] : items(loop.stepped))
+        device.zero(scratch + offset + bytes / loop.chunk * live,
+                    bytes / loop.chunk * (extent - live));
+      compute(extent);
+    }
+    move(loop, round, /*returns=*/true, buffers, scratch);
+  }
+}
+
+} // namespace gpipe::runtime
