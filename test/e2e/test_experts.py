@@ -175,6 +175,29 @@ def test_a_loop_over_experts(apply):
     check_module(lambda: Looping(apply), lambda: (rows(3),), stages=2, micro_batches=2)
 
 
+class LoopingOverHits(Looping):
+    def __init__(self, too_few):
+        super().__init__(None)
+        self.too_few = too_few
+
+    def forward(self, x):
+        tokens = x.flatten(0, 1)
+        weights, chosen = self.router(tokens).softmax(-1).topk(2)
+        masks, out = functional.one_hot(chosen, 5).permute(2, 1, 0), torch.zeros_like(tokens)
+        for number in (masks.sum((-1, -2)) > self.too_few).nonzero():
+            slot, token = torch.where(masks[number].squeeze(0))
+            out.index_add_(
+                0, token, self.experts[number](tokens[token]) * weights[token, slot, None]
+            )
+        return out.view_as(x)
+
+
+def test_a_loop_over_the_experts_that_have_tokens():
+    check_module(lambda: LoopingOverHits(0), lambda: (rows(3),), stages=2, micro_batches=2)
+    with pytest.raises(gpipe.Error, match="changes from step to step"):
+        check_module(lambda: LoopingOverHits(9), lambda: (rows(3),))
+
+
 @pytest.mark.parametrize("rows, depth, width", [(3, 5, 7), (900, 70, 530)])
 def test_routed_gemms_across_their_blocks(rows, depth, width, target, tmp_path):
     g = Graph()

@@ -132,6 +132,8 @@ def _with_guards(call: Call, setting: Setting, first: Trace) -> tuple[Trace, Set
 
 def _other_answers(setting: Setting, first: Trace, line: Place) -> list[tuple[int, ...]]:
     asked = [x for x in first.questions if x.line == line]
+    if asked[0].element is not None:
+        return [(0,), (0, 1), (1, 0)]
     if not asked[0].condition:
         return [(0,), (1,)]
     own = asked[0].answer

@@ -21,7 +21,7 @@ from gpipe._capture.autograd import add_hook
 from gpipe._capture.places import is_users
 from gpipe._capture.recorder import Recorder
 from gpipe._capture.scalars import DEPENDS_ON_DATA
-from gpipe._graph import Refusal, stop_gradient
+from gpipe._graph import Refusal, ancestors, stop_gradient
 from gpipe._translate.ctc import ctc_losses, padded_targets
 from gpipe._translate.layers import scale_and_shift
 
@@ -90,6 +90,8 @@ class Functions(TorchFunctionMode):
         self.recorder, self.recurrences = recorder, recurrent.Recurrences(recorder)
         self.names: set[str] = set()
         """Of the functions that were called."""
+        self._indices: dict[int, tuple[Tensor, int]] = {}
+        """The vectors of one position that a loop over `nonzero()` was given."""
         self._handlers: dict[Any, Callable[..., Any]] = {
             Tensor.item: self._item,
             Tensor.tolist: self._tolist,
@@ -97,7 +99,7 @@ class Functions(TorchFunctionMode):
             Tensor.__array__: self._contents,
             Tensor.__float__: self._float,
             Tensor.__bool__: self._bool,
-            Tensor.__format__: lambda tensor, _: f"<a tensor of {list(tensor.shape)}>",
+            Tensor.__format__: self._format,
             Tensor.register_hook: self._register_hook,
             Tensor.data.__set__: self._set_data,
             Tensor.detach_: self._detach,
@@ -136,6 +138,13 @@ class Functions(TorchFunctionMode):
         if handler := self._handlers.get(func):
             with self.recorder.places.here():
                 return handler(*args, **kwargs)
+        if func is Tensor.unbind and self._is_called_by(Tensor.__iter__.__code__):
+            with self.recorder.places.here():
+                if (rows := self._picked_positions(args[0])) is not None:
+                    return self._as_indices(rows)
+        if func is Tensor.__getitem__ and id(args[1]) in self._indices:
+            position = self._indices[id(args[1])][1]
+            return args[0][position : position + 1]
         if isinstance(func, HigherOrderOperator):
             cause = f"torch's {func.name()} has no translation; use tensors, as in torch.where"
             raise Refusal(cause, self.recorder.places.current())
@@ -168,6 +177,31 @@ class Functions(TorchFunctionMode):
 
     def _shape(self, tensor: Tensor) -> torch.Size:
         return torch.Size(self._size(tensor, axis) for axis in range(tensor.ndim))
+
+    def _picked_positions(self, tensor: Tensor) -> list[Any] | None:
+        """For a loop over `hits.nonzero()`, each of whose turns is a condition."""
+        own = self.recorder.selections.of(tensor)
+        if not own:
+            return None
+        if own.axis != 0 or own.mask.shape != tensor.shape[:1] or self.recorder.varies(tensor):
+            raise Refusal(DEPENDS_ON_DATA)
+        mask, rows = self.recorder.cell(own.mask).read(), self._contents(tensor).tolist()
+        return [row for n, row in enumerate(rows) if self.recorder.scalars.picks(mask, n)]
+
+    def _as_indices(self, rows: list[Any]) -> tuple[Tensor, ...]:
+        tensors = tuple(self.recorder.stand_in(torch.tensor(row)) for row in rows)
+        for tensor, row in zip(tensors, rows, strict=True):
+            if tensor.shape == (1,):
+                self._indices[id(tensor)] = tensor, row[0]
+        return tensors
+
+    def _format(self, tensor: Tensor, form: str) -> str:
+        """A fixed integer may name a submodule. Other text is for people."""
+        if tensor.ndim > 0 or tensor.dtype != torch.int64 or self.recorder.varies(tensor):
+            return f"<a tensor of {list(tensor.shape)}>"
+        sources = ancestors([self.recorder.cell(tensor).read()])
+        is_stored = any(node.op == "Stored" for node in sources)
+        return "<a buffer>" if is_stored else format(self._contents(tensor).item(), form)
 
     def _ctc_loss(
         self,
@@ -207,6 +241,8 @@ class Functions(TorchFunctionMode):
         return self._contents(tensor).item()
 
     def _tolist(self, tensor: Tensor) -> Any:
+        if (rows := self._picked_positions(tensor)) is not None:
+            return rows
         if not self.recorder.varies(tensor):
             return self._contents(tensor).tolist()
         if tensor.ndim == 0:

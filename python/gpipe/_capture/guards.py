@@ -64,6 +64,43 @@ def emptiness_of(condition: Value) -> tuple[Value, bool] | None:
     return (mask, answer) if mask.dtype == torch.bool and mask.node is not condition.node else None
 
 
+def _uncast(value: Value) -> Value:
+    while value.node.op == "Cast" and (source := value.node.inputs[0]):
+        value = source
+    return value
+
+
+def _integers(node: Node, *operands: int) -> list[Any]:
+    sources = [x.node for number in operands if (x := node.inputs[number])]
+    return [x.attributes["value"].tolist() if x.op == "Constant" else None for x in sources]
+
+
+def _counts(value: Value) -> bool:
+    """Whether it is made of masks, and so is never negative."""
+    inner = _without_views(value)
+    is_product = inner.node.op == "Mul" and all(x and _counts(x) for x in inner.node.inputs)
+    return inner.dtype == torch.bool or is_product
+
+
+def _is_part(mask: Value, hits: Value, number: int) -> bool:
+    """Whether `mask` is `masks[number]`, where `hits` says which of those are not empty."""
+    while hits.node.op in ("Cast", "Reshape") or _tested_for_zero(hits.node) is False:
+        hits = hits.node.inputs[0] or hits
+    part = _without_views(mask).node
+    if part.op != "Slice" or hits.node.op not in ("ReduceSum", "ReduceMax"):
+        return False
+    cut, summed = part.inputs[0], hits.node.inputs[0]
+    assert cut
+    assert summed
+    (axes,) = _integers(hits.node, 1)
+    return (
+        _integers(part, 1, 2, 3) == [[number], [number + 1], [0]]
+        and axes == list(range(1, len(summed.shape)))
+        and _counts(summed)
+        and are_alike(_uncast(cut), _uncast(summed))
+    )
+
+
 @dataclass
 class Question:
     """One time that the module's Python looked at a tensor."""
@@ -74,6 +111,8 @@ class Question:
     """None if it asked for the size of a selection."""
     mask: Value | None = None
     """If the answer says that this is empty."""
+    element: int | None = None
+    """If it asked only whether this element of the mask is set."""
     select: Node | None = None
     """Where the graph takes the layer's input for its result."""
 
@@ -124,17 +163,21 @@ def bypasses_for(
     """What the nodes of one trace come to, with the answers that `other` gave to its questions."""
     found: dict[Node, Value] = {}
     empty = []
+    skipped: list[tuple[Value, int]] = []
     for line in {x.line for x in own}:
         mine, theirs = ([x for x in each if x.line == line] for each in (own, other))
         for question, answered in zip(mine, theirs, strict=False):
             if question.select and (way := question.select.inputs[1 if answered.answer else 2]):
                 found[question.select] = way
+            elif question.mask and question.element is not None:
+                skipped += [] if answered.answer else [(question.mask, question.element)]
             elif question.mask and answered.answer == 0 and not question.condition:
                 empty.append(_without_views(question.mask))
             elif question.condition and (tested := emptiness_of(question.condition)):
                 empty += [tested[0]] if tested[1] == bool(answered.answer) else []
     for node, (mask, before) in writes.items():
-        if any(are_alike(_without_views(mask), each) for each in empty):
+        is_skipped = any(_is_part(mask, *each) for each in skipped)
+        if is_skipped or any(are_alike(_without_views(mask), each) for each in empty):
             found[node] = before
     return found
 

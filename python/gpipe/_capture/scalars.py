@@ -90,14 +90,15 @@ class Scalars:
         """How many elements `mask` picks."""
         return self._answer(room, mask=mask)
 
-    def _answer(self, usual: int, **subject: Value) -> int:
+    def picks(self, mask: Value, element: int) -> bool:
+        return bool(self._answer(1, mask=mask, element=element))
+
+    def _answer(self, usual: int, **subject: Any) -> int:
         line = self.last_condition = Place(line=PLACE.get().line)
         if self.conditions[line] > _MOST_QUESTIONS:
             raise Refusal(DEPENDS_ON_DATA)
         turns = self._answers.get(line, (usual,))
         answer = turns[self.conditions[line] % len(turns)]
         self.conditions[line] += 1
-        self._questions.append(
-            Question(line, answer, subject.get("condition"), subject.get("mask"))
-        )
+        self._questions.append(Question(line, answer, **subject))
         return answer
