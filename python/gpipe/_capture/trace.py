@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -144,6 +144,15 @@ def _with_experts_by_lookup() -> Iterator[None]:
         yield
 
 
+def _convert_nothing(
+    module: torch.nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True
+) -> torch.nn.Module:
+    """For a `layer.to(dtype)` in `forward`, which would put stand-ins into the layer."""
+    if any(convert(x).dtype != x.dtype for x in [*module.parameters(), *module.buffers()]):
+        raise Refusal("the module converts its weights when it is called; call it once beforehand")
+    return module
+
+
 class _Tracer:
     def __init__(self, call: Call, setting: Setting) -> None:
         self.call, self.setting = call, setting
@@ -167,6 +176,7 @@ class _Tracer:
                 self.functions,
                 self.guards.selecting(self.recorder),
                 _with_experts_by_lookup(),
+                mock.patch.object(torch.nn.Module, "_apply", _convert_nothing),
                 in_mode(self.call, self.setting.trains),
             ):
                 if not self.setting.trains:
