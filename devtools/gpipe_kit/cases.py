@@ -34,6 +34,9 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "2-by-2": {"stages": 2, "replicas": 2, "micro_batches": 2},
     "2-stages-of-tensor-2": {"stages": 2, "tensor_parallel": 2, "micro_batches": 4},
 }
+# The one case that has experts also spreads them.
+EXPERT_CASE, EXPERT_LAYOUT = "experts", "experts-2"
+SPREAD_EXPERTS = {"stages": 2, "expert_parallel": 2, "micro_batches": 2}
 
 
 def ranks_of(layout: str) -> int:

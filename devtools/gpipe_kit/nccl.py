@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from gpipe_kit.cases import LAYOUTS, Case, ranks_of
+from gpipe_kit.cases import EXPERT_CASE, EXPERT_LAYOUT, LAYOUTS, Case, ranks_of
 from gpipe_kit.checks import check_losses, check_variant
 from gpipe_kit.host import BuiltProgram, Host, child, excerpt
 from gpipe_kit.kit import Kit
@@ -82,6 +82,10 @@ def run(kit: Kit) -> None:
     for name, tests in CONFORMANCE.items():
         with report.check(f"the communicator's {name}") as result:
             result.summary = run_suite(host, "communicator", tests, "--processes=3")
+
+    spread = [(case, EXPERT_LAYOUT) for case in kit.cases if case.name == EXPERT_CASE]
+    for case, layout, program in kit.programs(spread) if spread else []:
+        check_variant(report, case, layout, replace(program, options={"processes": True}))
 
     runs = kit.programs([(case, layout) for case in layout_cases(kit) for layout in LAYOUTS])
     if not runs:

@@ -33,6 +33,8 @@ def write_case(name: str, folder: Path) -> None:
 
 
 def train(workload: Workload, rate: float) -> list[float]:
+    import torch
+
     optimizer, losses = torch.optim.SGD(workload.module.parameters(), rate), []
     for _ in range(4):
         optimizer.zero_grad()

@@ -153,6 +153,27 @@ def wide() -> Workload:
     return Workload(nn.Sequential(*layers), {"image": images}, torch.randn(BATCH, 128, 1))
 
 
+class Experts(nn.Module):
+    """Top-2 routing, with experts of several tiles, after a running sum over the tokens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.router = nn.Linear(8, 72), nn.Linear(72, 6)
+        self.up = nn.Parameter(torch.randn(6, 72, 136) / 8)
+        self.down = nn.Parameter(torch.randn(6, 136, 8) / 12)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.first(x).cumsum(1).tanh()
+        weights, chosen = self.router(hidden).softmax(-1).topk(2)
+        rows = hidden[:, :, None, None].expand(-1, -1, 2, 1, -1)
+        rows = (rows @ self.up[chosen]).tanh() @ self.down[chosen]
+        return (rows[:, :, :, 0] * weights[..., None]).sum(2)
+
+
+def experts() -> Workload:
+    return Workload(Experts(), {"x": torch.randn(BATCH, 40, 8)}, torch.randn(BATCH, 40, 8))
+
+
 def build(make: Callable[[], Workload]) -> Workload:
     torch.manual_seed(0)
     workload = make()

@@ -7,7 +7,7 @@
 #include "Import/Bounded/Intervals.h"
 #include "Import/Ops/Compositions.h"
 #include "Transforms/LowerModes.h"
-#include "gpipe/contract/Names.h"
+#include "gpipe/contract.h"
 
 using namespace mlir;
 

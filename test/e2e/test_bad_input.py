@@ -71,9 +71,12 @@ def test_a_weight_with_the_name_of_a_result(tmp_path):
 
 def test_all_unsupported_ops_are_listed(tmp_path):
     g = Graph()
-    first = g.op("NonZero", g.input(g.normal(2, 2)), name="places")
+    first = g.op("StringNormalizer", g.input(g.normal(2, 2)), name="places")
     g.output(g.op("Mystery", first, domain="com.example", name="second")).save(tmp_path)
-    phrases = ["'NonZero' of opset 21, in node 'places'", "'Mystery' of domain 'com.example'"]
+    phrases = [
+        "'StringNormalizer' of opset 21, in node 'places'",
+        "'Mystery' of domain 'com.example'",
+    ]
     assert_not_compiled(tmp_path, *phrases, flags=())
 
 

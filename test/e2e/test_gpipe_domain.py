@@ -1,5 +1,7 @@
 """gpipe's own ONNX ops, in files that no module gave."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -30,6 +32,26 @@ def test_each_op_means_what_the_manual_says(tmp_path):
     assert value == pytest.approx((x * (weights["second"] - weights["first"])).sum(), 1e-5)
     expected = {"first": weights["first"] - x.sum(0), "second": weights["second"] - 2 * x.sum(0)}
     assert_close(checkpoint_weights(tmp_path / "saved"), expected | {"last": -weights["second"]})
+
+
+def test_flagged_rows_and_alignments(tmp_path):
+    g = Graph()
+    rows, matrix, flags = g.normal(4, 3), g.normal(3, 2), np.array([True, False, False, True])
+    scores, frames = g.normal(4, 3, 5), np.array([3, 1, 2, 3])
+    may_skip = g.random.random((4, 5)) < 0.5
+    g.output(own(g, "MatMulWhere", g.batched(rows), g.weight(matrix), g.batched(flags)))
+    sums = own(g, "SumAlignments", *map(g.batched, [scores, may_skip, frames]))
+    g.output(g.op("Exp", sums))
+
+    ends = np.zeros((4, 5), np.float32)
+    for sample, count in enumerate(frames):
+        for moves in itertools.product(range(3), repeat=count):
+            path = np.cumsum(moves)
+            if path[-1] < 5 and may_skip[sample, path[np.array(moves) == 2]].all():
+                ends[sample, path[-1]] += np.exp(scores[sample, range(count), path].sum())
+    model, data = g.save(tmp_path)
+    expected = {g.outputs[0].name: rows @ matrix * flags[:, None], g.outputs[1].name: ends}
+    assert_close(Program.compile(model, tmp_path / "program").infer(data), expected)
 
 
 @pytest.mark.parametrize(

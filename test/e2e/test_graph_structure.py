@@ -93,7 +93,7 @@ main (float[N, 1, 3] x, bool[1] flag) => (float[N, 3] y) {
 
 @pytest.mark.parametrize("flag", [True, False])
 def test_only_the_branch_that_is_taken_is_imported(flag, tmp_path):
-    path = parse(BRANCHES % ("NonZero" if flag else "Neg"), tmp_path)
+    path = parse(BRANCHES % ("StringNormalizer" if flag else "Neg"), tmp_path)
     x = Graph().normal(5, 1, 3)
     np.savez(tmp_path / "data.npz", x=x)
     program = Program.compile(path, tmp_path / "program", constant=f"flag={flag}")
@@ -101,10 +101,10 @@ def test_only_the_branch_that_is_taken_is_imported(flag, tmp_path):
     assert_close(program.infer(tmp_path / "data.npz"), {"y": expected})
 
 
-def test_a_branch_needs_a_known_condition_and_supported_ops(tmp_path):
-    path = parse(BRANCHES % "NonZero", tmp_path)
-    assert_refused(path, "condition must be known", "--constant")
-    assert_refused(path, "'NonZero' of opset 21", constant="flag=0")
+def test_a_branch_that_may_be_taken_needs_supported_ops(tmp_path):
+    path = parse(BRANCHES % "StringNormalizer", tmp_path)
+    assert_refused(path, "'StringNormalizer' of opset 21")
+    assert_refused(path, "'StringNormalizer' of opset 21", constant="flag=0")
 
 
 def loop_model(count="count", start="go", goes_on="Identity(c)", outputs="y, all"):
@@ -144,7 +144,7 @@ def test_loops_are_unrolled(form, tmp_path):
         ({"count": "zero"}, "it never runs"),
         ({"start": "", "goes_on": "Less(i, two)"}, "implementations of ONNX disagree"),
         ({"outputs": "y, all, extra"}, "do not match those of its body"),
-        ({"goes_on": "NonZero(i)"}, "'NonZero' of opset 21"),
+        ({"goes_on": "StringNormalizer(i)"}, "'StringNormalizer' of opset 21"),
     ],
 )
 def test_loops_that_cannot_be_unrolled(form, phrase, tmp_path):
@@ -285,7 +285,9 @@ def test_wrong_flags(options, status, phrase, tmp_path):
 def test_dropped_outputs_take_their_ops_and_inputs_with_them(tmp_path):
     g = Graph()
     kept = g.op("Relu", g.batched(g.normal(3, 2), "x"))
-    model, data = g.output(g.op("NonZero", g.batched(g.normal(3), "other")), kept).save(tmp_path)
+    model, data = g.output(g.op("StringNormalizer", g.batched(g.normal(3), "other")), kept).save(
+        tmp_path
+    )
     np.savez(data, x=g.data["x"])
     program = Program.compile(model, tmp_path / "program", outputs="Relu*")
     assert_close(program.infer(data), {kept: np.maximum(g.data["x"], 0)})

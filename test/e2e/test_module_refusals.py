@@ -30,7 +30,7 @@ def scales_by_numpy(net, h):
 
 
 def picks(net, h):
-    return h + h[h > 0].mean()
+    return h + h[h > 0].median()
 
 
 def leaves_for_numpy(net, h):
@@ -46,7 +46,7 @@ def clamps_a_parameter(net, h):
 
 
 def adds_noise(net, h):
-    return h + torch.empty_like(h).normal_()
+    return h + torch.poisson(h.abs())
 
 
 def decomposes(net, h):
@@ -60,7 +60,7 @@ def decomposes(net, h):
         (skips_at_random, "draws a random number in Python"),
         (skips_by_torch, "branches on a random number"),
         (scales_by_numpy, "draws a random number in Python"),
-        (picks, "a shape that depends on the data"),
+        (picks, "elements that a mask of the data has picked"),
         (leaves_for_numpy, "takes a value from a tensor that changes"),
         (warms_up, "changes its attribute 'calls'"),
         (clamps_a_parameter, "changes the parameter 'first.weight'"),

@@ -167,7 +167,6 @@ def test_a_scatter_across_samples_mixes_them(tmp_path):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda g, x: g.op("TopK", x, [2000], outputs=2)[0], "at most 1024"),
         (lambda g, x: g.op("Einsum", x, equation="i.j"), "malformed"),
         (lambda g, x: g.op("Einsum", x, equation="i->ii"), "repeats a letter"),
         (

@@ -14,7 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from gpipe_kit import generation, models
-from gpipe_kit.cases import DEFAULT_VARIANTS, LAYOUTS, VARIANTS, Case, ranks_of
+from gpipe_kit.cases import (
+    DEFAULT_VARIANTS,
+    EXPERT_CASE,
+    EXPERT_LAYOUT,
+    LAYOUTS,
+    SPREAD_EXPERTS,
+    VARIANTS,
+    Case,
+    ranks_of,
+)
 from gpipe_kit.host import CORES
 from gpipe_kit.make.answers import (
     Exports,
@@ -38,7 +47,7 @@ from gpipe_reference.tools import BIN, ROOT, attempt, configured, run
 
 MIB = 1 << 20
 MOST_BYTES, BYTES_FOR_WEIGHTS = 64 * MIB, 12 * MIB
-KIT_CASES = [*OWN_CASES, "wide"]
+KIT_CASES = [*OWN_CASES, "wide", EXPERT_CASE]
 CASES_WITH_LAYOUTS = 3
 ANY_MODEL = ROOT / "examples" / "tiny-gpt" / "tiny-gpt.onnx"
 
@@ -83,6 +92,8 @@ class Assembly:
         for layout in LAYOUTS if has_layouts and "layouts" in self.needs else []:
             devices = f"{ranks_of(layout)}x{self.arguments.device}"
             programs[layout] = LAYOUTS[layout] | {"devices": devices}
+        if case.name == EXPERT_CASE and "layouts" in self.needs:
+            programs[EXPERT_LAYOUT] = SPREAD_EXPERTS | {"devices": f"4x{self.arguments.device}"}
         weights: Arrays = {}
         for variant, options in programs.items():
             name = case.program_name(variant)

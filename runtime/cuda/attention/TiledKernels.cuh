@@ -100,10 +100,8 @@ struct WeightedSums {
         for (int j = 0; j < Tiles::kColumns; ++j) {
           scores[i][j] = expf(scores[i][j] - shift);
           totals[i] += scores[i][j];
-          scores[i][j] *=
-              head.keeps(random, firstQuery + Tiles::rowOf(i), firstKey + Tiles::columnOf(j))
-                  ? 1.0F
-                  : 0.0F;
+          if (!head.keeps(random, firstQuery + Tiles::rowOf(i), firstKey + Tiles::columnOf(j)))
+            scores[i][j] = 0;
           for (auto &sum : sums)
             sum[i][j] *= decay;
         }
