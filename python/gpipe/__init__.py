@@ -6,7 +6,8 @@ for images, labels in loader:
 model.copy_to(module)
 """
 
-from gpipe._compiler import compile, export
+from gpipe._compiler import compile, export, plan
+from gpipe._data import write_data
 from gpipe._errors import ArgumentError, CompileError, Error
 from gpipe._generation import TokenStream
 from gpipe._model import Evaluation, Model, Plan, Spec, Step, load
@@ -29,4 +30,6 @@ __all__ = [
     "compile",
     "export",
     "load",
+    "plan",
+    "write_data",
 ]

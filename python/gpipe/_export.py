@@ -9,12 +9,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from gpipe._call import Call
-from gpipe._capture.batching import capture
+from gpipe._capture.batching import Capture, capture
 from gpipe._check.check import check
-from gpipe._errors import CompileError
+from gpipe._errors import ArgumentError, CompileError
 from gpipe._graph import Place
-from gpipe._writer import DataFile, Writer
+from gpipe._weights import tensors_of
+from gpipe._writer import DataFile, WithoutParameters, Writer
 
 OWN_LOSS = "output:"
 
@@ -32,7 +35,7 @@ class Exported:
 
 
 @contextmanager
-def _naming_lines(places: Mapping[str, Place]) -> Iterator[None]:
+def naming_lines(places: Mapping[str, Place]) -> Iterator[None]:
     """The compiler names nodes, which the module's author has never seen."""
     try:
         yield
@@ -43,24 +46,42 @@ def _naming_lines(places: Mapping[str, Place]) -> Iterator[None]:
         raise type(error)(f"{error}\n  at {places[nodes[0]]}") from None
 
 
+def _own_loss(loss: object) -> str | None:
+    return str(loss).removeprefix(OWN_LOSS) if str(loss).startswith(OWN_LOSS) else None
+
+
+def _write(
+    call: Call, captured: Capture, loss: object, batch: int | None, data: DataFile, path: Path
+) -> Exported:
+    writer = Writer(call, captured, data, _own_loss(loss))
+    writer.write(path)
+    loss = OWN_LOSS + writer.loss if writer.loss else loss
+    # Zeros would say that all tokens are padding.
+    example = {
+        name: torch.ones_like(x, device="cpu") if x.is_meta else x
+        for name, x in call.inputs.items()
+    }
+    return Exported(loss, batch or call.batch, example, writer.weights, writer.places)
+
+
+def export_to_plan(call: Call, loss: object, batch: int | None, path: Path) -> Exported:
+    """Without the parameters, and so without the check."""
+    captured, data_path = capture(call, trains=bool(loss), batch=batch), Path(f"{path}.data")
+    with data_path.open("wb") as file:
+        return _write(call, captured, loss, batch, WithoutParameters(data_path, file), path)
+
+
 def export(
     call: Call, loss: object, batch: int | None, path: Path, meanwhile: Callable[[Exported], None]
 ) -> Exported:
     """Writes `path` and its data in a scratch folder. `meanwhile` runs beside the check."""
-    own_loss = str(loss).removeprefix(OWN_LOSS) if str(loss).startswith(OWN_LOSS) else None
-    captured = capture(call, trains=bool(loss), batch=batch)
+    if empty := [name for name, x in tensors_of(call.module).items() if x.is_meta]:
+        raise ArgumentError(f"{empty[0]!r} is on the meta device; only gpipe.plan needs no weights")
+    own_loss, captured = _own_loss(loss), capture(call, trains=bool(loss), batch=batch)
     data_path = Path(f"{path}.data")
     with data_path.open("wb") as file, ThreadPoolExecutor(1) as pool:
         data = DataFile(data_path, file)
-        writer = Writer(call, captured, data, own_loss)
-        writer.write(path)
-        exported = Exported(
-            OWN_LOSS + writer.loss if writer.loss else loss,
-            batch or call.batch,
-            call.inputs,
-            writer.weights,
-            writer.places,
-        )
+        exported = _write(call, captured, loss, batch, data, path)
         other = pool.submit(meanwhile, exported)
         try:
             # The compiler is reading the model's file, which therefore must not grow.
@@ -68,6 +89,6 @@ def export(
                 check(call, captured, own_loss, data.continued_in(rest), Path(f"{path}.check.onnx"))
         finally:
             # Its errors are about the model itself, and so say more.
-            with _naming_lines(writer.places):
+            with naming_lines(exported.places):
                 other.result()
     return exported

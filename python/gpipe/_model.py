@@ -123,6 +123,7 @@ class Model:
         self.last_step: Step | None = None
         self._arguments = Arguments(**json.loads(self.plan.get("arguments", "{}")))
         self._pairing: Pairing | None = None
+        self._module: Callable[[], object] = lambda: None
         self._requests = Requests(self._handle)
         self._start_token: int | None = None
         self._remove_files: Callable[[], object] = lambda: None
@@ -297,6 +298,35 @@ class Model:
         from gpipe import _weights  # Here, since it needs PyTorch.
 
         self._pairing = _weights.copy_to(module, self, self._pairing)
+
+    def _base(self, given: object) -> object:
+        base = self._module() if given is None else given
+        if base is None:
+            raise ArgumentError("give the model's base: its name, its folder or its module")
+        return base
+
+    def save_pretrained(self, folder: StrPath, base: StrPath | nn.Module | None = None) -> None:
+        """Writes a new folder for Transformers' `from_pretrained`, with adapters merged.
+
+        Args:
+            base: The name, folder or module that the model was made from. By default, the module
+                that was compiled.
+        """
+        from gpipe import _to_hf  # Here, since it needs Transformers.
+
+        _to_hf.save_pretrained(self, Path(folder), self._base(base))
+
+    def save_adapters(self, folder: StrPath, base: StrPath | nn.Module | None = None) -> None:
+        """Writes LoRA's adapters as a new folder for PEFT. `base` is as for `save_pretrained`."""
+        from gpipe import _peft  # Here, since it needs Transformers.
+
+        _peft.save(self, Path(folder), self._base(base))
+
+    def load_adapters(self, folder: StrPath, base: StrPath | nn.Module | None = None) -> None:
+        """Replaces the adapters with those of PEFT's folder, which must be for the same layers."""
+        from gpipe import _peft  # Here, since it needs Transformers.
+
+        _peft.load(self, Path(folder), self._base(base))
 
 
 def load(library: StrPath, **options: Unpack[RunOptions]) -> Model:

@@ -117,12 +117,8 @@ def _pair(module: nn.Module, model: Model) -> Pairing:
     return pairing
 
 
-def copy_to(module: nn.Module, model: Model, pairing: Pairing | None) -> Pairing:
-    """Changes nothing on an error. Returns the pairing, which the new values no longer show."""
-    tensors = tensors_of(module)
-    if pairing is None or not pairing.keys() <= tensors.keys():
-        pairing = _pair(module, model)
-    placed = {source.weight for source in pairing.values()}
+def _check_pairing(module: nn.Module, model: Model, pairing: Pairing) -> Pairing:
+    tensors, placed = tensors_of(module), {source.weight for source in pairing.values()}
     for name in model.trained_weights:
         if name not in placed and _base_of(name) not in placed:
             raise ArgumentError(f"the module has no tensor for the weight {name!r}; {ADVICE}")
@@ -133,10 +129,27 @@ def copy_to(module: nn.Module, model: Model, pairing: Pairing | None) -> Pairing
         # Quantised experts lie one below another.
         if shape != own and not (len(own) == 3 and shape == (own[0] * own[1], own[2])):
             raise ArgumentError(f"{key!r} has shape {own} in the module, and {shape} in the model")
+    return pairing
 
+
+def pair_by_name(module: nn.Module, model: Model) -> Pairing:
+    """For a module that may have no values."""
+    return _check_pairing(module, model, _pair_by_name(tensors_of(module), _shapes_of(model)))
+
+
+def read_like(model: Model, source: Source, like: Tensor) -> Tensor:
+    """With its adapter merged."""
+    array = _read_merged(model, source.weight)
+    tensor = torch.from_numpy(array.T if source.transposed else array)
+    return tensor.reshape(like.shape).to(like.dtype).contiguous()
+
+
+def copy_to(module: nn.Module, model: Model, pairing: Pairing | None) -> Pairing:
+    """Changes nothing on an error. Returns the pairing, which the new values no longer show."""
+    tensors = tensors_of(module)
+    if pairing is None or not pairing.keys() <= tensors.keys():
+        pairing = _pair(module, model)
     with torch.no_grad():
-        for key, source in pairing.items():
-            array = _read_merged(model, source.weight)
-            array = array.T if source.transposed else array
-            tensors[key].copy_(torch.from_numpy(array).reshape(tensors[key].shape))
+        for key, source in _check_pairing(module, model, pairing).items():
+            tensors[key].copy_(read_like(model, source, tensors[key]))
     return pairing

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from functools import partial, reduce
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,7 +16,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from gpipe._call import Call
-from gpipe._capture.batching import Capture, Law
+from gpipe._capture.batching import BATCH, Capture, Law, Polynomial
 from gpipe._capture.state import stored_tensors
 from gpipe._graph import ONNX_TYPES, Node, Place, Refusal, Value, ancestors, op
 
@@ -23,6 +24,7 @@ OPSET = 21
 _LARGEST_CONSTANT = 4096
 """The compiler keeps larger ones out of the program's code."""
 _PAGE = 4096
+ABSENT = "weights-that-were-not-given"
 
 
 class DataFile:
@@ -41,14 +43,17 @@ class DataFile:
     def store(self, name: str, tensor: Tensor, is_shared: bool) -> onnx.TensorProto:
         if tensor.dtype not in ONNX_TYPES:
             raise Refusal(f"the module's tensor {name!r} holds {tensor.dtype}")
-        proto = onnx.TensorProto(name=name, dims=tensor.shape, data_type=ONNX_TYPES[tensor.dtype])
+        if tensor.is_meta:  # The graph can then only be planned.
+            return external_tensor(name, tensor, {"location": ABSENT})
         key = name, tensor.dtype, tensor.shape
         place = self._places.get(key) if is_shared else None
         if place is None:
             contents = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
             if contents.size < _PAGE:
-                proto.raw_data = contents.tobytes()
-                return proto
+                kind = ONNX_TYPES[tensor.dtype]
+                return onnx.TensorProto(
+                    name=name, dims=tensor.shape, data_type=kind, raw_data=contents.tobytes()
+                )
             offset = self._file.seek(-(-self._file.tell() // _PAGE) * _PAGE)
             self._file.write(contents.data)
             self._file.flush()
@@ -58,9 +63,22 @@ class DataFile:
                 "length": str(contents.size),
             }
             self._places[key] = place
-        proto.data_location = proto.EXTERNAL
-        proto.external_data.extend(_entries(place))
-        return proto
+        return external_tensor(name, tensor, place)
+
+
+class WithoutParameters(DataFile):
+    """For planning, which reads only buffers, such as masks."""
+
+    def store(self, name: str, tensor: Tensor, is_shared: bool) -> onnx.TensorProto:
+        is_absent = isinstance(tensor, nn.Parameter) and tensor.nbytes >= _PAGE
+        return super().store(name, tensor.to("meta") if is_absent else tensor, is_shared)
+
+
+def external_tensor(name: str, like: Tensor, place: Mapping[str, str]) -> onnx.TensorProto:
+    proto = onnx.TensorProto(name=name, dims=like.shape, data_type=ONNX_TYPES[like.dtype])
+    proto.data_location = proto.EXTERNAL
+    proto.external_data.extend(_entries(place))
+    return proto
 
 
 def _entries(metadata: Mapping[str, str]) -> list[onnx.StringStringEntryProto]:
@@ -154,7 +172,9 @@ class Writer:
             if example.dtype not in ONNX_TYPES:
                 raise Refusal(f"the argument {name!r} holds {example.dtype}")
             shape = enumerate(self._capture.shapes[name])
-            sizes = ["batch" if axis == self._capture.axes[name] else size for axis, size in shape]
+            sizes = self._capture.symbols.get(name) or [
+                BATCH if axis == self._capture.axes[name] else size for axis, size in shape
+            ]
             self._graph.input.append(
                 helper.make_tensor_value_info(name, ONNX_TYPES[example.dtype], sizes)
             )
@@ -247,15 +267,35 @@ class Writer:
             self._graph.initializer[-1].metadata_props.add(key="gpipe.role", value="buffer")
         return self._constants.setdefault(key, name)
 
-    def _add_law(self, law: Law, dtype: np.dtype[Any]) -> str:
-        def apply(kind: str, *inputs: str, **attributes: Any) -> str:
-            if (key := (kind, *inputs, *attributes.values())) not in self._constants:
-                self._constants[key] = self._emit(kind, list(inputs), **attributes)[0]
-            return self._constants[key]
+    def _add_once(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        if (key := (kind, *inputs, *attributes.values())) not in self._constants:
+            self._constants[key] = self._emit(kind, list(inputs), **attributes)[0]
+        return self._constants[key]
 
-        name, axis = next(each for each in self._capture.axes.items() if each[1] is not None)
-        batch = apply("Gather", apply("Shape", name), self._add_constant(np.array(axis)))
-        batch = apply("Cast", batch, to=helper.np_dtype_to_tensor_dtype(dtype))
+    def _add_size(self, symbol: str, dtype: np.dtype[Any]) -> str:
+        name, axis = next(
+            (x.name, axis)
+            for x in self._graph.input
+            for axis, size in enumerate(x.type.tensor_type.shape.dim)
+            if size.dim_param == symbol
+        )
+        shape = self._add_once("Shape", name)
+        size = self._add_once("Gather", shape, self._add_constant(np.array(axis)))
+        return self._add_once("Cast", size, to=helper.np_dtype_to_tensor_dtype(dtype))
+
+    def _add_law(self, law: Law | Polynomial, dtype: np.dtype[Any]) -> str:
+        apply = self._add_once
+        if isinstance(law, Polynomial):
+            terms = [
+                reduce(
+                    partial(apply, "Mul"),
+                    (self._add_size(x, dtype) for x in symbols),
+                    self._add_constant(np.asarray(factor)),
+                )
+                for symbols, factor in law.terms.items()
+            ]
+            return reduce(partial(apply, "Add"), terms)
+        batch = self._add_size(BATCH, dtype)
         factor, offset, power = (
             self._add_constant(np.asarray(each).astype(dtype))
             for each in (law.factor, law.offset, law.power)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from node_cases import NAMES, Refused, run_case
 
 # docs/onnx.md gives the number that pass. A sample's share of them varies by chance.
-PASSING, SAMPLE, LEAST_OF_SAMPLE = 1345, 60, 48
+PASSING, SAMPLE, LEAST_OF_SAMPLE = 1403, 60, 48
 
 
 def test_node_tests(pytestconfig, tmp_path, capsys):

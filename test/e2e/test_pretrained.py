@@ -1,19 +1,22 @@
 """Models as they are published. Each test is skipped if its files cannot be downloaded."""
 
 import copy
+import runpy
+import sys
 from functools import partial
 from pydoc_data.topics import topics
 
 import huggingface_hub
 import numpy as np
 import onnxruntime
+import peft
 import pytest
 import torch
 import transformers
 
 import gpipe
 from gpipe_reference.decoders import greedy
-from gpipe_reference.tools import Program
+from gpipe_reference.tools import ROOT, Program
 from graphs import assert_close
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -131,3 +134,24 @@ def test_wav2vec2_takes_a_training_step():
         "labels": labels.masked_fill(torch.arange(7) > torch.randint(7, (4, 1)), -100),
     }
     check_training_step(module, batch)
+
+
+def test_the_example_learns_a_conversation(capsys, monkeypatch, tmp_path):
+    """With the tokenizer of a chat model, and a small model in its place."""
+    load = transformers.AutoTokenizer.from_pretrained
+    tokenizer = download(load, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.save_pretrained(base := tmp_path / "base")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)
+    torch.manual_seed(0)
+    (module := transformers.LlamaForCausalLM(config)).save_pretrained(base)
+    example, folder = ROOT / "examples" / "chat", tmp_path / "adapters"
+    monkeypatch.setattr(sys, "argv", ["", str(base), example / "conversations.jsonl", folder])
+    prompt = runpy.run_path(str(example / "tune.py"))["prompt"]
+    *losses, answer = capsys.readouterr().out.split("\n", 20)
+    assert float(losses[-1].split()[1]) < float(losses[0].split()[1]) - 0.3
+
+    tuned = peft.PeftModel.from_pretrained(module, folder)
+    tokens = tuned.generate(torch.tensor([prompt]), max_new_tokens=50, do_sample=False)
+    pieces = [tokenizer.decode(x, skip_special_tokens=True) for x in tokens[0, len(prompt) :]]
+    assert answer == "".join(pieces)

@@ -8,25 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from torch import Tensor, nn
 
 from gpipe._call import Call
 from gpipe._capture.batching import capture
-from gpipe._graph import ONNX_TYPES
 from gpipe._writer import DataFile, Writer
 from gpipe_kit import models
 from gpipe_reference.tools import BIN, run
-
-
-class NoWeights(DataFile):
-    def store(self, name: str, tensor: Tensor, is_shared: bool) -> onnx.TensorProto:
-        if not tensor.is_meta:
-            return super().store(name, tensor, is_shared)
-        proto = onnx.TensorProto(name=name, dims=tensor.shape, data_type=ONNX_TYPES[tensor.dtype])
-        proto.data_location = proto.EXTERNAL
-        proto.external_data.add(key="location", value="absent")
-        return proto
 
 
 def write_without_weights(module: nn.Module, batch: Tensor, folder: Path) -> None:
@@ -34,7 +22,7 @@ def write_without_weights(module: nn.Module, batch: Tensor, folder: Path) -> Non
     call = Call.of(module.float(), batch[:2], labels=None, loss=None)
     with (folder / "data").open("wb") as file:
         captured = capture(call, trains=True, batch=len(batch))
-        Writer(call, captured, NoWeights(folder / "data", file)).write(folder / "train.onnx")
+        Writer(call, captured, DataFile(folder / "data", file)).write(folder / "train.onnx")
 
 
 def export_model(name: str, small: bool, folder: Path) -> None:

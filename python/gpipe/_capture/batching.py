@@ -21,6 +21,7 @@ from gpipe._graph import Node, Place
 Axes = Mapping[str, int | None]
 Array = np.ndarray[Any, Any]
 
+BATCH = "batch"
 _PROBES = (7, 11, 13)
 _MOST_ASSIGNMENTS = 64
 
@@ -34,6 +35,13 @@ class Law:
     power: float = 1
 
 
+@dataclass(frozen=True)
+class Polynomial:
+    """A constant is the sum of these factors, each times the sizes that it is listed under."""
+
+    terms: Mapping[tuple[str, ...], Array]
+
+
 @dataclass
 class Capture:
     traces: dict[bool, Trace]
@@ -41,9 +49,11 @@ class Capture:
     shapes: Shapes
     axes: Axes
     """All are None if the graph takes only these shapes."""
-    laws: dict[Node, Law] = field(default_factory=dict)
+    laws: dict[Node, Law | Polynomial] = field(default_factory=dict)
     whole_batch: str = ""
     """Why the batch may be neither split nor padded, if the graph does not show that."""
+    symbols: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The names of the arguments' axes, if more than the batch is open."""
 
 
 def shapes_at(call: Call, axes: Axes, batch: int | None) -> Shapes:
