@@ -47,7 +47,6 @@ def train(workload: Workload, rate: float) -> list[float]:
 
 def write_workload(workload: Workload, folder: Path, optimized_too: bool = False) -> None:
     """Exports a model with PyTorch's output, gradients and losses over four steps of SGD."""
-    import torch
 
     folder.mkdir()
     workload.export(folder / "train.onnx", optimize=False)

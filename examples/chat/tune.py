@@ -13,8 +13,8 @@ tokenizer, module = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.fr
 chats = [json.loads(line)["messages"] for line in Path(conversations).read_bytes().splitlines()]
 samples = tokenizer.apply_chat_template(chats)["input_ids"]
 example = {"input_ids": [[0] * (max(map(len, samples)) + 50), [0], [0], [0]]}
-options: gpipe.CompileOptions = {"lora": "*_proj.weight", "generate": True, "precision": "f32"}
-model = gpipe.compile(module.train(), example, loss="causal-lm", lr=2e-3, **options)
+module.float().train()
+model = gpipe.compile(module, example, loss="causal-lm", lora="*_proj.*", generate=True, lr=2e-3)
 for start in 20 * list(range(0, len(samples), model.batch)):
     print(f"loss {model.step(input_ids=samples[start : start + model.batch]):.3f}")
 

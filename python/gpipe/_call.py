@@ -42,7 +42,10 @@ def _parameters(module: nn.Module) -> Mapping[str, inspect.Parameter]:
 
 
 def _as_tensor(name: str, value: object) -> Tensor:
-    return value if isinstance(value, Tensor) else torch.tensor(to_numpy(name, value))
+    if not isinstance(value, Tensor):
+        return torch.tensor(to_numpy(name, value))
+    # Zeros would say that all tokens are padding.
+    return torch.ones_like(value, device="cpu") if value.is_meta else value
 
 
 @dataclass

@@ -185,7 +185,7 @@ def plan(
     loss: Loss = None,
     **options: Unpack[CompileOptions],
 ) -> Plan:
-    """The plan that `compile` would make. It reads no weights, so a module may be on the meta device."""
+    """The plan that `compile` would make. A module may be on the meta device."""
     flags = {name: x for name, x in options.items() if name not in RunOptions.__annotations__}
     example, labels = _with_labels(example, labels)
     with tempfile.TemporaryDirectory(prefix="gpipe-") as scratch:

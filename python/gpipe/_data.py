@@ -43,7 +43,7 @@ def _follows(name: str, first: Sample) -> str | None:
 
 
 def _joined(shard: list[Sample], start: int) -> dict[str, Array]:
-    arrays = {}
+    arrays: Sample = {}
     for name in shard[0]:
         parts, prefix = [sample[name] for sample in shard], _follows(name, shard[0])
         lengths = [x[f"{prefix}input_ids"].shape[:1] for x in shard] if prefix is not None else []
@@ -66,8 +66,8 @@ def write_data(
     """Writes a new folder for a program's `--data`, a shard at a time, and counts the samples.
 
     Args:
-        samples: Each maps names to arrays or lists, as a tokenised data set's rows do. Those with an
-            entry for each of `input_ids` may differ in length.
+        samples: Each maps names to arrays or lists, as a tokenised data set's rows do. Those with
+            an entry for each of `input_ids` may differ in length.
         names: The arrays to keep, by default all.
     """
     count = 0

@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from gpipe._call import Call
 from gpipe._capture.batching import Capture, capture
 from gpipe._check.check import check
@@ -56,12 +54,7 @@ def _write(
     writer = Writer(call, captured, data, _own_loss(loss))
     writer.write(path)
     loss = OWN_LOSS + writer.loss if writer.loss else loss
-    # Zeros would say that all tokens are padding.
-    example = {
-        name: torch.ones_like(x, device="cpu") if x.is_meta else x
-        for name, x in call.inputs.items()
-    }
-    return Exported(loss, batch or call.batch, example, writer.weights, writer.places)
+    return Exported(loss, batch or call.batch, call.inputs, writer.weights, writer.places)
 
 
 def export_to_plan(call: Call, loss: object, batch: int | None, path: Path) -> Exported:

@@ -66,7 +66,8 @@ def _read_header(shard: Path) -> dict[str, Stored]:
 
 def read_checkpoint(folder: Path) -> dict[str, Stored]:
     """Empty for a folder without weights."""
-    path, tensors = folder / INDEX, {}
+    path = folder / INDEX
+    tensors: dict[str, Stored] = {}
     try:
         if path.exists():
             names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))

@@ -40,7 +40,8 @@ def _in_shards(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
 def _write_shards(
     folder: Path, tensors: Mapping[str, Tensor], read: Callable[[str], Tensor]
 ) -> None:
-    shards, places = list(_in_shards(tensors)), {}
+    shards = list(_in_shards(tensors))
+    places: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
         save_file({name: read(name) for name in names}, folder / file, {"format": "pt"})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, reduce
 from pathlib import Path
 from typing import IO, Any
@@ -172,7 +172,7 @@ class Writer:
             if example.dtype not in ONNX_TYPES:
                 raise Refusal(f"the argument {name!r} holds {example.dtype}")
             shape = enumerate(self._capture.shapes[name])
-            sizes = self._capture.symbols.get(name) or [
+            sizes: Sequence[str | int] = self._capture.symbols.get(name) or [
                 BATCH if axis == self._capture.axes[name] else size for axis, size in shape
             ]
             self._graph.input.append(

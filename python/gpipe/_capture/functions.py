@@ -25,7 +25,6 @@ from gpipe._graph import Refusal, ancestors, stop_gradient
 from gpipe._translate.ctc import ctc_losses, padded_targets
 from gpipe._translate.layers import scale_and_shift
 
-
 _ASK_SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, torch.numel, Tensor.__len__}
 
 
@@ -171,7 +170,7 @@ class Functions(TorchFunctionMode):
     def _size(self, tensor: Tensor, axis: int) -> int:
         own = self.recorder.selections.of(tensor)
         if not own or axis % tensor.ndim != own.axis:
-            return tensor.shape[axis]
+            return int(tensor.shape[axis])
         mask = self.recorder.cell(own.mask).read()
         return self.recorder.scalars.size_of(mask, tensor.shape[axis])
 

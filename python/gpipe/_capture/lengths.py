@@ -39,7 +39,7 @@ def _fit(points: Sequence[Sizes], arrays: Sequence[Array]) -> Polynomial | None:
     names = list(points[0])
     products = [x for n in range(len(names) + 1) for x in itertools.combinations(names, n)]
     matrix = np.array([[math.prod(x[name] for name in each) for each in products] for x in points])
-    values = np.reshape(arrays, (len(points), -1))
+    values: Array = np.reshape(arrays, (len(points), -1))
     # Relative to the first, so that what is equal in all stays exact, however large.
     factors = np.linalg.solve(matrix[:-1], (values - values[0])[:-1]).round().astype(values.dtype)
     factors[0] += values[0]

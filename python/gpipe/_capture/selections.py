@@ -135,7 +135,8 @@ class Selections:
         if name.startswith("new_") or name == "is_same_size":
             return UNHANDLED
         with self.ignored():
-            return self._rules.get(name, self._keep_apart)(func, *args, **kwargs)
+            rule: Callable[..., Any] = self._rules.get(name, self._keep_apart)
+            return rule(func, *args, **kwargs)
 
     def _mark(self, tensor: Tensor, own: Selection, clears: bool = True) -> Tensor:
         if clears:

@@ -62,8 +62,10 @@ def _convert(
 def _waves(rows: int, columns: int, length: int, normalization: int) -> np.ndarray[Any, Any]:
     if length > _LONGEST_TRANSFORM:
         raise Untranslatable(f"has a translation only for lengths of up to {_LONGEST_TRANSFORM}")
-    turns = np.outer(np.arange(rows), np.arange(columns)) % length
-    return np.asarray(np.exp(-2j * math.pi * turns / length) / length ** (normalization / 2))
+    turns: np.ndarray[Any, Any] = np.outer(np.arange(rows), np.arange(columns)) % length
+    waves: np.ndarray[Any, Any] = np.exp(-2j * math.pi * turns / length)
+    waves /= length ** (normalization / 2)
+    return waves
 
 
 def _product(x: Tensor, dim: int, matrix: np.ndarray[Any, Any]) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpipe._graph import Trait, Untranslatable, Value, cast, constant, expand, full, op, ops
+from gpipe._graph import Untranslatable, Value, cast, constant, expand, full, op
 from gpipe._translate.table import (
     DECOMPOSITIONS,
     LOWERINGS,
