@@ -128,6 +128,11 @@ class Handle:
 
     def __init__(self, path: Path, flags: Sequence[str]) -> None:
         self._library = _open(path)
+        # A library from an earlier release has no relay, and refuses torchrun itself.
+        if getattr(self._library, "gpipe_relay_is_needed", bool)():
+            from gpipe._torchrun import Relay  # Here, since it needs PyTorch.
+
+            Relay(self._library)
         self._model = c_void_p()
         self._lock = threading.Lock()  # So that `close` waits for a call in another thread.
         self._process = os.getpid()  # A fork may have the lock, but not the thread that holds it.

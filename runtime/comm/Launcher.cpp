@@ -1,6 +1,7 @@
 #include "comm/Launcher.h"
 
 #include "comm/Forking.h"
+#include "comm/RelayedMpi.h"
 #include "comm/SharedMemoryMpi.h"
 #include "formats/Error.h"
 #include "formats/Files.h"
@@ -36,21 +37,28 @@ static int countIn(std::initializer_list<const char *> names) {
   return 1;
 }
 
+/// Open MPI, then MPICH and its kin, then srun. A batch script has no step, and so runs alone.
+static int countOfMpi() {
+  return countIn({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"});
+}
+
+bool isUnderTorchrun() {
+  // Scripts for mpirun and srun often set PyTorch's variables too.
+  bool isTorchs =
+      !variable("TORCHELASTIC_RUN_ID").empty() || (countOfMpi() == 1 && !variable("RANK").empty());
+  return isTorchs && countIn({"WORLD_SIZE"}) > 1 && variable("GPIPE_MPI") != "off";
+}
+
 int launchedProcesses() {
   if (const SharedMemoryMpi *board = switchboardOfForks())
     return board->size;
-  if (variable("GPIPE_MPI") == "off")
-    return 1;
-  // Open MPI, then MPICH and its kin, then srun. A batch script has no step, and so runs alone.
-  int count = countIn({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"});
-  // Scripts for mpirun and srun often set PyTorch's variables too.
-  bool isTorchs =
-      !variable("TORCHELASTIC_RUN_ID").empty() || (count == 1 && !variable("RANK").empty());
-  if (int world = countIn({"WORLD_SIZE"}); isTorchs && world > 1)
-    throw Error("torchrun, or a launcher like it, has started ", world,
-                " processes, and each would run the whole job by itself; start one process, or use "
-                "mpirun or srun, or set GPIPE_MPI=off if they are separate jobs");
-  return count;
+  if (const RelayedMpi *relay = RelayedMpi::current())
+    return relay->place.size;
+  if (isUnderTorchrun())
+    throw Error("torchrun, or a launcher like it, has started ", countIn({"WORLD_SIZE"}),
+                " processes, and only gpipe's Python package can join them; use that, or mpirun or "
+                "srun, or set GPIPE_MPI=off if they are separate jobs");
+  return variable("GPIPE_MPI") == "off" ? 1 : countOfMpi();
 }
 
 bool isUnderOpenMpi() { return !switchboardOfForks() && !variable("OMPI_COMM_WORLD_SIZE").empty(); }
@@ -128,7 +136,8 @@ static Mpi *openPlugin() {
 
 std::shared_ptr<Mpi> loadMpi() {
   SharedMemoryMpi *board = switchboardOfForks();
-  return {board ? board->connect() : openPlugin(), [](Mpi *used) { used->release(); }};
+  Mpi *own = board ? board->connect() : RelayedMpi::current();
+  return {own ? own : openPlugin(), [](Mpi *used) { used->release(); }};
 }
 
 } // namespace gpipe::runtime

@@ -11,9 +11,12 @@ namespace gpipe::runtime {
 
 using Seconds = std::chrono::duration<double>;
 
-/// How many processes mpirun, srun or `forkRanks` started. It is 1 without them, and for the first
-/// two with `GPIPE_MPI=off`. Throws under torchrun.
+/// How many processes a launcher or `forkRanks` started. It is 1 without them, and for a launcher
+/// with `GPIPE_MPI=off`. Throws under torchrun, unless there is a `RelayedMpi`.
 int launchedProcesses();
+
+/// Whether that, or a launcher like it, has started several processes for one job.
+bool isUnderTorchrun();
 
 /// Whether it is Open MPI's mpirun, which ends the job when any process fails.
 bool isUnderOpenMpi();
@@ -26,7 +29,7 @@ void interruptLauncherIfStuck();
 Seconds timeLimit(Seconds otherwise);
 
 /// Takes the plug-in that `GPIPE_MPI` names, or the one beside the program, or the one that was
-/// built with this runtime. Forked ranks need none.
+/// built with this runtime. Forked and relayed ranks need none.
 std::shared_ptr<Mpi> loadMpi();
 
 } // namespace gpipe::runtime

@@ -39,8 +39,9 @@ public:
       std::optional<int64_t> axis = axisOf(tensor, {stride, size});
       if (!axis || innerSize(tensor, *axis - 1) != stride * size.bound)
         return std::nullopt;
-      if (int64_t bound = all[*axis].bound; bound != size.bound)
-        size = sizes.found(sizes.b.mul(size.count, static_cast<double>(bound / size.bound)),
+      if (int64_t bound = all[*axis].bound, times = bound / std::max<int64_t>(size.bound, 1);
+          bound != size.bound)
+        size = sizes.found(sizes.b.mul(size.count, static_cast<double>(times)),
                            static_cast<double>(bound));
       all[*axis] = size;
     }
