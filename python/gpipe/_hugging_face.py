@@ -21,6 +21,7 @@ from gpipe._weights import tensors_of
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+_BLOCK = 1 << 24
 # The format's own limit.
 _LONGEST_HEADER = 100_000_000
 
@@ -35,6 +36,13 @@ class Stored:
     shape: tuple[int, ...]
     offset: int
     length: int
+
+    def equals(self, other: Stored) -> bool:
+        with self.shard.open("rb") as first, other.shard.open("rb") as second:
+            first.seek(self.offset)
+            second.seek(other.offset)
+            sizes = (min(_BLOCK, self.length - start) for start in range(0, self.length, _BLOCK))
+            return all(first.read(size) == second.read(size) for size in sizes)
 
 
 def find_folder(name: StrPath) -> Path:
@@ -110,13 +118,15 @@ def locate(module: nn.Module, checkpoint: dict[str, Stored]) -> dict[str, Stored
     """Those of the module's tensors that the checkpoint has just as the module does."""
     prefix = f"{getattr(module, 'base_model_prefix', '')}."
     first_names = {id(tensor): name for name, tensor in stored_tensors(module).items()}
-    found: dict[str, Stored] = {}
+    found: dict[str, list[Stored]] = {}
     for name, tensor in tensors_of(module).items():
         for key in [name, name.removeprefix(prefix), prefix + name]:
             stored = checkpoint.get(key)
             if stored and (stored.shape, stored.dtype) == (tensor.shape, tensor.dtype):
-                found.setdefault(first_names[id(tensor)], stored)
-    return found
+                found.setdefault(first_names[id(tensor)], []).append(stored)
+                break
+    # Transformers unties the weights that a checkpoint has with different values.
+    return {name: own[0] for name, own in found.items() if all(map(own[0].equals, own[1:]))}
 
 
 def load_whole(folder: Path, empty: Any) -> Any:

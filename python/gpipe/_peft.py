@@ -62,12 +62,13 @@ def _module_of(base: Any) -> Any:
 
 def _adapters_of(model: Model, module: nn.Module) -> Iterator[Adapter]:
     tensors, pairing = _weights.tensors_of(module), _weights.pair_by_name(module, model)
-    weights = {id(tensors[key]): source.weight for key, source in pairing.items()}
+    weights = {id(tensors[key]): source.weight for key, source in reversed(pairing.items())}
     for key, tensor in tensors.items():
-        if f"{weights.get(id(tensor))}.lora_A" not in model.weights:
+        weight = pairing[key].weight if key in pairing else weights.get(id(tensor), key)
+        if f"{weight}.lora_A" not in model.weights:
             continue
         path, _, name = key.rpartition(".")
-        adapter = Adapter(weights[id(tensor)], path, module.get_submodule(path))
+        adapter = Adapter(weight, path, module.get_submodule(path))
         if name != "weight" or not (isinstance(adapter.layer, nn.Linear) or adapter.is_transposed):
             raise ArgumentError(
                 f"{key!r} is the weight of no linear layer or embedding, as PEFT's folders need; "

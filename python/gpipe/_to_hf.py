@@ -63,9 +63,10 @@ def save_pretrained(model: Model, folder: Path, base: Any) -> None:
         places = _hugging_face.locate(module, checkpoint)
     elif not hasattr(base, "save_pretrained"):
         raise ArgumentError(f"{type(base).__name__} is no model of Transformers; use copy_to")
-    kept = module.state_dict().keys()
-    tensors = {name: x for name, x in stored_tensors(module).items() if name in kept}
     pairing = _weights.pair_by_name(module, model)
+    # A tied tensor is written once, unless the model has it apart.
+    kept = module.state_dict().keys() & (stored_tensors(module).keys() | pairing.keys())
+    tensors = {name: x for name, x in _weights.tensors_of(module).items() if name in kept}
 
     def read(name: str) -> Tensor:
         if name in pairing:

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -57,7 +58,22 @@ def test_a_folder_gives_its_models_results_at_any_length(name, tmp_path):
         if name.startswith("Bert"):
             batch["token_type_ids"] = torch.randint(2, (4, length))
         with gpipe.compile(graph, batch, stages=2, batch=4, micro_batches=2) as model:
+            model.save_pretrained(saved := tmp_path / f"saved-{length}", tmp_path / "folder")
             assert_same_logits(model, module, batch)
+            assert_same_logits(model, type(module).from_pretrained(saved), batch)
+
+
+@pytest.mark.filterwarnings("ignore:Transformers converts")
+def test_tied_weights_that_a_checkpoint_has_apart(tmp_path):
+    module, batch = build(), tokens()
+    module.lm_head.weight = torch.nn.Parameter(torch.randn_like(module.lm_head.weight))
+    module.config.save_pretrained(tmp_path)
+    safetensors.torch.save_file(module.state_dict(), tmp_path / "model.safetensors")
+    _from_hf.write_graph(tmp_path, tmp_path / "model.onnx")
+    with gpipe.compile(tmp_path / "model.onnx", batch) as model:
+        assert_same_logits(model, module, batch)
+        model.save_pretrained(tmp_path / "saved", tmp_path)
+        assert_same_logits(model, type(module).from_pretrained(tmp_path / "saved"), batch)
 
 
 def test_a_folder_is_tuned_and_saved_as_a_folder(monkeypatch, tmp_path):
