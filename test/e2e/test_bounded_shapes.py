@@ -43,14 +43,48 @@ def computed(g, rows):
     yield g.op("NonZero", g.op("Relu", rows))
 
 
-@pytest.mark.parametrize("family", [moved, computed])
+def slid(g, rows):
+    signal = g.op("Unsqueeze", g.op("Transpose", g.op("Cos", rows)), [0])
+    filters, bias = g.weight(g.normal(5, 5, 3)), g.weight(g.normal(5))
+    yield g.op("Conv", g.op("Conv", signal, filters, bias, pads=[2, 1]), filters, strides=[2])
+    yield g.op("ConvTranspose", signal, filters, bias, strides=[2], pads=[1, 0])
+    yield from g.op("TopK", g.op("Neg", g.op("Exp", rows)), [2], axis=0, outputs=2)
+    yield g.op("ArgMax", g.op("Neg", g.op("Exp", rows)), axis=0)
+    yield g.op("ReduceLogSumExp", rows, [0])
+    yield g.op("Gather", rows, [-1, 0])
+    boxes = g.op("Unsqueeze", g.op("Slice", rows, [1], [5], [1]), [0])
+    yield g.op("NonMaxSuppression", boxes, g.op("Slice", signal, [0], [2], [1]), [4], [0.05])
+
+
+@pytest.mark.parametrize("family", [moved, computed, slid])
 def test_ops_on_a_bounded_axis(family, target, tmp_path):
     g = Graph()
     g.output(*family(g, picked_rows(g)))
     program = Program.compile(g.save(tmp_path)[0], tmp_path / "program", target=target, stages=2)
-    for shift in [0, 9, -0.7]:
+    for shift in [0, 9, -0.3]:
         g.data["shift"][0] = shift
         assert_close(program.infer(g.save(tmp_path)[1]), g.expected())
+
+
+@pytest.mark.parametrize(
+    "kind, operands",
+    [("Resize", ["", "", [12, 5]]), ("Tile", [[2, 1]])],
+)
+def test_other_ops_along_that_axis_are_refused(kind, operands, tmp_path):
+    """At the bound, the first would change nothing."""
+    g = Graph()
+    g.output(g.op(kind, picked_rows(g), *operands))
+    refusal = attempt(BIN / "gpipe-plan", g.save(tmp_path)[0]).stderr
+    assert kind in refusal
+    assert "depends on the data" in refusal
+
+
+def test_flat_indices_through_that_axis_are_refused(tmp_path):
+    g = Graph()
+    g.output(
+        g.op("MaxPool", g.op("Expand", picked_rows(g), [2, 1, 1]), kernel_shape=[2], outputs=2)[1]
+    )
+    assert "depends on the data" in attempt(BIN / "gpipe-plan", g.save(tmp_path)[0]).stderr
 
 
 def test_nothing_is_picked(tmp_path):

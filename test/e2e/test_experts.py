@@ -93,6 +93,34 @@ def test_spread_experts_with_the_other_axes(name, options):
     check_steps(build(name), expert_parallel=2, **options)
 
 
+def test_plans_keep_the_bits_and_any_mesh_resumes(tmp_path):
+    module, batch = build("Mixtral"), uneven_batch()
+
+    def train(steps, **options):
+        with gpipe.compile(module, batch, loss="causal-lm", lr=0.01, **options) as model:
+            if "resumes" in steps:
+                model.restore(tmp_path)
+            losses = [model.step(batch) for _ in range(2)]
+            if "saves" in steps:
+                model.save(tmp_path)
+                losses += [model.step(batch) for _ in range(2)]
+            return losses
+
+    spread = {"expert_parallel": 2, "replicas": 4, "micro_batches": 2, "shard_optimizer": True}
+    losses = train(["saves"], stages=1, **spread)
+    assert train([], stages=2, schedule="zero-bubble", recompute="always", **spread) == losses[:2]
+    for mesh in [{}, {"expert_parallel": 4}]:
+        assert train(["resumes"], stages=1, **mesh) == pytest.approx(losses[2:], rel=1e-4)
+
+
+def test_the_planner_spreads_large_experts():
+    with torch.device("meta"):
+        module = build("Mixtral", hidden_size=2048, intermediate_size=8192, num_local_experts=32)
+        tokens = {"input_ids": torch.empty(8, 1024).long()}
+    plan = gpipe.plan(module, tokens, loss="causal-lm", devices="8xH100", precision="bf16")
+    assert plan["expert_parallel"] > 1
+
+
 def test_a_routing_that_takes_several_rounds(target):
     """Every token picks the first rank's two experts, and the other ranks get no row."""
 

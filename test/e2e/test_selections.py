@@ -31,6 +31,13 @@ def masked():
         (overwrite, 4),
         (by_positions, 4),
         (lambda net, x, mask: x - x[mask].mean(0), 1),
+        (lambda net, x, mask: x * functional.cross_entropy(x[mask], x[mask].cos().softmax(1)), 1),
+        (
+            lambda net, x, mask: (
+                x * functional.kl_div(x[mask], x[mask].exp() / 2, reduction="batchmean")
+            ),
+            1,
+        ),
         (lambda net, x, mask: x * x.masked_select(mask[..., None]).max(), 1),
     ],
 )
@@ -66,6 +73,11 @@ def test_an_output_has_its_real_size():
         lambda _, x, mask: x + x[mask][0],
         lambda _, x, mask: x + x[mask].softmax(0).amax(0),
         lambda _, x, mask: x / x[mask].shape[0],
+        lambda _, x, mask: x / len(x[mask]),
+        lambda _, x, mask: x + torch.cat([x[mask], x[mask].cos()]).mean(),
+        lambda _, x, mask: x + torch.trapezoid(x[mask], dim=0),
+        lambda _, x, mask: x @ torch.cov(x[mask].T),
+        lambda _, x, mask: x + (x[mask][:, 0].sort().values * x[mask][:, 1]).sum(),
     ],
 )
 def test_what_needs_their_order_or_number_is_refused(between):

@@ -140,6 +140,11 @@ void addBoundedIndexingHandlers(BoundedHandlers &table) {
   table["Scatter"] = table["ScatterElements"] = boundedScatterElements;
   table["ScatterND"] = boundedScatterPoints;
   table["RoiAlign"] = boundedRoiAlign;
+  table["MaxPool"] = table["MaxUnpool"] = [](BoundedNode &n) {
+    if (n.node.hasFurtherOutputs() || n.node.hasInput(1))
+      throw Error("its flat indices cannot count through a size that depends on the data");
+    n.runAndFollow();
+  };
 }
 
 } // namespace gpipe

@@ -269,6 +269,12 @@ void addBoundedShapeHandlers(BoundedHandlers &table) {
   table["Slice"] = boundedSlice;
   table["Concat"] = boundedConcat;
   table["Pad"] = boundedPad;
+  // A size that equals the bound would seem to leave the axis alone.
+  table["Resize"] = [](BoundedNode &n) {
+    if (n.node.hasInput(3))
+      throw Error("it cannot give a fixed size to a tensor whose size depends on the data");
+    n.runAndFollow();
+  };
 }
 
 } // namespace gpipe

@@ -83,6 +83,22 @@ def _multilabel_margin_loss(input: Tensor, target: Tensor, **options: Any) -> Te
     return loss.reshape(()) if input.ndim < 2 else loss
 
 
+def _loss_of_picked(loss: Any, input: Tensor, target: Tensor, **options: Any) -> Any:
+    """With soft targets, PyTorch would divide by the number of places."""
+    if options["size_average"] is not None or options["reduce"] is not None:
+        raise Refusal("a loss over elements that a mask has picked needs `reduction`")
+    if loss is functional.kl_div and options["reduction"] == "batchmean":
+        losses = loss(input, target, **options | {"reduction": "none"})
+        return (losses.sum(list(range(1, losses.ndim))) if losses.ndim > 1 else losses).mean()
+    if (
+        loss is functional.cross_entropy
+        and target.is_floating_point()
+        and options["reduction"] == "mean"
+    ):
+        return loss(input, target, **options | {"reduction": "none"}).mean()
+    return loss(input, target, **options)
+
+
 class Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -127,11 +143,13 @@ class Functions(TorchFunctionMode):
         return argument
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.add(getattr(func, "__name__", ""))
+        self.recorder.selections.function = getattr(func, "__name__", "")
+        self.names.add(self.recorder.selections.function)
         args = self._substitute(tuple(args))
         kwargs = {key: self._substitute(each) for key, each in (kwargs or {}).items()}
         if func in _ASK_SIZES and not (
-            self.recorder.selections.of(args[0]) and is_users(_caller().f_code.co_filename)
+            self.recorder.selections.of(args[0])
+            and (func is Tensor.__len__ or is_users(_caller().f_code.co_filename))
         ):
             return func(*args, **kwargs)
         if handler := self._handlers.get(func):
@@ -144,6 +162,10 @@ class Functions(TorchFunctionMode):
         if func is Tensor.__getitem__ and id(args[1]) in self._indices:
             position = self._indices[id(args[1])][1]
             return args[0][position : position + 1]
+        if func in (functional.cross_entropy, functional.kl_div) and self.recorder.selections.of(
+            args[0]
+        ):
+            return _loss_of_picked(func, *args, **kwargs)
         if isinstance(func, HigherOrderOperator):
             cause = f"torch's {func.name()} has no translation; use tensors, as in torch.where"
             raise Refusal(cause, self.recorder.places.current())

@@ -42,6 +42,12 @@ _COMPOSED = set(
     "addmm mse_loss smooth_l1_loss huber_loss nll_loss_forward binary_cross_entropy "
     "binary_cross_entropy_with_logits soft_margin_loss".split()
 )
+# A function that is made of several ops may divide by the number of places, unseen. These do not.
+_REDUCE_RIGHTLY = set(
+    "sum mean any all max min amax amin mm matmul __matmul__ __rmatmul__ mse_loss l1_loss "
+    "smooth_l1_loss huber_loss nll_loss cross_entropy binary_cross_entropy kl_div soft_margin_loss "
+    "binary_cross_entropy_with_logits cosine_embedding_loss".split()
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Selection:
 
 def _refuse(func: Any) -> Refusal:
     return Refusal(
-        f"{func.name()} cannot take elements that a mask of the data has picked, since their "
+        f"{func if isinstance(func, str) else func.name()} cannot take elements that a mask of the data has picked, since their "
         "number varies; keep all elements, and choose among them with torch.where"
     )
 
@@ -71,6 +77,8 @@ class Selections:
         self._is_active = True
         self.writes: dict[Node, tuple[Value, Value]] = {}
         """For each node that writes picked elements: the mask, and what it is without any."""
+        self.function = ""
+        """The name of the one that the module is calling."""
         self._rules: dict[str, Callable[..., Any]] = {
             "nonzero": self._nonzero,
             "masked_select": self._masked_select,
@@ -229,7 +237,8 @@ class Selections:
         own = self._shared_by(func, tensors)
         if not (is_vouched or name in _APART or torch.Tag.pointwise in func.tags):
             raise _refuse(func)
-        named = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+        named = {x.name: x.default_value for x in func._schema.arguments}
+        named |= dict(zip(named, args, strict=False)) | kwargs
         source = next(filter(self.of, tensors))
         dims = tree_leaves(named.get("dim", [])) if name not in _ADDS_AXIS else []
         crosses = any(x is not None and x % source.ndim == own.axis for x in dims)
@@ -245,16 +254,21 @@ class Selections:
             times, outer = x.shape[axis] // len(own.flags), math.prod(x.shape[:axis])
             if "view" in name and outer != math.prod(source.shape[: own.axis]):
                 raise _refuse(func)
-            if x.shape[axis] != times * len(own.flags):
+            if x.shape[axis] != times * len(own.flags) or (times > 1 and "view" not in name):
                 raise _refuse(func)
             flags = own.flags.repeat_interleave(times) if times > 1 else own.flags
             is_new = not func.is_view and name != "_unsafe_view"
             results.append(self._mark(x, replace(own, axis=axis, flags=flags), clears=is_new))
         return results[0] if isinstance(out, Tensor) else type(out)(results)
 
+    def _check_function(self) -> None:
+        if self.function not in _REDUCE_RIGHTLY:
+            raise _refuse(self.function)
+
     def _reduce(self, func: Any, own: Selection, out: Any, args: Any, kwargs: Any) -> Any:
         """`out` took in the zeros."""
         name, x = func.overloadpacket.__name__, args[0]
+        self._check_function()
 
         def x_of(fill: float) -> Tensor:
             return args[0].masked_fill(~_along(own.flags, own.axis, x), fill)
@@ -274,6 +288,7 @@ class Selections:
     def _multiply(self, func: Any, x: Tensor, y: Tensor) -> Any:
         own, other = self.of(x), self.of(y)
         if own and other and (own.axis, other.axis) == (1, 0):
+            self._check_function()
             flags = self._shared_by(func, [x, y]).flags
             return x.masked_fill(~flags, 0) @ y.masked_fill(~flags.unsqueeze(1), 0)
         if not own or other or own.axis != 0 or not x.is_floating_point():
