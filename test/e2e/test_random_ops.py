@@ -86,3 +86,24 @@ def test_losses_are_distributed_as_pytorchs(name):
             runs.append([model.step(x, labels) for _ in range(300)])
     np.testing.assert_allclose(*runs, rtol=1e-5)
     assert stats.ks_2samp(np.round(runs[0], 4), np.round(expected, 4)).pvalue > 1e-3
+
+
+def seeds(_, x):
+    torch.manual_seed(3)
+    return x + torch.randn(WIDTH)
+
+
+def rewinds(_, x):
+    state, first = torch.get_rng_state(), torch.rand_like(x)
+    torch.set_rng_state(state)
+    return x + first - torch.rand_like(x)
+
+
+def has_a_generator(_, x):
+    return x + torch.randn(WIDTH, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.mark.parametrize("between", [seeds, rewinds, has_a_generator])
+def test_draws_that_are_meant_to_repeat_are_refused(between):
+    with pytest.raises(gpipe.CompileError, match=r"fixed noise.*\s+at .*test_random_ops\.py"):
+        gpipe.compile(Net(between), rows(), stages=1)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import product
 from types import CodeType, FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -25,6 +29,10 @@ from gpipe._graph import Refusal, ancestors, stop_gradient
 from gpipe._translate.ctc import ctc_losses, padded_targets
 from gpipe._translate.layers import scale_and_shift
 
+_REPEATS_DRAWS = (
+    "the module seeds or chooses the generator of its random numbers, and gpipe draws its own; keep "
+    "fixed noise in a buffer, or pass it as an argument"
+)
 _ASK_SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, torch.numel, Tensor.__len__}
 
 
@@ -132,6 +140,20 @@ class Functions(TorchFunctionMode):
             torch._pad_packed_sequence: self._pad_packed,
         }
 
+    @contextmanager
+    def refusing_seeds(self) -> Iterator[None]:
+        def guarded(original: Callable[..., Any], *arguments: Any) -> Any:
+            if is_users(_caller().f_code.co_filename):
+                raise Refusal(_REPEATS_DRAWS, self.recorder.places.current())
+            return original(*arguments)
+
+        with ExitStack() as stack:
+            for owner, name in product([torch, torch.random], ["manual_seed", "set_rng_state"]):
+                stack.enter_context(
+                    mock.patch.object(owner, name, partial(guarded, getattr(owner, name)))
+                )
+            yield
+
     def _substitute(self, argument: Any) -> Any:
         # Those that `vmap` wraps reach the recorder unwrapped.
         if isinstance(argument, Tensor) and not is_functorch_wrapped_tensor(argument):
@@ -166,6 +188,10 @@ class Functions(TorchFunctionMode):
             args[0]
         ):
             return _loss_of_picked(func, *args, **kwargs)
+        if kwargs.get("generator") and not self.recorder.selections.function.startswith(
+            "bernoulli"
+        ):
+            raise Refusal(_REPEATS_DRAWS, self.recorder.places.current())
         if isinstance(func, HigherOrderOperator):
             cause = f"torch's {func.name()} has no translation; use tensors, as in torch.where"
             raise Refusal(cause, self.recorder.places.current())

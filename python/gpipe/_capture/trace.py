@@ -174,6 +174,7 @@ class _Tracer:
                 capturing_functions(self.recorder),
                 self.recorder.recording(),
                 self.functions,
+                self.functions.refusing_seeds(),
                 self.guards.selecting(self.recorder),
                 _with_experts_by_lookup(),
                 mock.patch.object(torch.nn.Module, "_apply", _convert_nothing),
