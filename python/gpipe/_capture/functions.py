@@ -30,8 +30,8 @@ from gpipe._translate.ctc import ctc_losses, padded_targets
 from gpipe._translate.layers import scale_and_shift
 
 _REPEATS_DRAWS = (
-    "the module seeds or chooses the generator of its random numbers, and gpipe draws its own; keep "
-    "fixed noise in a buffer, or pass it as an argument"
+    "the module seeds or chooses the generator of its random numbers, and gpipe draws its own; "
+    "keep fixed noise in a buffer, or pass it as an argument"
 )
 _ASK_SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, torch.numel, Tensor.__len__}
 

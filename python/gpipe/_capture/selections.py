@@ -60,8 +60,9 @@ class Selection:
 
 
 def _refuse(func: Any) -> Refusal:
+    name = func if isinstance(func, str) else func.name()
     return Refusal(
-        f"{func if isinstance(func, str) else func.name()} cannot take elements that a mask of the data has picked, since their "
+        f"{name} cannot take elements that a mask of the data has picked, since their "
         "number varies; keep all elements, and choose among them with torch.where"
     )
 
