@@ -95,15 +95,16 @@ def _loss_of_picked(loss: Any, input: Tensor, target: Tensor, **options: Any) ->
     """With soft targets, PyTorch would divide by the number of places."""
     if options["size_average"] is not None or options["reduce"] is not None:
         raise Refusal("a loss over elements that a mask has picked needs `reduction`")
+    apart: dict[str, Any] = options | {"reduction": "none"}
     if loss is functional.kl_div and options["reduction"] == "batchmean":
-        losses = loss(input, target, **options | {"reduction": "none"})
+        losses = loss(input, target, **apart)
         return (losses.sum(list(range(1, losses.ndim))) if losses.ndim > 1 else losses).mean()
     if (
         loss is functional.cross_entropy
         and target.is_floating_point()
         and options["reduction"] == "mean"
     ):
-        return loss(input, target, **options | {"reduction": "none"}).mean()
+        return loss(input, target, **apart).mean()
     return loss(input, target, **options)
 
 
