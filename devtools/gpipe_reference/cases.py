@@ -32,11 +32,11 @@ def write_case(name: str, folder: Path) -> None:
     write_workload(workload, folder, optimized_too=name == "gpt2")
 
 
-def train(workload: Workload, rate: float) -> list[float]:
+def train_in_pytorch(workload: Workload, steps: int, rate: float) -> list[float]:
     import torch
 
     optimizer, losses = torch.optim.SGD(workload.module.parameters(), rate), []
-    for _ in range(4):
+    for _ in range(steps):
         optimizer.zero_grad()
         loss = workload.loss()
         loss.backward()
@@ -62,7 +62,7 @@ def write_workload(workload: Workload, folder: Path, optimized_too: bool = False
 
     rate = 0.05 / float(sum(np.square(gradient).sum() for gradient in gradients.values()))
     # A run that diverges magnifies any rounding.
-    while max(losses := train(copy.deepcopy(workload), rate)) > losses[0]:
+    while max(losses := train_in_pytorch(copy.deepcopy(workload), 4, rate)) > losses[0]:
         rate /= 4
     facts = {
         "loss": workload.loss_name,

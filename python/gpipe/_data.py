@@ -11,7 +11,7 @@ from gpipe._arrays import Array, save_arrays, to_numpy
 from gpipe._errors import ArgumentError
 from gpipe._files import new_folder
 from gpipe._options import StrPath
-from gpipe._sequences import DECODER
+from gpipe._sequences import DECODER, prefix_of
 
 SHARD_BYTES = 64 << 20
 Sample = dict[str, Array]
@@ -37,8 +37,7 @@ def _shards_of(
 
 def _follows(name: str, first: Sample) -> str | None:
     """The prefix of the tokens that the array has an entry for each of, if any."""
-    has_decoder = DECODER + "input_ids" in first
-    prefix = DECODER if name.startswith(DECODER) or (has_decoder and name == "labels") else ""
+    prefix = prefix_of(name, has_decoder=DECODER + "input_ids" in first)
     return prefix if first[name].ndim > 0 and prefix + "input_ids" in first else None
 
 

@@ -22,19 +22,21 @@ def _lengths_of(value: object) -> list[int] | None:
     return [len(sample) for sample in value] if is_nested else None
 
 
+def prefix_of(name: str, has_decoder: bool) -> str:
+    """That of the tokens, and so of the offsets, that an array goes with."""
+    return DECODER if name.startswith(DECODER) or (has_decoder and name == "labels") else ""
+
+
 def _uneven_groups(arrays: Mapping[str, object]) -> dict[str, tuple[list[int], list[str]]]:
     """By the prefix of their offsets: the lengths, and the arrays that have them."""
     lengths = {name: own for name, x in arrays.items() if (own := _lengths_of(x))}
+
     has_decoder = any(name.startswith(DECODER) for name in arrays)
-
-    def prefix_of(name: str) -> str:
-        return DECODER if name.startswith(DECODER) or (has_decoder and name == "labels") else ""
-
     groups: dict[str, tuple[list[int], list[str]]] = {}
     for name, own in lengths.items():
         if len(set(own)) == 1:
             continue
-        first, names = groups.setdefault(prefix_of(name), (own, []))
+        first, names = groups.setdefault(prefix_of(name, has_decoder), (own, []))
         if own != first:
             pairs = enumerate(zip(own, first, strict=False))
             sample = next((i for i, (x, y) in pairs if x != y), min(len(own), len(first)))

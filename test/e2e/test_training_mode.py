@@ -9,6 +9,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 
 from gpipe_reference import models
+from gpipe_reference.cases import train_in_pytorch
 from gpipe_reference.tools import BIN, Program, attempt, checkpoint_weights, run
 from graphs import Graph, assert_close
 from torch_models import export, small_resnet
@@ -132,17 +133,6 @@ def test_batch_norm_ignores_padding_and_updates_once(micro_batches, target, tmp_
     y = norm(torch.tensor(g.data["x"]) @ t["w"], t["mean"], t["variance"], training=False)
     (output,) = program.infer(data, weights=saved).values()
     np.testing.assert_allclose(output, y.tanh().detach(), atol=1e-5)
-
-
-def train_in_pytorch(workload, steps, rate):
-    optimizer, losses = torch.optim.SGD(workload.module.parameters(), rate), []
-    for _ in range(steps):
-        optimizer.zero_grad()
-        loss = workload.loss()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    return losses
 
 
 @pytest.mark.parametrize("dynamo", [False, True])

@@ -7,7 +7,7 @@ and the graph suits every size if the three traces differ only in constants that
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -99,15 +99,25 @@ def _law_of(sizes: Sequence[int], arrays: Sequence[Array]) -> Law | None:
     return None
 
 
-def _find_laws(sizes: Sequence[int], traces: Sequence[Trace]) -> dict[Node, Law] | Place:
-    """For the first trace's constants, or else where the size changes the graph otherwise."""
+def varying_constants(
+    first: Trace, others: Iterable[Trace], count: int
+) -> dict[Node, list[Array]] | Place:
+    """The values of the first trace's constants in all `count`, or else where an op differs."""
     values: dict[Node, list[Array]] = {}
-    for number, other in enumerate(traces[1:], 1):
-        for node, counterpart in differences(traces[0], other):
+    for number, other in enumerate(others, 1):
+        for node, counterpart in differences(first, other):
             if node.op != "Constant" or counterpart.op != "Constant":
                 return node.place
-            known = values.setdefault(node, [node.attributes["value"]] * len(traces))
+            known = values.setdefault(node, [node.attributes["value"]] * count)
             known[number] = counterpart.attributes["value"]
+    return values
+
+
+def _find_laws(sizes: Sequence[int], traces: Sequence[Trace]) -> dict[Node, Law] | Place:
+    """For the first trace's constants, or else where the size changes the graph otherwise."""
+    values = varying_constants(traces[0], traces[1:], len(traces))
+    if isinstance(values, Place):
+        return values
     laws = {}
     for node, arrays in values.items():
         with np.errstate(all="ignore"):

@@ -13,10 +13,10 @@ from dataclasses import replace
 import numpy as np
 
 from gpipe._call import Call
-from gpipe._capture.batching import BATCH, Array, Capture, Polynomial
+from gpipe._capture.batching import BATCH, Array, Capture, Polynomial, varying_constants
 from gpipe._capture.effects import trace_for_all_calls, trace_past_assertions
 from gpipe._capture.trace import Setting, Shapes, Trace, differences
-from gpipe._graph import Node, Refusal
+from gpipe._graph import Node, Place, Refusal
 
 Symbols = Mapping[str, Sequence[str]]
 """For each argument, the name of each axis."""
@@ -52,14 +52,14 @@ def _fit(points: Sequence[Sizes], arrays: Sequence[Array]) -> Polynomial | None:
 def _find_laws(
     call: Call, setting: Setting, first: Trace, symbols: Symbols, points: Sequence[Sizes]
 ) -> dict[Node, Polynomial]:
-    values: dict[Node, list[Array]] = {}
-    for number, sizes in enumerate(points[1:], 1):
-        other, _ = trace_past_assertions(call, replace(setting, shapes=_shapes_at(symbols, sizes)))
-        for node, counterpart in differences(first, other):
-            if node.op != "Constant" or counterpart.op != "Constant":
-                raise Refusal(_VARIES, node.place)
-            known = values.setdefault(node, [node.attributes["value"]] * len(points))
-            known[number] = counterpart.attributes["value"]
+    # One at a time, since a large model's traces are large.
+    others = (
+        trace_past_assertions(call, replace(setting, shapes=_shapes_at(symbols, sizes)))[0]
+        for sizes in points[1:]
+    )
+    values = varying_constants(first, others, len(points))
+    if isinstance(values, Place):
+        raise Refusal(_VARIES, values)
     laws = {}
     for node, arrays in values.items():
         if not (law := _fit(points, arrays)):
