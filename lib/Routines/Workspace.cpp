@@ -196,6 +196,8 @@ struct CudaWorkspace {
     gpipe_attention a = forRuntime(call);
     int64_t heads = a.samples * a.heads;
     int64_t tiled = a.trains ? runtime::cuda::tiledWorkspaceFloats(a) * kFloatBytes : 0;
+    if (has16Bits && a.masked && runtime::cuda::suitsHopperKernels(a))
+      tiled += a.samples * runtime::cuda::kStagedSampleBytes;
     if (!has16Bits || runtime::cuda::whyNotFused(runtime::cuda::shapeOf(a)))
       return tiled;
     // cuDNN takes the bias in 16 bits, and keeps the scores' gradients and float32 sums.

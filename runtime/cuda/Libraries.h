@@ -35,13 +35,18 @@ private:
   Owned<cudnnHandle_t> dnnHandle;
 };
 
-/// Of the thread's GPU, as in 90 for 9.0.
-inline int currentCapability() {
-  int gpu = 0, major = 0, minor = 0;
+/// Of the thread's GPU.
+inline int currentAttribute(cudaDeviceAttr attribute) {
+  int gpu = 0, value = 0;
   check(cudaGetDevice(&gpu));
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu));
-  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu));
-  return 10 * major + minor;
+  check(cudaDeviceGetAttribute(&value, attribute, gpu));
+  return value;
+}
+
+/// As in 90 for 9.0.
+inline int currentCapability() {
+  return 10 * currentAttribute(cudaDevAttrComputeCapabilityMajor) +
+         currentAttribute(cudaDevAttrComputeCapabilityMinor);
 }
 
 /// Plans a routine. What it returns only enqueues work on the stream, so that a graph can

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <map>
 #include <memory>
 #include <numeric>
 
@@ -122,6 +123,16 @@ public:
     return lane.taken;
   }
 
+  void sleepAt(const PhasedBarrier *barrier) {
+    sleepers.emplace(barrier, running);
+    wait();
+  }
+
+  void wakeAt(const PhasedBarrier *barrier) {
+    while (auto sleeper = sleepers.extract(barrier))
+      ready.push_back(sleeper.mapped());
+  }
+
   [[noreturn]] void leave(const std::string &deed) {
     fault = concat("thread ", blockTime.thread, " of ", describeBlock(), " ", deed);
     running->switchTo(scheduler);
@@ -148,6 +159,7 @@ private:
     ready.clear();
     idle.clear();
     atBarrier.clear();
+    sleepers.clear();
     warps = {};
     fibersInUse = 0;
     violation(std::exchange(fault, {}));
@@ -220,6 +232,7 @@ private:
   std::array<uint3, kMostThreads> indices{};
   std::array<Warp, kMostThreads / kWarp> warps{};
   std::vector<Fiber *> atBarrier;
+  std::multimap<const PhasedBarrier *, Fiber *> sleepers;
   int barrierLine = 0, votes = 0, lastVotes = 0;
   std::string fault;
 
@@ -270,6 +283,26 @@ std::optional<size_t> offsetInDynamicShared(const void *address) {
 }
 
 int meetInBlock(int line, bool vote) noexcept { return runner->meetInBlock(line, vote); }
+
+void PhasedBarrier::start(int arrivals) noexcept {
+  expected = pending = static_cast<int16_t>(arrivals);
+  phase = 0;
+}
+
+void PhasedBarrier::arrive() noexcept {
+  if (--pending > 0)
+    return;
+  pending = expected;
+  phase ^= 1;
+  runner->wakeAt(this);
+}
+
+void PhasedBarrier::await(int parity) noexcept { // NOLINT(readability-make-member-function-const)
+  while (phase == parity)
+    runner->sleepAt(this);
+  // Which threads it orders is not followed, so it counts for all.
+  blockTime.blockBarrier = ++blockTime.now;
+}
 
 uint64_t meetInWarp(WarpOp op, unsigned mask, uint64_t bits, unsigned operand, int width) noexcept {
   return runner->meetInWarp(op, mask, bits, operand, width);

@@ -32,7 +32,8 @@ def assert_no_spills(output, generations=("80", "90", "100")):
     known = configured("GPIPE_NVCC_ARCHITECTURES").split(";")
     assert "80" in known
     expected = {f"sm_{number}" for number in generations if number in known}
-    assert {kernel[1] for kernel in kernels} == expected
+    assert {kernel[1] for kernel in kernels} - {"sm_90a"} == expected
+    assert "wgmma.mma_async instructions are serialized" not in output
     assert [kernel for kernel in kernels if kernel[2:] != ("0", "0")] == []
 
 

@@ -26,7 +26,7 @@ constexpr bool kOnGpu = false;
 using namespace attention_cases;
 using attention_cases::Bytes;
 
-enum class Path : uint8_t { Tiled, Fused };
+enum class Path : uint8_t { Tiled, Fused, Hopper };
 
 class Attention : public testing::Test {
 protected:
@@ -45,7 +45,8 @@ protected:
       Routine &pass = passes[routine.function == GPIPE_ATTENTION_GRAD];
       pass = prepare(*libraries, routine);
       method = pass.method;
-      EXPECT_TRUE(method.starts_with(path == Path::Fused ? "cuDNN" : "tiled")) << method;
+      constexpr std::array kMethods{"tiled", "cuDNN", "Hopper"};
+      EXPECT_TRUE(method.starts_with(kMethods[static_cast<size_t>(path)])) << method;
       EXPECT_LE(pass.workspaceBytes, libraries->options.workspaceLimit);
       std::vector<Owned<void *>> memory;
       std::vector<void *> buffers;
@@ -146,6 +147,15 @@ protected:
   }
 };
 
+class HopperAttention : public Attention {
+protected:
+  void SetUp() override {
+    Attention::SetUp();
+    if (!IsSkipped() && currentCapability() != 90)
+      GTEST_SKIP() << "the GPU is no Hopper";
+  }
+};
+
 #define EXPECT_METHOD(phrase) EXPECT_PRED_FORMAT2(testing::IsSubstring, phrase, method)
 
 TEST_F(Attention, TiledKernelsTakeAnyShape) {
@@ -184,6 +194,91 @@ TEST_F(Attention, TiledKernelsTakeAnyStructure) {
     if (kOnGpu || trial < 40 || c.queries + c.keys < 20)
       verify(c, Path::Tiled);
   }
+}
+
+TEST_F(HopperAttention, TakesAnyShapeThatSuitsIt) {
+  for (int trial = 0; trial < (kOnGpu ? 150 : 10); ++trial) {
+    gpipe_int keyHeads = pick({1, 2}), depth = pick({40, 64, 64, 80, 128});
+    replays = trial % 2 == 0;
+    verify({.type = pick({GPIPE_BF16, GPIPE_F16}),
+            .samples = pick({1, 2}),
+            .heads = keyHeads * pick({1, 1, 3}),
+            .keyHeads = keyHeads,
+            .queries = pick({1, 7, 64, 65, 197}),
+            .keys = pick({1, 5, 64, 67, 129}),
+            .depth = depth,
+            .valueDepth = pick({depth, depth, gpipe_int{24}}),
+            .causal = pick({false, true}),
+            .layout = pick({Layout::ByPosition, Layout::ByHead, Layout::Packed}),
+            .trains = pick({true, true, false})},
+           Path::Hopper);
+  }
+}
+
+TEST_F(HopperAttention, TakesWindowsMasksDropoutAndPackedSamples) {
+  for (int trial = 0; trial < (kOnGpu ? 300 : 16); ++trial) {
+    gpipe_int queries = pick({9, 70, kOnGpu ? 333 : 140});
+    Case c{.type = pick({GPIPE_BF16, GPIPE_F16}),
+           .keyHeads = pick({1, 2}),
+           .queries = queries,
+           .keys = pick({queries, queries, gpipe_int{66}}),
+           .depth = pick({40, 40, 72})};
+    c = withStructure(c, random);
+    c.segmented = c.biased = c.isRelative = c.trainsBias = false;
+    c.cap = 0;
+    verify(c, Path::Hopper);
+  }
+}
+
+// The stream is longer than the ring, and on a GPU a block has several items.
+TEST_F(HopperAttention, RepeatsItsBitsAtLength) {
+  for (gpipe_int depth : {64, 128}) {
+    Problem problem({.type = GPIPE_BF16,
+                     .samples = kOnGpu ? 5 : 1,
+                     .heads = kOnGpu ? 16 : 1,
+                     .keyHeads = kOnGpu ? 8 : 1,
+                     .queries = 450,
+                     .depth = depth,
+                     .causal = true});
+    Results first = run(problem, Path::Hopper);
+    expectPlainResults(first, problem);
+    EXPECT_TRUE(first == run(problem, Path::Hopper));
+  }
+}
+
+// Later keys outweigh all before them, in some rows by so much that no float has both weights.
+TEST_F(HopperAttention, FollowsMaximaThatRiseLate) {
+  for (gpipe_type type : {GPIPE_BF16, GPIPE_F16}) {
+    Problem problem(
+        {.type = type, .samples = 1, .heads = 1, .queries = 12, .keys = 200, .depth = 64});
+    for (gpipe_int query = 0; query < 12; ++query)
+      problem.q[64 * query] = std::array{0.0, 8.0, 64.0}[query % 3];
+    for (gpipe_int key = 0; key < 200; ++key)
+      problem.k[64 * key] = key < 64 ? -32768 : (key < 150 ? -8 : 0);
+    Results results = run(problem, Path::Hopper);
+    // With such keys, the rounding of the scores' gradients swamps those of the queries and keys.
+    problem.a.trains = 0;
+    expectPlainResults(results, problem);
+  }
+}
+
+TEST_F(HopperAttention, KeepsOneSamplesNanFromTheNext) {
+  Case c{.type = GPIPE_BF16, .samples = 3, .queries = 70, .depth = 64, .safe = true};
+  c.packsQueries = c.packsKeys = true;
+  Problem problem(c);
+  Results clean = run(problem, Path::Hopper);
+  gpipe_int row = c.heads * c.depth;
+  gpipe_int queries = problem.querySpans[2].row * row, keys = problem.keySpans[2].row * row;
+  ASSERT_TRUE(queries > 0 && keys > 0 && problem.keySpans[2].count > 0);
+  for (auto [values, first] : {std::pair{&problem.q, queries},
+                               {&problem.outputGrad, queries},
+                               {&problem.k, keys},
+                               {&problem.v, keys}})
+    std::fill(values->begin() + first, values->end(), NAN);
+  Results spoilt = run(problem, Path::Hopper);
+  for (size_t i = 0; i < 4; ++i)
+    EXPECT_TRUE(std::equal(clean[i].begin(), clean[i].begin() + (i < 2 ? queries : keys),
+                           spoilt[i].begin()));
 }
 
 TEST_F(FusedAttention, TakesMaskedAndPackedSamplesOnCopies) {

@@ -2,6 +2,7 @@
 
 #include "comm/Processes.h"
 #include "cuda/attention/Fused.h"
+#include "cuda/attention/Hopper.h"
 #include "cuda/attention/Tiled.h"
 #include "gpipe/contract/CudaLimits.h"
 
@@ -16,9 +17,6 @@ Routine prepareTiledAttention(cudaStream_t stream, const gpipe_routine &routine,
                               std::string_view reason) {
   const gpipe_attention &a = routine.attention;
   bool backward = routine.function == GPIPE_ATTENTION_GRAD;
-  // Offsets have 64 bits, but a position along one axis has 32.
-  if (std::max({a.queries, a.keys, a.depth, a.value_depth}) > gpipe_int{1} << 29U)
-    throw Error("the attention ", quote(routine.name), " is too large for one launch");
   AttentionLaunches launches = planTiled(a, attentionType(routine), backward);
 
   auto run = [&routine, launches, stream](void *const *buffers, std::byte *workspace) {
@@ -35,6 +33,12 @@ Routine prepareTiledAttention(cudaStream_t stream, const gpipe_routine &routine,
 
 Routine prepareAttention(Libraries &libraries, const gpipe_routine &routine) {
   const gpipe_attention &a = routine.attention;
+  // Offsets have 64 bits, but a position along one axis has 32.
+  if (std::max({a.queries, a.keys, a.depth, a.value_depth}) > gpipe_int{1} << 29U)
+    throw Error("the attention ", quote(routine.name), " is too large for one launch");
+  if (attentionType(routine) != GPIPE_F32 && suitsHopperKernels(a) && currentCapability() == 90)
+    return prepareHopperAttention(libraries.stream, routine,
+                                  currentAttribute(cudaDevAttrMultiProcessorCount));
   const char *foreseen = attentionType(routine) == GPIPE_F32 ? "cuDNN has no attention in float32"
                                                              : whyNotFused(shapeOf(a));
   if (foreseen)

@@ -44,12 +44,13 @@ struct SampleRows {
 /// A kernel with one parameter, and its grid. Making one loads the kernel.
 class AttentionLaunch {
 public:
-  AttentionLaunch(const void *entry, gpipe_int blocks, unsigned threads);
+  AttentionLaunch(const void *entry, gpipe_int blocks, unsigned threads, size_t sharedBytes = 0);
   void enqueue(void *argument, cudaStream_t stream) const;
 
 private:
   const void *entry;
   unsigned blocks, threads;
+  size_t sharedBytes;
 };
 
 } // namespace gpipe::runtime::cuda

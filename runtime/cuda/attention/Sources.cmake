@@ -4,6 +4,11 @@ target_sources(gpipe_runtime_cuda PRIVATE
   cuda/attention/Fused.cpp cuda/attention/Plans.cpp cuda/attention/StagedPass.cpp)
 gpipe_cuda_kernels(cuda/attention/Bias.cu cuda/attention/Cached.cu cuda/attention/ScalarTiles.cu
   cuda/attention/Staging.cu cuda/attention/TensorTiles.cu cuda/attention/Tiled.cu)
+block()
+  # Its instructions exist only in this variant of the architecture.
+  set(GPIPE_NVCC_GENCODES -gencode=arch=compute_90a,code=sm_90a)
+  gpipe_cuda_kernels(cuda/attention/Hopper.cu)
+endblock()
 
 find_path(GPIPE_NVRTC_INCLUDE_DIR nvrtc.h PATHS ${GPIPE_CUDA_INCLUDE_DIRS} NO_DEFAULT_PATH)
 if(GPIPE_CUDNN_FRONTEND_INCLUDE_DIR AND GPIPE_NVRTC_INCLUDE_DIR)

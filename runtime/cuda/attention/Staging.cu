@@ -20,10 +20,12 @@ __global__ void __launch_bounds__(kThreads) sortSamples(Staging s) {
     run = tiles::hullOf(run, [&](int key) { return !(mask[key] <= kHiding); });
     odd = tiles::hullOf(run, [&](int key) { return mask[key] != 0; });
   }
-  // cuDNN's causal mask starts in the corner. Queries before that are blind, and get zeros.
+  // cuDNN's causal mask starts in the corner. Blind queries get zeros.
   int firstQuery = isCausal(a) ? run.first : queries.span.first;
-  bool isPlain = odd.first == odd.end && firstQuery < queries.end() &&
-                 (firstQuery <= queries.span.first || (a.safe && !a.leaks));
+  bool hasBlind =
+      queries.span.first + a.ahead < run.first || queries.end() - 1 - a.behind >= run.end;
+  bool isPlain =
+      odd.first == odd.end && firstQuery < queries.end() && (!hasBlind || (a.safe && !a.leaks));
   if (threadIdx.x == 0)
     s.staged[blockIdx.x] =
         isPlain && run.first < run.end

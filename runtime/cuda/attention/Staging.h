@@ -7,8 +7,8 @@
 
 namespace gpipe::runtime::cuda {
 
-/// cuDNN takes a sample whose mask only hides keys before and after one run of them. Any other has
-/// no `keys` here.
+/// cuDNN and the Hopper kernels take a sample whose mask only hides keys before and after one run
+/// of them. Any other has no `keys` here.
 struct StagedSample {
   int firstQuery, queries, firstKey, keys;
 };

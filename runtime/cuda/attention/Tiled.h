@@ -17,7 +17,7 @@ struct TiledArguments {
   /// The backward pass has each row of the output times that of its gradient here, and after those
   /// the parts of a relative bias's gradient.
   float *workspace;
-  /// If not null, the kernels leave out the samples that cuDNN takes.
+  /// If not null, the kernels leave out the samples that others take.
   const StagedSample *staged;
   /// Makes the forward pass follow cuDNN's, and redo only the tiles with a wholly masked row.
   bool mendsMaskedRows;

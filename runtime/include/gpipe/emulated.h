@@ -46,6 +46,18 @@ enum class WarpOp : uint8_t { Index, Up, Down, Xor, Ballot, Sync };
 /// Returns how many threads of the block gave a true `vote`.
 int meetInBlock(int line, bool vote) noexcept;
 uint64_t meetInWarp(WarpOp op, unsigned mask, uint64_t bits, unsigned operand, int width) noexcept;
+/// PTX's `mbarrier`, in shared memory.
+class PhasedBarrier {
+public:
+  void start(int arrivals) noexcept;
+  void arrive() noexcept;
+  void await(int parity) noexcept;
+
+private:
+  int16_t expected, pending;
+  int32_t phase;
+};
+
 /// Checks an atomic update, which cannot race with another.
 void observeAtomic(const void *address, size_t bytes) noexcept;
 
@@ -85,6 +97,8 @@ template <typename T, typename Update>
 #define __shared__ thread_local
 #undef __launch_bounds__
 #define __launch_bounds__(...)
+#undef __grid_constant__
+#define __grid_constant__
 
 // They are constant for a thread, and saying so keeps their loads from being instrumented.
 extern const __thread uint3 threadIdx __asm__("gpipe_thread_index");
@@ -143,9 +157,11 @@ inline int atomicAdd(int *address, int value) {
   return gpipe::emulator::updateAtomically(address, [=](int old) { return old + value; });
 }
 
-// Arithmetic. The C library declares `__expf` without exporting it.
+// Arithmetic. The C library declares `__expf` and `__log2f` without exporting them.
 
 #define __expf(x) expf(x)
+#define __log2f(x) log2f(x)
+inline int __ffs(int x) { return __builtin_ffs(x); }
 inline float __fdividef(float x, float y) { return x / y; }
 
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

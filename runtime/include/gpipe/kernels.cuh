@@ -35,6 +35,27 @@ __device__ __forceinline__ T sum(T a, T b) {
 /// Within 1e-7 of tanhf, which is plenty beside 16-bit floats, in a third of its instructions.
 __device__ __forceinline__ float quickTanh(float x) { return 1 - __fdividef(2, __expf(2 * x) + 1); }
 
+/// Gives 0 in place of a subnormal, which makes it one instruction.
+__device__ __forceinline__ float quickExp2(float x) {
+#ifdef __CUDACC__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return x < -126 ? 0 : exp2f(x);
+#endif
+}
+
+/// Within 3e-7 of erff, in under half of its instructions. The polynomial is a fit of log2(erfc).
+__device__ __forceinline__ float quickErf(float x) {
+  constexpr float kTerms[] = {3.50757793e-4F, -1.21634989e-3F, -1.16752693e-3F, 0.028552087F,
+                              -0.148597702F,  -0.918395936F,   -1.62790978F};
+  float size = fabsf(x), sum = -3.25045257e-5F;
+#pragma unroll
+  for (float term : kTerms)
+    sum = fmaf(sum, size, term);
+  return copysignf(1 - quickExp2(sum * size), x);
+}
+
 //===--- Memory ---===//
 
 /// Neighbouring elements that one instruction moves, or a value for each of them.

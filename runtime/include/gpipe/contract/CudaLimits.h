@@ -45,13 +45,41 @@ constexpr bool needsStaging(const gpipe_attention &a) {
   return a.masked || a.query_rows > 0 || a.key_rows > 0;
 }
 
+/// Whether a score is more than a product that is scaled or hidden by position, leaving aside a
+/// bias.
+constexpr bool altersScores(const gpipe_attention &a) {
+  return a.cap != 0 || a.segmented || a.mask.head_stride != 0;
+}
+
 constexpr AttentionShape shapeOf(const gpipe_attention &a) {
-  bool isUnusual = (isBanded(a) && !isCausal(a)) || a.segmented || a.cap != 0 ||
-                   a.dropout.matrices > 0 || a.trains_bias || a.mask.head_stride != 0 ||
-                   (a.biased && needsStaging(a));
+  bool isUnusual = (isBanded(a) && !isCausal(a)) || altersScores(a) || a.dropout.matrices > 0 ||
+                   a.trains_bias || (a.biased && needsStaging(a));
   return {a.queries,   a.keys,        a.depth,       a.value_depth,
           isCausal(a), a.biased != 0, a.trains != 0, isUnusual};
 }
+
+/// The tiles of gpipe's kernels for compute capability 9.0 are 64 or 128 deep, so shallower heads
+/// would waste most of them.
+constexpr bool hasHopperDepth(int64_t depth, int64_t valueDepth) {
+  return std::max(depth, valueDepth) > 32 && std::max(depth, valueDepth) <= 128 &&
+         (depth | valueDepth) % kAttentionVector == 0;
+}
+
+/// Whether those kernels take it, in 16 bits. They count tiles, and offsets in one, in 32 bits.
+constexpr bool suitsHopperKernels(const gpipe_attention &a) {
+  constexpr gpipe_int kMostStride = 1 << 24, kMostTiles = 1 << 30;
+  gpipe_int offsets = 0, stride = a.heads * std::max(a.depth, a.value_depth);
+  for (const gpipe_heads &at : {a.q, a.k, a.v}) {
+    offsets |= at.offset | at.sample_stride | at.position_stride | at.head_stride;
+    stride = std::max({stride, at.position_stride, -at.position_stride});
+  }
+  return hasHopperDepth(a.depth, a.value_depth) && !a.biased && !altersScores(a) && a.scale > 0 &&
+         offsets % kAttentionVector == 0 && stride < kMostStride &&
+         a.samples * a.heads * (std::max(a.queries, a.keys) / 64 + 1) < kMostTiles;
+}
+
+/// What is noted of each sample whose mask may be only padding.
+inline constexpr gpipe_int kStagedSampleBytes = 16;
 
 /// The side of a tile of scores in gpipe's own kernels.
 inline constexpr int kScoreTile = 64;
