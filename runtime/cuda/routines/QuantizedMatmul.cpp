@@ -37,8 +37,10 @@ Routine prepareColumns(Libraries &libraries, const gpipe_routine &routine, gpipe
 
 Routine prepareQuantizedMatmul(Libraries &libraries, const gpipe_routine &routine) {
   const gpipe_matmul &p = routine.matmul;
-  if (p.m <= kMostDirectRows && p.b_transposed)
-    return prepareDirectProduct(libraries.stream, routine);
+  if (p.m <= kMostDirectRows && p.b_transposed) {
+    std::optional<Routine> quick = prepareTensorProduct(libraries.stream, routine);
+    return quick ? *quick : prepareDirectProduct(libraries.stream, routine);
+  }
   std::vector<Routine> tiles;
   gpipe_int width = widenedColumns(p, bytesOfFloat(typeOfBuffer(routine, 0)));
   for (gpipe_int first = 0; first < p.n; first += width)

@@ -10,11 +10,19 @@ struct FloatsOfAnyType {
   const void *elements;
   gpipe_type type;
 
-  __device__ float operator[](gpipe_int index) const {
-    if (type == GPIPE_F32)
-      return static_cast<const float *>(elements)[index];
-    return type == GPIPE_BF16 ? float(static_cast<const __nv_bfloat16 *>(elements)[index])
-                              : float(static_cast<const __half *>(elements)[index]);
+  // Loading and widening are apart, so that a kernel can start all its loads before it waits.
+
+  __device__ uint32_t bitsAt(gpipe_int index) const {
+    bool isWide = type == GPIPE_F32;
+    uint32_t wide = elements && isWide ? static_cast<const uint32_t *>(elements)[index] : 0;
+    return elements && !isWide ? static_cast<const uint16_t *>(elements)[index] : wide;
+  }
+
+  __device__ float widen(uint32_t bits) const {
+    uint32_t wide = type == GPIPE_BF16 ? bits << 16U : bits;
+    float value = 0;
+    memcpy(&value, &wide, sizeof wide);
+    return type == GPIPE_F16 ? float(__half(__half_raw{static_cast<uint16_t>(bits)})) : value;
   }
 };
 
@@ -28,18 +36,38 @@ struct QuantizedMatrix {
   /// The octets of a row and of a group, and the groups of a row.
   unsigned octets, groupOctets, groups;
 
-  __device__ Pack<float, 8> read(gpipe_int row, unsigned octet) const {
-    Octet words = codes[row * octets + octet];
+  struct StoredGroup {
+    uint32_t scale, zero;
+  };
+  struct Group {
+    float scale, zero;
+  };
+
+  __device__ Group widen(StoredGroup group) const {
+    return {scales.widen(group.scale),
+            zeroPoints.elements ? zeroPoints.widen(group.zero) : 1 << (Bits - 1)};
+  }
+
+  __device__ StoredGroup groupOf(gpipe_int row, unsigned octet) const {
     gpipe_int group = row * groups + octet / groupOctets;
-    float scale = scales[group], zero = zeroPoints.elements ? zeroPoints[group] : 1 << (Bits - 1);
+    return {scales.bitsAt(group), zeroPoints.bitsAt(group)};
+  }
+
+  __device__ Pack<float, 8> read(gpipe_int row, unsigned octet) const {
+    return decode(codes[row * octets + octet], widen(groupOf(row, octet)));
+  }
+
+  __device__ static Pack<float, 8> decode(Octet words, Group group) {
     Pack<float, 8> values;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      // In the low bits of 2^23, which is quicker than a conversion.
-      uint32_t bits = 0x4b000000U | (words[i * Bits / 32] >> i * Bits % 32 & ((1U << Bits) - 1));
+      // Under the power of two that makes its lowest bit worth 1, which is quicker than a
+      // conversion, and mostly needs no shift.
+      unsigned place = i * Bits % 16, half = words[i * Bits / 32] >> (i * Bits % 32 - place);
+      uint32_t bits = (127 + 23 - place) << 23U | (half & ((1U << Bits) - 1) << place);
       float shifted = 0;
       memcpy(&shifted, &bits, sizeof bits);
-      values[i] = (shifted - 0x1p23F - zero) * scale;
+      values[i] = (shifted - static_cast<float>(1 << (23 - place)) - group.zero) * group.scale;
     }
     return values;
   }

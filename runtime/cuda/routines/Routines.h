@@ -50,6 +50,8 @@ Routine prepareByteMatmul(cudaStream_t stream, const gpipe_matmul &p);
 
 /// A quantised GEMM of few rows, whose matrix is held with the sum along its rows.
 Routine prepareDirectProduct(cudaStream_t stream, const gpipe_routine &routine);
+/// The same on tensor cores, for rows in 16 bits and groups of a multiple of 16 bytes.
+std::optional<Routine> prepareTensorProduct(cudaStream_t stream, const gpipe_routine &routine);
 
 /// Part of a quantised matrix as it is held. Its columns are multiples of 8.
 struct Tile {

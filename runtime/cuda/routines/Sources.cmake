@@ -5,5 +5,5 @@ target_sources(gpipe_runtime_cuda PRIVATE
 gpipe_cuda_kernels(
   cuda/routines/Depthwise.cu cuda/routines/DirectConvolution.cu cuda/routines/Elementwise.cu
   cuda/routines/Fp8Rounding.cu
-  cuda/routines/Lookups.cu cuda/routines/Pools.cu cuda/routines/QuantizedKernels.cu
+  cuda/routines/Lookups.cu cuda/routines/Pools.cu cuda/routines/QuantizedKernels.cu cuda/routines/QuantizedTiles.cu
   cuda/routines/RoutedMatmul.cu cuda/routines/RowPasses.cu cuda/routines/Sampler.cu)

@@ -49,6 +49,21 @@ TEST(Routines, QuantizedMatmul) {
   }
 }
 
+/// Groups of whole 16 bytes, with sums that some warps have no part of.
+TEST(Routines, QuantizedMatmulOfFewRowsIn16Bits) {
+  Random random(12);
+  for (int trial = 0; trial < 16; ++trial) {
+    gpipe_int group = 32 * pick(random, 1, 4), columns = pick(random, 1, 50);
+    gpipe_matmul p = plainMatmul(pick(random, 1, 16), columns,
+                                 group * pick(random, 1, trial < 8 ? 4 : 40), false, true);
+    p.b_bits = 4 << trial % 2;
+    p.b_group = group;
+    p.b_zero_points = pick(random, 0, 1);
+    expectRight(quantizedCase(random, p, trial % 3 ? GPIPE_BF16 : GPIPE_F16,
+                              kFloatTypes[pick(random, 0, 2)]));
+  }
+}
+
 TEST(Routines, MatmulOfBytes) {
   Random random(12);
   for (int trial = 0; trial < 20; ++trial)
@@ -105,6 +120,14 @@ TEST(Routines, Pools) {
         expectRight(poolCase(random, GPIPE_POOL, w, type));
         expectRight(poolCase(random, GPIPE_POOL_GRAD, w, type));
       }
+}
+
+TEST(Routines, MaxPoolWithMoreTapsThanAByteCounts) {
+  Random random(6);
+  gpipe_window w = plainWindow(2, 8, 8, 20, 17, 3);
+  w.maximum = true;
+  Case call = poolCase(random, GPIPE_POOL_GRAD, w, GPIPE_F32);
+  expectRight(call);
 }
 
 TEST(Routines, Gather) {
