@@ -5,6 +5,8 @@
 #include "formats/Error.h"
 #include "gpipe/program.h"
 
+#include <bit>
+#include <cstdint>
 #include <utility>
 
 #ifdef __CUDACC__
@@ -14,6 +16,24 @@
 #endif
 
 namespace gpipe::runtime {
+
+/// Divides numbers from 0 to 2^31 - 1 by a multiplication and a shift, since a GPU takes twenty
+/// instructions for a division.
+class Divisor {
+public:
+  Divisor() = default;
+  explicit Divisor(int divisor)
+      : shift(31 + std::bit_width(static_cast<uint32_t>(divisor > 0 ? divisor - 1 : 0))),
+        factor(divisor > 0 ? static_cast<uint32_t>(((uint64_t{1} << shift) - 1) / divisor + 1)
+                           : 0) {}
+
+  GPIPE_ANYWHERE friend int operator/(int dividend, Divisor d) {
+    return static_cast<int>(uint64_t{d.factor} * static_cast<uint32_t>(dividend) >> d.shift);
+  }
+
+private:
+  uint32_t shift = 0, factor = 0;
+};
 
 /// How a window slides over one image. Positions count the image's pixels, and taps count the
 /// window's, both in row-major order. They take 32 bits, which a GPU divides much faster than 64.
@@ -27,13 +47,16 @@ struct Window {
       narrow(w.input[i] + w.padding[i] + w.output[i] * w.strides[i] + w.size[i] * w.dilations[i]);
       axes[i] = {narrow(w.input[i]),   narrow(w.output[i]),    narrow(w.size[i]),
                  narrow(w.strides[i]), narrow(w.dilations[i]), narrow(w.padding[i])};
+      axes[i].byInput = Divisor(axes[i].input);
+      axes[i].byOutput = Divisor(axes[i].output);
+      axes[i].byStride = Divisor(axes[i].stride);
     }
   }
 
   /// Calls `visit(input, tap)` with each input position that `output` reads, in order.
   template <typename Visit>
   GPIPE_ANYWHERE void forEachTap(int output, Visit visit) const {
-    int row = output / axes[2].output, plane = row / axes[1].output;
+    int row = output / axes[2].byOutput, plane = row / axes[1].byOutput;
     axes[0].forEachTap(plane, [&](int z, int i) {
       axes[1].forEachTap(row - plane * axes[1].output, [&](int y, int j) {
         axes[2].forEachTap(output - row * axes[2].output, [&](int x, int k) {
@@ -46,7 +69,7 @@ struct Window {
   /// Calls `visit(output, tap)` with each output position that reads `input`, in order.
   template <typename Visit>
   GPIPE_ANYWHERE void forEachReader(int input, Visit visit) const {
-    int row = input / axes[2].input, plane = row / axes[1].input;
+    int row = input / axes[2].byInput, plane = row / axes[1].byInput;
     axes[0].forEachReader(plane, [&](int z, int i) {
       axes[1].forEachReader(row - plane * axes[1].input, [&](int y, int j) {
         axes[2].forEachReader(input - row * axes[2].input, [&](int x, int k) {
@@ -72,6 +95,7 @@ struct Window {
 private:
   struct Axis {
     int input, output, size, stride, dilation, padding;
+    Divisor byInput, byOutput, byStride;
 
     template <typename Visit>
     GPIPE_ANYWHERE void forEachTap(int at, Visit visit) const {
@@ -83,7 +107,7 @@ private:
     template <typename Visit>
     GPIPE_ANYWHERE void forEachReader(int at, Visit visit) const {
       int padded = at + padding, beyond = padded - (size - 1) * dilation;
-      int reader = beyond <= 0 ? 0 : (beyond + stride - 1) / stride;
+      int reader = beyond <= 0 ? 0 : (beyond + stride - 1) / byStride;
       for (int offset = padded - reader * stride; offset >= 0 && reader < output;
            ++reader, offset -= stride)
         if (int tap = dilation == 1 ? offset : offset / dilation; tap * dilation == offset)

@@ -16,8 +16,8 @@ struct Pool {
 };
 
 /// For each channel, the tap of a window's maximum.
-template <typename P>
-using Taps = Pack<int, kWidthOf<P>>;
+template <typename P, typename Tap>
+using Taps = Pack<Tap, kWidthOf<P>>;
 
 /// Calls `visit(values, tap)` for the window of one pack of the output.
 template <typename P, typename Visit>
@@ -47,11 +47,12 @@ __global__ void pool(const P *__restrict__ input, P *__restrict__ output, Pool p
   });
 }
 
-template <typename P>
-__global__ void locateMaxima(const P *__restrict__ input, Taps<P> *__restrict__ maxima, Pool p) {
+template <typename P, typename Tap>
+__global__ void locateMaxima(const P *__restrict__ input, Taps<P, Tap> *__restrict__ maxima,
+                             Pool p) {
   forEachItem(p.samples * p.outputSize(), [&](gpipe_int item) {
     Floats<P> best{};
-    Taps<P> taps{};
+    Pack<int, kWidthOf<P>> taps{};
     bool first = true;
     readWindow(input, item, p, [&](Floats<P> values, int tap) {
       for (int i = 0; i < kWidthOf<P>; ++i)
@@ -61,13 +62,16 @@ __global__ void locateMaxima(const P *__restrict__ input, Taps<P> *__restrict__ 
         }
       first = false;
     });
-    maxima[item] = taps;
+    Taps<P, Tap> narrowed;
+    for (int i = 0; i < kWidthOf<P>; ++i)
+      narrowed[i] = static_cast<Tap>(taps[i]);
+    maxima[item] = narrowed;
   });
 }
 
 /// Each input collects from the windows that read it, so no two threads write one element.
-template <typename P>
-__global__ void poolGrad(const P *__restrict__ gradient, const Taps<P> *__restrict__ maxima,
+template <typename P, typename Tap>
+__global__ void poolGrad(const P *__restrict__ gradient, const Taps<P, Tap> *__restrict__ maxima,
                          P *__restrict__ result, Pool p) {
   forEachItem(p.samples * p.inputSize(), [&](gpipe_int item) {
     gpipe_int sample = item, column = peel(sample, p.packs);
@@ -77,7 +81,7 @@ __global__ void poolGrad(const P *__restrict__ gradient, const Taps<P> *__restri
       gpipe_int at = sample * p.outputSize() + output * p.packs + column;
       Floats<P> terms = convert<float>(gradient[at]);
       if (p.maximum) {
-        Taps<P> taps = maxima[at];
+        Taps<P, Tap> taps = maxima[at];
         for (int i = 0; i < kWidthOf<P>; ++i)
           terms[i] = taps[i] == tap ? terms[i] : 0;
       }
@@ -85,6 +89,30 @@ __global__ void poolGrad(const P *__restrict__ gradient, const Taps<P> *__restri
     });
     result[item] = convert<ElementOf<P>>(total);
   });
+}
+
+template <typename P, typename Tap>
+Routine prepareGradient(cudaStream_t stream, const gpipe_window &w, size_t workspaceLimit) {
+  // Samples go in groups whose maxima take little workspace, and stay in the L2 cache.
+  auto groupBytes = static_cast<gpipe_int>(std::min<size_t>(workspaceLimit, 16 << 20));
+  Pool whole{Window(w), w.samples, w.input_channels / kWidthOf<P>, w.maximum != 0};
+  gpipe_int sampleBytes = w.maximum ? whole.outputSize() * sizeof(Taps<P, Tap>) : 0;
+  gpipe_int group =
+      w.maximum ? std::clamp<gpipe_int>(groupBytes / sampleBytes, 1, w.samples) : w.samples;
+  auto locate = loadKernel(locateMaxima<P, Tap>, group * whole.outputSize(), stream);
+  auto collect = loadKernel(poolGrad<P, Tap>, group * whole.inputSize(), stream);
+  return {[=](void *const *buffers, std::byte *workspace) {
+            Pool p = whole;
+            for (gpipe_int first = 0; first < whole.samples; first += group) {
+              p.samples = std::min(group, whole.samples - first);
+              Buffer maxima{p.maximum ? workspace : nullptr};
+              if (p.maximum)
+                locate(static_cast<P *>(buffers[0]) + first * p.inputSize(), maxima, p);
+              collect(static_cast<P *>(buffers[1]) + first * p.outputSize(), maxima,
+                      static_cast<P *>(buffers[2]) + first * p.inputSize(), p);
+            }
+          },
+          static_cast<size_t>(group * sampleBytes)};
 }
 
 } // namespace
@@ -103,26 +131,8 @@ Routine preparePool(cudaStream_t stream, const gpipe_routine &routine) {
 Routine preparePoolGrad(cudaStream_t stream, const gpipe_routine &routine, size_t workspaceLimit) {
   const gpipe_window &w = routine.window;
   return withPack(typeOfResult(routine), w.input_channels, [&]<typename P>(P) -> Routine {
-    // Samples go in groups whose maxima take little workspace, and stay in the L2 cache.
-    auto groupBytes = static_cast<gpipe_int>(std::min<size_t>(workspaceLimit, 16 << 20));
-    Pool whole{Window(w), w.samples, w.input_channels / kWidthOf<P>, w.maximum != 0};
-    gpipe_int sampleBytes = w.maximum ? whole.outputSize() * sizeof(Taps<P>) : 0;
-    gpipe_int group =
-        w.maximum ? std::clamp<gpipe_int>(groupBytes / sampleBytes, 1, w.samples) : w.samples;
-    auto locate = loadKernel(locateMaxima<P>, group * whole.outputSize(), stream);
-    auto collect = loadKernel(poolGrad<P>, group * whole.inputSize(), stream);
-    return {[=](void *const *buffers, std::byte *workspace) {
-              Pool p = whole;
-              for (gpipe_int first = 0; first < whole.samples; first += group) {
-                p.samples = std::min(group, whole.samples - first);
-                Buffer maxima{p.maximum ? workspace : nullptr};
-                if (p.maximum)
-                  locate(static_cast<P *>(buffers[0]) + first * p.inputSize(), maxima, p);
-                collect(static_cast<P *>(buffers[1]) + first * p.outputSize(), maxima,
-                        static_cast<P *>(buffers[2]) + first * p.inputSize(), p);
-              }
-            },
-            static_cast<size_t>(group * sampleBytes)};
+    return (Window(w).taps <= UINT8_MAX ? prepareGradient<P, uint8_t>
+                                        : prepareGradient<P, int>)(stream, w, workspaceLimit);
   });
 }
 
