@@ -279,7 +279,10 @@ void markFp8(Block &body) {
   for (Operation &op : body) {
     auto isGradient = [&](Value x) { return gradients.contains(x); };
     bool isForward = phaseOf(&op) == Phase::Forward;
-    if ((!isForward && isContraction(&op)) || llvm::any_of(op.getOperands(), isGradient))
+    // A loss in chunks makes its gradients in the forward pass.
+    bool endsChunk = isContraction(&op) && loops.of(&op) && !inner.contains(op.getResult(0));
+    if ((!isForward && isContraction(&op)) || endsChunk ||
+        llvm::any_of(op.getOperands(), isGradient))
       gradients.insert_range(op.getResults());
     if (!isa<MatmulOp, LinearOp>(op) || !gainsFromRounding(&op) || loops.of(&op))
       continue;

@@ -66,10 +66,7 @@ Routine prepareFp8Matmul(Libraries &libraries, const gpipe_routine &routine) {
              workspace + copies);
   };
   Routine gemm{run, copies + plan.workspaceBytes(0), "cuBLASLt, in fp8", 5};
-  if (isFused || !fused.hasEpilogue())
-    return gemm;
-  return inSequence({gemm, prepareEpilogue(libraries.stream, routine)},
-                    gemm.method + ", separate epilogue");
+  return isFused ? gemm : withEpilogue(libraries, routine, gemm);
 }
 
 } // namespace gpipe::runtime::cuda

@@ -39,17 +39,23 @@ struct Source {
   bool isAligned;
 };
 
-__global__ void findMaxima(const __nv_bfloat16 *__restrict__ matrix, Source source, gpipe_int packs,
-                           float *__restrict__ maxima) {
-  float most = 0;
-  forEachItem(source.extent.rows * packs, [&](gpipe_int row) {
-    gpipe_int column = peel(row, packs) * kLoaded;
-    for (float value : convert<float>(source.load(matrix, row, column)).elements)
-      most = maximum(most, fabsf(value));
+__global__ void findMaxima(const __nv_bfloat16 *__restrict__ matrix, Source source,
+                           gpipe_int pieces, float *__restrict__ maxima) {
+  // As integers, magnitudes have the same order, and NaN is the largest.
+  uint32_t highest = 0;
+  // From the end, which its writer left in the cache. That leaves the start there for the rounding.
+  forEachItem(source.extent.rows * pieces, [&](gpipe_int item) {
+    gpipe_int row = source.extent.rows * pieces - 1 - item, column = peel(row, pieces) * kStored;
+    Loaded halves[] = {source.load(matrix, row, column),
+                       source.load(matrix, row, column + kLoaded)};
+    uint32_t pairs[kLoaded];
+    memcpy(pairs, halves, sizeof pairs);
+    for (uint32_t pair : pairs)
+      highest = maximum(highest, maximum(pair << 1U, pair << 17U));
   });
-  most = reduceRow<kBlockThreads, float, maximum<float>>(most);
+  highest = reduceRow<kBlockThreads, uint32_t, maximum<uint32_t>>(highest);
   if (threadIdx.x == 0)
-    maxima[blockIdx.x] = most;
+    maxima[blockIdx.x] = __nv_bfloat16(__nv_bfloat16_raw{static_cast<uint16_t>(highest >> 17U)});
 }
 
 /// Gives what to multiply the elements by, and stores what undoes that. The maxima follow it.
@@ -131,7 +137,8 @@ Conversion prepareFp8Rounding(cudaStream_t stream, MatrixExtent from, bool isAli
     return std::clamp<gpipe_int>(items, 1, gpipe_int{kMostMaxima} * kBlockThreads);
   };
   Source source{from, isAligned};
-  gpipe_int packs = countOf(from.columns, kLoaded), searchers = threadsFor(from.rows * packs);
+  gpipe_int packs = countOf(from.columns, kLoaded), pieces = countOf(from.columns, kStored);
+  gpipe_int searchers = threadsFor(from.rows * pieces);
   auto search = loadKernel(findMaxima, searchers, stream);
   auto maxima = static_cast<int>(countOf(searchers, kBlockThreads));
 
@@ -143,7 +150,7 @@ Conversion prepareFp8Rounding(cudaStream_t stream, MatrixExtent from, bool isAli
   auto round = loadKernel(kernel, threadsFor(items), stream);
   return [=](const void *matrix, void *copy) {
     auto *header = static_cast<float *>(copy);
-    search(Buffer{matrix}, source, packs, header + 1);
+    search(Buffer{matrix}, source, pieces, header + 1);
     round(Buffer{matrix}, source, header, maxima,
           Buffer{static_cast<std::byte *>(copy) + kScaleBytes}, stores, items);
   };

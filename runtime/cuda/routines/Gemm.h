@@ -65,4 +65,7 @@ private:
   std::vector<cublasLtMatmulHeuristicResult_t> ranked;
 };
 
+/// Follows a routine that computes only the GEMM with the matmul's epilogue, if it has one.
+Routine withEpilogue(Libraries &libraries, const gpipe_routine &routine, const Routine &gemm);
+
 } // namespace gpipe::runtime::cuda

@@ -73,15 +73,14 @@ std::vector<Routine> findAlgorithms(Libraries &libraries, const gpipe_routine &r
   return routines;
 }
 
-/// Follows a routine that computes only the GEMM with the matmul's epilogue, if it has one.
+} // namespace
+
 Routine withEpilogue(Libraries &libraries, const gpipe_routine &routine, const Routine &gemm) {
   if (!routine.matmul.bias && routine.matmul.activation == GPIPE_NO_ACTIVATION)
     return gemm;
   return inSequence({gemm, prepareEpilogue(libraries.stream, routine)},
                     gemm.method + ", separate epilogue");
 }
-
-} // namespace
 
 std::optional<Routine> preparePaddedMatmul(Libraries &libraries, const gpipe_routine &routine) {
   std::optional<Routine> padded =
