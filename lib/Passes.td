@@ -109,6 +109,14 @@ def MultiplyPatchesPass : Pass<"nn-multiply-patches", "nn::ModelOp"> {
   }];
 }
 
+def FoldStridesPass : Pass<"nn-fold-strides", "nn::ModelOp"> {
+  let summary = "Moves the strides of convolutions with few channels into their channels";
+  let description = [{
+    These are the first layers of networks on images or sound. A stride of 2 by 2 over 3 channels
+    becomes one of 1 over 12, padded to 16, which tensor cores can sum.
+  }];
+}
+
 def RecognizeAttentionPass : Pass<"nn-recognize-attention", "nn::ModelOp"> {
   let summary = "Turns a softmax between two GEMMs into `nn.attention`";
   let description = [{

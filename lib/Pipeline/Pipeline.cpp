@@ -85,6 +85,8 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
     passes.push_back(createSplitOpsPass({"context", context}));
   if (tensor > 1)
     passes.push_back(createSplitOpsPass({"tensor", tensor}));
+  if (target.isCuda && !options.precision.empty() && options.precision != "f32")
+    passes.push_back(createFoldStridesPass());
   if (trains)
     passes.push_back(createAutodiffPass({.scaleLoss = isF16 && !options.hasCallersLoss()}));
   passes.push_back(createChunkLossPass());

@@ -41,7 +41,7 @@ const char *patternOf(Operation *op, bool quick) {
       .Case("math.log", "logf({0})")
       .Case("math.sqrt", "sqrtf({0})")
       .Case("math.tanh", quick ? "quickTanh({0})" : "tanhf({0})")
-      .Case("math.erf", "erff({0})")
+      .Case("math.erf", quick ? "quickErf({0})" : "erff({0})")
       .Case("math.sin", "sinf({0})")
       .Case("math.cos", "cosf({0})")
       .Case("math.floor", "floorf({0})")

@@ -193,7 +193,12 @@ private:
         elements <= kMostElements &&
         llvm::count_if(*kernel.getBody(), [](Operation &op) { return isSum(&op); }) * elements <=
             kMostSums;
-    return map.sumRows > 0 && fits ? kThreads / map.threads : 1;
+    if (map.sumRows == 0 || !fits)
+      return 1;
+    // One sum of an elementwise result leaves the registers for twice the blocks.
+    constexpr int64_t kResidentGrid = 384;
+    bool isLight = !map.alongRow && llvm::hasSingleElement(sums());
+    return (isLight && map.blocks() > kResidentGrid ? 2 : 1) * kThreads / map.threads;
   }
 
   void printSignature(KernelForm form) {
@@ -503,7 +508,7 @@ private:
   StringRef indexType;
   int64_t rowLength;
   std::string rowEnd;
-  /// Whether 16-bit buffers make the last bits of exp and tanh pointless.
+  /// Whether 16-bit buffers make the last bits of exp, tanh and erf pointless.
   bool quick = false;
   /// Whether the last block has threads without an item, which stay.
   bool hasSpares = false;
