@@ -21,8 +21,12 @@ static double predictQuantizedUs(MatmulWork gemm, const Device &device) {
     return predictUs(gemm, device) + predictUs(moving, device);
   moving.arithmetic = Arithmetic::F32;
   moving.n = std::max<int64_t>(gemm.n * bits / 32, 1);
-  // Unpacking an element costs about as much as two rows do.
-  MatmulWork computing{.m = gemm.m + 2, .n = gemm.n, .k = gemm.k, .batch = gemm.batch};
+  // Unpacking an element costs about as much as two rows do. Where tensor cores take the rows, it
+  // is all of the work, and costs as much as twelve on an H100.
+  bool onTensorCores = !device.isCpu && elementBytes(gemm.arithmetic) == 2 &&
+                       hasTensorCores(device.gpu, Arithmetic::Bf16);
+  MatmulWork computing{
+      .m = onTensorCores ? 12 : gemm.m + 2, .n = gemm.n, .k = gemm.k, .batch = gemm.batch};
   return std::max(predictUs(moving, device),
                   contractionFlops(computing) / peakFlopsPerUs(device, Arithmetic::F32));
 }

@@ -47,8 +47,8 @@ struct AttentionWork {
   bool trains = false;
   /// If not 0, the most keys that a query sees.
   double window = 0;
-  /// The last two are as in `contract/CudaLimits.h`.
-  bool drops = false, isUnusual = false, isStaged = false;
+  /// The last three are as in `contract/CudaLimits.h`.
+  bool drops = false, isUnusual = false, isStaged = false, altersScores = false;
 };
 
 /// A generated kernel, whose body holds at each of `points`.

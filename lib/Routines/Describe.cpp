@@ -75,7 +75,8 @@ Workload costOf(pipe::AttentionAttr call, Type element) {
                        .window = hasWindow ? static_cast<double>(a.behind + a.ahead + 1) : 0,
                        .drops = a.dropout.matrices > 0,
                        .isUnusual = shape.isUnusual,
-                       .isStaged = runtime::cuda::needsStaging(a)};
+                       .isStaged = runtime::cuda::needsStaging(a),
+                       .altersScores = runtime::cuda::altersScores(a)};
 }
 
 /// For rows whose requests have had half their context.

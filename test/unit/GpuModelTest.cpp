@@ -102,6 +102,17 @@ TEST(GpuModel, KnowsWhichAttentionGoesWithoutCudnn) {
   EXPECT_LE(timeOf(511, false), timeOf(512, false));
 }
 
+// On an H100, the same products took 7% longer in four micro-batches than in one.
+TEST(GpuModel, DoesNotFavourAWeightsGradientInPieces) {
+  auto timeOf = [](int64_t rows, bool accumulates) {
+    return predictUs(
+        MatmulWork{4096, 14336, rows, 1, 1, true, false, accumulates, Arithmetic::Bf16},
+        gpu("H100"));
+  };
+  EXPECT_GT(4 * timeOf(2048, true), 1.15 * timeOf(8192, true));
+  EXPECT_GT(timeOf(2048, true), timeOf(2048, false));
+}
+
 TEST(GpuModel, ChargesForWhatARooflineMisses) {
   Device a100 = gpu("A100");
   auto product = [&](int64_t m, int64_t n, int64_t k) {

@@ -40,10 +40,9 @@ constexpr double kTilesAround = 2;
 constexpr double kOrderedGradientShare = 0.8;
 
 /// In a step the board is hot and leaks more, and its memory and links draw on the same power
-/// limit. That leaves this share of what it computes for a watt in bursts. Only the light kernels
-/// between GEMMs let it recover, which leaves this share of a burst. Both are set by published
-/// runs.
-constexpr double kHotShare = 0.85, kBurstShare = 0.125;
+/// limit. That leaves this share of what it computes for a watt in bursts, as published runs show.
+/// Its clock follows the whole step, so a short GEMM is no faster than a long one.
+constexpr double kHotShare = 0.85;
 
 struct Tile {
   double rows, columns;
@@ -160,7 +159,7 @@ double GpuModel::throttledUs(double us, double flops, Arithmetic arithmetic) con
   sustained *= staysHot ? kHotShare : 1;
   // A smooth maximum, since a board lowers its clock gradually as it nears the limit.
   double limited = std::sqrt(std::hypot(us * us, flops * flops / (sustained * sustained)));
-  return us + (limited - us) * us / (us + c.burstUs * (staysHot ? kBurstShare : 1));
+  return staysHot ? limited : us + (limited - us) * us / (us + c.burstUs);
 }
 
 double GpuModel::gemmUs(const Gemm &gemm) const {
@@ -236,6 +235,9 @@ double GpuModel::timeUs(const MatmulWork &work) const {
   if (work.batch == 1 && work.arithmetic != Arithmetic::Tf32)
     us = std::max(us * interpolate(coefficients.corrections, {gemm.m, gemm.n, gemm.k}),
                   contractionFlops(work) / peakFlopsPerUs(work.arithmetic));
+  // A tile's sums are read and written in float32 after its products, and not beside the next's.
+  if (work.accumulates)
+    us += memoryUs((8 - elementBytes(work.arithmetic)) * gemm.batch * gemm.m * gemm.n, 1, 0, 0);
   // Unaligned rows take slower kernels, unless the runtime multiplies padded copies instead.
   if (!isAligned(work.transposedA ? work.m : work.k) ||
       !isAligned(work.transposedB ? work.k : work.n) || !isAligned(work.n))
@@ -316,10 +318,39 @@ double GpuModel::timeUs(const ConvolutionWork &work) const {
   return us;
 }
 
+double GpuModel::hopperAttentionUs(const AttentionWork &work) const {
+  // Clocks that an H100 took: for a tile of scores at each of the two depths, for its dropout, and
+  // to start and end a row of tiles. The instructions beside the products decide those.
+  struct Clocks {
+    double shallow, deep, dropout, row, products;
+  };
+  constexpr Clocks kForward{675, 850, 575, 1700, 2}, kGradient{1470, 2700, 2160, 3700, 7};
+  constexpr double kSide = 64, kFlopsInClock = 256, kOwners = 2;
+  const Clocks &clocks = work.gradient ? kGradient : kForward;
+  bool isDeep = real(std::max(work.depth, work.valueDepth)) > kSide;
+  double rows = real(work.samples) * real(work.heads) * std::ceil(real(work.queries) / kSide);
+  double across = std::ceil(real(work.keys) / kSide);
+  across = work.causal ? (across + 1) / 2 : across;
+  across = work.window > 0 ? std::min(across, work.window / kSide + 1) : across;
+
+  double flops = rows * across * clocks.products * 2 * kSide * kSide * kSide * (isDeep ? 2 : 1);
+  double inRow =
+      across * ((isDeep ? clocks.deep : clocks.shallow) + work.drops * clocks.dropout) + clocks.row;
+  double us =
+      std::max(rows, kOwners * sheet.sms) * inRow * kFlopsInClock / peakFlopsPerUs(Arithmetic::F32);
+  const GemmCoefficients &c = unitsFor(work.arithmetic);
+  us = std::max({us, flops / (c.efficiency * peakFlopsPerUs(work.arithmetic)),
+                 memoryUs(compulsoryBytes(work), c.memoryEfficiency, c.cacheShare, c.cacheCost)});
+  return c.startUs + throttledUs(us, flops, work.arithmetic);
+}
+
 double GpuModel::timeUs(const AttentionWork &work) const {
   // Both cuDNN and gpipe's tiled kernels use tensor cores in 16 bits, from sm_80 on.
   bool isNarrow = elementBytes(work.arithmetic) == 2 && hasTensorCores(sheet, work.arithmetic) &&
                   (sheet.capability == 0 || sheet.capability >= 80);
+  if (isNarrow && sheet.capability == 90 && !work.biased && !work.altersScores &&
+      runtime::cuda::hasHopperDepth(work.depth, work.valueDepth))
+    return hopperAttentionUs(work);
   bool isFused = isNarrow && !runtime::cuda::whyNotFused(
                                  {work.queries, work.keys, work.depth, work.valueDepth, work.causal,
                                   work.biased, work.trains || work.gradient, work.isUnusual});

@@ -37,6 +37,7 @@ private:
   double gemmUs(const Gemm &gemm) const;
   /// What one SM takes for `elements` of the result.
   double oneTileUs(const Gemm &gemm, double elements) const;
+  double hopperAttentionUs(const AttentionWork &work) const;
   double winogradUs(const ConvolutionWork &work, const ConvolutionCoefficients &costs) const;
   /// The time that `bytes` take at `efficiency`, if `cacheShare` of L2 holds some already.
   double memoryUs(double bytes, double efficiency, double cacheShare, double cacheCost) const;

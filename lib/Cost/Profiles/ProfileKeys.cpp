@@ -31,7 +31,8 @@ struct Members {
     field("samples", w.samples)("heads", w.heads)("key_heads", w.keyHeads)("queries", w.queries);
     field("keys", w.keys)("depth", w.depth)("value_depth", w.valueDepth)("gradient", w.gradient);
     field("causal", w.causal)("biased", w.biased)("arithmetic", w.arithmetic)("window", w.window);
-    field("drops", w.drops)("unusual", w.isUnusual)("staged", w.isStaged);
+    field("drops", w.drops)("unusual", w.isUnusual)("staged", w.isStaged)("altered",
+                                                                          w.altersScores);
   }
   void operator()(KernelWork &w) {
     field("points", w.points)("row", w.rowLength)("passes", w.passes)("across", w.acrossRows);
