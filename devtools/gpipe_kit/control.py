@@ -1,4 +1,4 @@
-"""Trains one attention in PyTorch, through cuDNN: python control.py DEVICE KEY.
+"""Trains a GEMM and cuDNN's attention in PyTorch: python control.py DEVICE KEY.
 
 The key is that of a routine in a program's profile.
 """
@@ -14,6 +14,9 @@ from torch.nn import attention, functional
 
 def main(device: str, key: str) -> None:
     fields = dict(word.split("=") for word in key.split()[1:])
+
+    for depth in ["depth", "value_depth"]:  # cuDNN takes only multiples of 8.
+        fields[depth] = str(-(-int(fields[depth]) // 8) * 8)
 
     def draw(*sizes: str) -> torch.Tensor:
         shape = [int(fields.get(size, 1)) for size in ["samples", *sizes]]
@@ -32,6 +35,7 @@ def main(device: str, key: str) -> None:
     backends = attention.SDPBackend
     with attention.sdpa_kernel(backends.CUDNN_ATTENTION if device == "cuda" else backends.MATH):
         output = functional.scaled_dot_product_attention(*operands, **options)
+        output = output @ draw("value_depth", "value_depth")[0]
         output.backward(torch.randn_like(output))
     print("The gradients' sums:", *(x.grad.sum().item() for x in operands))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -61,17 +61,16 @@ def check_memory(kit: Kit) -> None:
             pool.submit(sanitize, kit, f"{case.name} {x}", "memcheck", training(case, program))
 
 
-def attention_of(case: Case, program: BuiltProgram) -> str:
-    """The profile's key for its first attention."""
-    profile = Path(f"{program.path}.profile")
-    program.call("train", data=case.data, steps=1, lr=0, profile=profile)
-    keys: list[str] = [x.get("key", "") for x in json.loads(profile.read_text())["routines"]]
-    return next(key for key in keys if key.startswith("attention "))
+def attention_of(kit: Kit, program: BuiltProgram) -> str:
+    """The key of its first attention, as a profile has it."""
+    source = (kit.host.kit / "programs" / program.path.name / "host.c").read_text()
+    key: str = re.findall(r'"(attention [^"]*)"', source)[0]
+    return key
 
 
 def find_races(kit: Kit) -> None:
-    """Racecheck is slow, so it gets the least data. An error that PyTorch's call of cuDNN meets too
-    is not gpipe's."""
+    """Racecheck is slow, so it gets the least data. An error that PyTorch's own calls of NVIDIA's
+    libraries meet too is not gpipe's."""
     attending = [case for case in kit.cases if case.name in kit.contents["attending_cases"]]
     smallest = min(attending or kit.cases, key=lambda case: case.data.stat().st_size)
     runs = kit.programs([(smallest, variant) for variant in VARIANTS])
@@ -82,8 +81,8 @@ def find_races(kit: Kit) -> None:
         if not attending:
             raise Skip("no case has attention, so PyTorch's control does not run")
         control: list[object] = [sys.executable, "-P", Path(__file__).with_name("control.py")]
-        control += ["cpu" if kit.host.emulated else "cuda", attention_of(smallest, runs[0][2])]
-        name = "PyTorch's cuDNN attention,"
+        control += ["cpu" if kit.host.emulated else "cuda", attention_of(kit, runs[0][2])]
+        name = "PyTorch's GEMM and attention,"
         pool.submit(
             sanitize, kit, f"{name} with the same filter,", "racecheck", control, *ONLY_OURS
         )

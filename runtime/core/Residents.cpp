@@ -17,7 +17,7 @@ ArrayType typeInFiles(const gpipe_resident &resident) {
 static Array inResidentType(const Array &stored, const ArrayFile &file,
                             const gpipe_resident &resident) try {
   ElementType element = typeOf(resident.tensor).element;
-  if (resident.role != GPIPE_ROUNDED)
+  if (resident.role != GPIPE_ROUNDED || stored.type.element == element)
     return convert(stored, element);
   // From float32, as the program will round it after each step.
   return roundFloats(convert(stored, {'f', 4}), element);

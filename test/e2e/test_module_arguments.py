@@ -6,6 +6,7 @@ from torch import nn
 
 import gpipe
 from eager import PLAN, SAMPLES, WIDTH, Net, check_module, rows, seeded
+from gpipe_kit.vision_models import convnext
 
 
 def test_a_shared_argument_as_long_as_the_batch_is_not_split():
@@ -74,3 +75,10 @@ def test_an_output_may_be_named_like_an_input():
     module, x, y = seeded(lambda: Denoiser(WIDTH, WIDTH)), rows(), rows()
     with gpipe.compile(module, x, y, loss=nn.L1Loss(), **PLAN) as model:
         assert model.step(x, y) == pytest.approx((module(x)["sample"] - y).abs().mean().item())
+
+
+def test_pooling_channels_last_images_leaves_a_large_batch_free_to_split():
+    """PyTorch changes the pooled tensor's strides only at some sizes of the batch."""
+    module = convnext(8, [1, 1], 10)
+    plan = gpipe.plan(module, torch.randn(64, 3, 16, 16), loss="cross-entropy", micro_batches=4)
+    assert plan["micro_batch_size"] == 16

@@ -132,7 +132,7 @@ protected:
   std::unique_ptr<Libraries> libraries;
   std::mt19937 random{1};
   bool replays = false;
-  decltype(&prepareAttention) prepare = prepareAttention;
+  decltype(&prepareAttention) prepare = preparePortableAttention;
   /// That of the last pass.
   std::string method;
 };
@@ -151,6 +151,7 @@ class HopperAttention : public Attention {
 protected:
   void SetUp() override {
     Attention::SetUp();
+    prepare = prepareAttention;
     if (!IsSkipped() && currentCapability() != 90)
       GTEST_SKIP() << "the GPU is no Hopper";
   }
@@ -482,6 +483,16 @@ TEST_F(FusedAttention, TheEmulatedEngineHasTheLimitsOfAGpu) {
   EXPECT_THROW(plan(1, 64, 64), Unsupported);
   EXPECT_THROW(plan(16, 64, 68), Unsupported);
   EXPECT_THROW(plan(16, 264, 264), Unsupported);
+}
+
+TEST_F(HopperAttention, LeavesOtherGpusAndShapesToCudnn) {
+  verify({.type = GPIPE_BF16, .depth = 32}, Path::Fused);
+  verify({.type = GPIPE_BF16, .depth = 64, .biased = true}, Path::Fused);
+  verify({.type = GPIPE_BF16, .depth = 64, .cap = 2}, Path::Tiled);
+  verify({.type = GPIPE_BF16, .depth = 64, .layout = Layout::Odd}, Path::Tiled);
+  setenv("GPIPE_EMULATOR_CAPABILITY", "100", 1);
+  verify({.type = GPIPE_BF16, .depth = 64}, Path::Fused);
+  unsetenv("GPIPE_EMULATOR_CAPABILITY");
 }
 
 TEST_F(FusedAttention, FallsBackOnAnOlderGpu) {

@@ -162,6 +162,9 @@ def strided(out: Tensor, x: Tensor, *_: object, **__: object) -> View:
         if x.shape[kept] > 1 and x.stride(kept) != out.stride(kept):
             break
         kept += 1
+    # Pooling asks for this, at some sizes only, to change the strides of axes of one element.
+    if kept == x.ndim == out.ndim and x.storage_offset() == out.storage_offset():
+        return View(lambda x: x, lambda _, new: new)
     for first in (kept, 0):
         own, wanted = places(x, first).ravel(), places(out, first)
         if np.isin(wanted, own).all():

@@ -39,6 +39,11 @@ Routine prepareAttention(Libraries &libraries, const gpipe_routine &routine) {
   if (attentionType(routine) != GPIPE_F32 && suitsHopperKernels(a) && currentCapability() == 90)
     return prepareHopperAttention(libraries.stream, routine,
                                   currentAttribute(cudaDevAttrMultiProcessorCount));
+  return preparePortableAttention(libraries, routine);
+}
+
+Routine preparePortableAttention(Libraries &libraries, const gpipe_routine &routine) {
+  const gpipe_attention &a = routine.attention;
   const char *foreseen = attentionType(routine) == GPIPE_F32 ? "cuDNN has no attention in float32"
                                                              : whyNotFused(shapeOf(a));
   if (foreseen)

@@ -16,34 +16,43 @@ namespace {
 /// on real data.
 constexpr int kFiller = 0x2e;
 
+float millisecondsOf(const std::function<void()> &issue, cudaStream_t stream) {
+  auto start = own(cudaEventCreateWithFlags, cudaEventDestroy, cudaEventDefault);
+  auto end = own(cudaEventCreateWithFlags, cudaEventDestroy, cudaEventDefault);
+  check(cudaEventRecord(start.get(), stream));
+  issue();
+  check(cudaEventRecord(end.get(), stream));
+  check(cudaStreamSynchronize(stream));
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()));
+  return milliseconds;
+}
+
 /// The least of a few timings. If steps are replayed as graphs then so are these, since the host
 /// can take far longer to enqueue a small convolution than the GPU to run it.
 float timeOf(const Routine &candidate, void *const *buffers, std::byte *workspace,
-             const Libraries &libraries) {
+             const Libraries &libraries, float toBeat) {
   constexpr int kTimings = 3, kRuns = 4;
+  constexpr float kHopeless = 3, kLaunchMilliseconds = 0.1F;
   cudaStream_t stream = libraries.stream;
   candidate.run(buffers, workspace); // Loads its kernels, which a capture may not.
-  std::function<void()> issue = [&] {
-    for (int run = 0; run < kRuns; ++run)
-      candidate.run(buffers, workspace);
-  };
+  std::function<void()> issue = [&] { candidate.run(buffers, workspace); };
   if (libraries.options.graphs)
     issue = [stream, graph = captureGraph(stream, issue)] {
       check(cudaGraphLaunch(graph.get(), stream));
     };
+  // Some of cuDNN's algorithms take a thousand times as long as the best.
+  if (millisecondsOf(issue, stream) > kHopeless * toBeat + kLaunchMilliseconds)
+    return INFINITY;
 
-  auto start = own(cudaEventCreateWithFlags, cudaEventDestroy, cudaEventDefault);
-  auto end = own(cudaEventCreateWithFlags, cudaEventDestroy, cudaEventDefault);
+  auto repeat = [&] {
+    for (int run = 0; run < kRuns; ++run)
+      issue();
+  };
   float least = INFINITY;
   for (int timing = 0; timing < kTimings; ++timing) {
-    issue(); // Keeps the GPU busy while the timed work is enqueued.
-    check(cudaEventRecord(start.get(), stream));
-    issue();
-    check(cudaEventRecord(end.get(), stream));
-    check(cudaStreamSynchronize(stream));
-    float milliseconds = 0;
-    check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()));
-    least = std::min(least, milliseconds);
+    repeat(); // Keeps the GPU busy while the timed work is enqueued.
+    least = std::min(least, millisecondsOf(repeat, stream) / kRuns);
   }
   return least;
 }
@@ -72,7 +81,8 @@ Routine chooseAmong(Libraries &libraries, const gpipe_routine &routine,
   std::vector<float> times;
   for (const Routine &candidate : candidates)
     try {
-      times.push_back(timeOf(candidate, buffers.data(), memory.get(), libraries));
+      times.push_back(timeOf(candidate, buffers.data(), memory.get(), libraries,
+                             times.empty() ? INFINITY : std::ranges::min(times)));
     } catch (const Unsupported &) { // Heuristics sometimes offer what then refuses to run.
       times.push_back(INFINITY);
     }
