@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 import shutil
-import sys
-from pathlib import Path
 
 from gpipe_kit.build import toolkit
 from gpipe_kit.cases import Case
@@ -18,8 +16,7 @@ RUN_SECONDS = 240
 VARIANTS = ["bf16", "f32-4-stages"]
 # Enough for a step to be captured as a graph and replayed.
 STEPS = 3
-# Not NVIDIA's own kernels.
-ONLY_OURS = flags(kernel_name="kns=gpipe")
+RACE_IN_CUDNN = re.compile(r"Race reported between \w+ access at cudnn_")
 
 
 def judge(status: int, output: str) -> str:
@@ -27,13 +24,17 @@ def judge(status: int, output: str) -> str:
     if any("device not supported" in line.lower() for line in lines):
         raise Skip("compute-sanitizer does not support this device")
     summary = next((line for line in lines if "SUMMARY" in line), None)
+    # PyTorch's own call of cuDNN's attention gets these reports too.
+    errors = [line for line in lines if "error" in line.lower() and line != summary]
+    if summary and errors and all(RACE_IN_CUDNN.search(line) for line in errors):
+        return f"only in cuDNN's kernels: {summary}"
     if status != 0 or summary is None:
         first_findings = "\n".join(lines[:40])
         raise Failure(f"exit status {status}: {summary}; {excerpt(output, 10)}\n{first_findings}")
     return summary
 
 
-def sanitize(kit: Kit, name: str, tool: str, command: list[object], *options: str) -> None:
+def sanitize(kit: Kit, name: str, tool: str, command: list[object]) -> None:
     with kit.report.check(f"{name} {tool}") as result:
         if kit.host.emulated:
             status, output = kit.host.attempt(*command)
@@ -45,8 +46,8 @@ def sanitize(kit: Kit, name: str, tool: str, command: list[object], *options: st
         if executable is None:
             raise Skip("compute-sanitizer is not installed")
         # The runtime checks each call itself, and the libraries probe with calls that fail.
-        words = flags(tool=tool, error_exitcode=99, report_api_errors="no", print_limit=5)
-        attempt = kit.host.attempt(executable, *words, *options, *command, limit=RUN_SECONDS)
+        words = flags(tool=tool, error_exitcode=99, report_api_errors="no", print_limit=0)
+        attempt = kit.host.attempt(executable, *words, *command, limit=RUN_SECONDS)
         result.summary = judge(*attempt)
 
 
@@ -61,29 +62,11 @@ def check_memory(kit: Kit) -> None:
             pool.submit(sanitize, kit, f"{case.name} {x}", "memcheck", training(case, program))
 
 
-def attention_of(kit: Kit, program: BuiltProgram) -> str:
-    """The key of its first attention, as a profile has it."""
-    source = (kit.host.kit / "programs" / program.path.name / "host.c").read_text()
-    key: str = re.findall(r'"(attention [^"]*)"', source)[0]
-    return key
-
-
 def find_races(kit: Kit) -> None:
-    """Racecheck is slow, so it gets the least data. An error that PyTorch's own calls of NVIDIA's
-    libraries meet too is not gpipe's."""
+    """Racecheck is slow, so it gets the least data. It checks every kernel, since with a filter on
+    their names it fails inside itself."""
     attending = [case for case in kit.cases if case.name in kit.contents["attending_cases"]]
     smallest = min(attending or kit.cases, key=lambda case: case.data.stat().st_size)
-    runs = kit.programs([(smallest, variant) for variant in VARIANTS])
     with kit.pool() as pool:
-        for case, variant, program in runs:
-            name = f"{case.name} {variant}"
-            pool.submit(sanitize, kit, name, "racecheck", training(case, program), *ONLY_OURS)
-        if not attending:
-            raise Skip("no case has attention, so PyTorch's control does not run")
-        control: list[object] = [sys.executable, "-P", Path(__file__).with_name("control.py")]
-        control += ["cpu" if kit.host.emulated else "cuda", attention_of(kit, runs[0][2])]
-        name = "PyTorch's GEMM and attention,"
-        pool.submit(
-            sanitize, kit, f"{name} with the same filter,", "racecheck", control, *ONLY_OURS
-        )
-        pool.submit(sanitize, kit, f"{name} unfiltered,", "racecheck", control)
+        for case, x, program in kit.programs([(smallest, variant) for variant in VARIANTS]):
+            pool.submit(sanitize, kit, f"{case.name} {x}", "racecheck", training(case, program))

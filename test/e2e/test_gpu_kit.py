@@ -16,6 +16,8 @@ from gpipe_reference.cases import write_workload
 from gpipe_reference.tools import ROOT, attempt, run
 from projects import builds_the_runtime
 
+RACE = "Error: Race reported between Read access at"
+
 
 def write_perceptron(folder, width):
     def make():
@@ -124,6 +126,12 @@ def test_the_kit_reads_a_suite(status, output, verdict, tmp_path):
         (99, ["Invalid __global__ write of size 4 bytes", "ERROR SUMMARY: 1 error"], "FAILED"),
         (1, ["Target application returned an error", "ERROR SUMMARY: 0 errors"], "FAILED"),
         (0, [], "FAILED"),
+        (99, [f"{RACE} cudnn_sdpa+0x10", "RACECHECK SUMMARY: 1 hazard (1 error)"], "ok"),
+        (
+            99,
+            [f"{RACE} cudnn_sdpa", f"{RACE} gpipe::pool", "RACECHECK SUMMARY: 2 errors"],
+            "FAILED",
+        ),
         (99, ["Error: Device not supported. Please refer to", "ERROR SUMMARY: 1 error"], "skipped"),
     ],
 )

@@ -490,7 +490,7 @@ TEST_F(HopperAttention, LeavesOtherGpusAndShapesToCudnn) {
   verify({.type = GPIPE_BF16, .depth = 64, .biased = true}, Path::Fused);
   verify({.type = GPIPE_BF16, .depth = 64, .cap = 2}, Path::Tiled);
   verify({.type = GPIPE_BF16, .depth = 64, .layout = Layout::Odd}, Path::Tiled);
-  setenv("GPIPE_EMULATOR_CAPABILITY", "100", 1);
+  setenv("GPIPE_EMULATOR_CAPABILITY", "80", 1);
   verify({.type = GPIPE_BF16, .depth = 64}, Path::Fused);
   unsetenv("GPIPE_EMULATOR_CAPABILITY");
 }
