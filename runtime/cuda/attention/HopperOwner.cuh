@@ -3,17 +3,11 @@
 #pragma once
 
 #include "cuda/attention/HopperRing.cuh"
+#include "cuda/routines/GridStride.cuh"
 
 namespace gpipe::runtime::cuda::hopper {
 
 using gpipe::cuda::quickExp2;
-
-template <int Count, typename Body>
-__device__ __forceinline__ void unrolled(Body body) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i)
-    body(i);
-}
 
 template <float (*Combine)(float, float)>
 __device__ __forceinline__ float combineRow(float value) {

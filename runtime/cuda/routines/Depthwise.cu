@@ -36,13 +36,6 @@ struct Shape {
   int parts;
 };
 
-template <int Count, typename Body>
-__device__ __forceinline__ void unrolled(Body body) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i)
-    body(i);
-}
-
 /// `Width` columns of one channel of one sample, with zeros outside the image.
 template <typename T, int Width>
 class Columns {

@@ -20,6 +20,13 @@ __device__ __forceinline__ void forEachItem(gpipe_int items, Body body) {
     body(item);
 }
 
+template <int Count, typename Body>
+__device__ __forceinline__ void unrolled(Body body) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i)
+    body(i);
+}
+
 /// Divides `item` by `extent` and returns the remainder: its coordinate on the innermost axis. A
 /// GPU divides 32 bits several times faster than 64.
 __device__ __forceinline__ gpipe_int peel(gpipe_int &item, gpipe_int extent) {
