@@ -1,4 +1,5 @@
 #include "Passes.h"
+#include "Patches.h"
 #include "nn/Builder.h"
 
 #include <numeric>
@@ -67,18 +68,13 @@ private:
   /// the blocks.
   Value fold(nn::Builder &b, Value tensor, ArrayRef<int64_t> pixelsBefore,
              ArrayRef<int64_t> emptyBlocks, ArrayRef<int64_t> blocks) const {
-    Shape whole(shapeOf(tensor)), before(whole.size(), 0), split{whole.front()}, order{0}, inner;
+    Shape whole(shapeOf(tensor)), before(whole.size(), 0);
     for (auto [number, stride] : llvm::enumerate(strides)) {
       before[number + 1] = pixelsBefore[number];
       whole[number + 1] = llvm::alignTo(pixelsBefore[number] + whole[number + 1], stride);
-      order.push_back(std::ssize(split));
-      inner.push_back(std::ssize(split) + 1);
-      split.append({whole[number + 1] / stride, stride});
     }
-    order.append(inner);
-    order.push_back(std::ssize(split));
-    split.push_back(whole.back());
-    tensor = b.transpose(b.reshape(place(b, tensor, before, whole), split), order);
+    Patches patches(whole, strides);
+    tensor = b.transpose(b.reshape(place(b, tensor, before, whole), patches.split), patches.order);
 
     Shape folded{whole.front()};
     llvm::append_range(folded, blocks);

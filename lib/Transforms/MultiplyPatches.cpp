@@ -1,4 +1,5 @@
 #include "Passes.h"
+#include "Patches.h"
 #include "nn/Builder.h"
 
 using namespace mlir;
@@ -22,23 +23,6 @@ bool takesPatches(Op op, Value image) {
   return op.getGroups() == 1;
 }
 
-/// An image with each spatial axis split in two, and the order that puts each patch's pixels last.
-struct Patches {
-  Patches(Value image, ArrayRef<int64_t> window) : split{shapeOf(image).front()}, order{0} {
-    Shape inner;
-    for (auto [length, size] : llvm::zip(shapeOf(image).drop_front(), window)) {
-      order.push_back(std::ssize(split));
-      inner.push_back(std::ssize(split) + 1);
-      split.append({length / size, size});
-    }
-    order.append(inner);
-    order.push_back(std::ssize(split));
-    split.push_back(shapeOf(image).back());
-  }
-
-  Shape split, order;
-};
-
 Value withRows(nn::Builder &b, Value tensor, int64_t rows) {
   return b.reshape(tensor, {rows, sizeOf(tensor) / rows});
 }
@@ -46,14 +30,14 @@ Value withRows(nn::Builder &b, Value tensor, int64_t rows) {
 int64_t pixelsOf(Value image) { return product(shapeOf(image).drop_back()); }
 
 Value multiply(nn::Builder &b, ConvOp op) {
-  Patches patches(op.getInput(), op.getWindow().getSize());
+  Patches patches(shapeOf(op.getInput()), op.getWindow().getSize());
   Value rows = b.transpose(b.reshape(op.getInput(), patches.split), patches.order);
   Value filter = withRows(b, op.getFilter(), shapeOf(op).back());
   return b.matmul(withRows(b, rows, pixelsOf(op)), b.swapLastAxes(filter));
 }
 
 Value multiply(nn::Builder &b, ConvInputGradOp op) {
-  Patches patches(op, op.getWindow().getSize());
+  Patches patches(shapeOf(op), op.getWindow().getSize());
   Value rows = b.matmul(withRows(b, op.getOutput(), pixelsOf(op.getOutput())),
                         withRows(b, op.getFilter(), shapeOf(op.getOutput()).back()));
   return b.transpose(b.reshape(rows, permute(patches.split, patches.order)),
