@@ -16,6 +16,7 @@ RUN_SECONDS = 240
 VARIANTS = ["bf16", "f32-4-stages"]
 # Enough for a step to be captured as a graph and replayed.
 STEPS = 3
+FOUND_ERRORS = 99
 RACE_IN_CUDNN = re.compile(r"Race reported between \w+ access at cudnn_")
 
 
@@ -26,7 +27,8 @@ def judge(status: int, output: str) -> str:
     summary = next((line for line in lines if "SUMMARY" in line), None)
     # PyTorch's own call of cuDNN's attention gets these reports too.
     errors = [line for line in lines if "error" in line.lower() and line != summary]
-    if summary and errors and all(RACE_IN_CUDNN.search(line) for line in errors):
+    only_cudnn = errors and all(RACE_IN_CUDNN.search(line) for line in errors)
+    if status == FOUND_ERRORS and summary and only_cudnn:
         return f"only in cuDNN's kernels: {summary}"
     if status != 0 or summary is None:
         first_findings = "\n".join(lines[:40])
@@ -46,7 +48,7 @@ def sanitize(kit: Kit, name: str, tool: str, command: list[object]) -> None:
         if executable is None:
             raise Skip("compute-sanitizer is not installed")
         # The runtime checks each call itself, and the libraries probe with calls that fail.
-        words = flags(tool=tool, error_exitcode=99, report_api_errors="no", print_limit=0)
+        words = flags(tool=tool, error_exitcode=FOUND_ERRORS, report_api_errors="no", print_limit=0)
         attempt = kit.host.attempt(executable, *words, *command, limit=RUN_SECONDS)
         result.summary = judge(*attempt)
 

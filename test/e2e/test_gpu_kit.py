@@ -127,6 +127,7 @@ def test_the_kit_reads_a_suite(status, output, verdict, tmp_path):
         (1, ["Target application returned an error", "ERROR SUMMARY: 0 errors"], "FAILED"),
         (0, [], "FAILED"),
         (99, [f"{RACE} cudnn_sdpa+0x10", "RACECHECK SUMMARY: 1 hazard (1 error)"], "ok"),
+        (-11, [f"{RACE} cudnn_sdpa+0x10", "RACECHECK SUMMARY: 1 hazard (1 error)"], "FAILED"),
         (
             99,
             [f"{RACE} cudnn_sdpa", f"{RACE} gpipe::pool", "RACECHECK SUMMARY: 2 errors"],
