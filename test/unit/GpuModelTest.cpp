@@ -102,7 +102,7 @@ TEST(GpuModel, KnowsWhichAttentionGoesWithoutCudnn) {
   EXPECT_LE(timeOf(511, false), timeOf(512, false));
 }
 
-// On an H100, the same products took 7% longer in four micro-batches than in one.
+// On an H100, a step took 7% longer in four micro-batches than in one.
 TEST(GpuModel, DoesNotFavourAWeightsGradientInPieces) {
   auto timeOf = [](int64_t rows, bool accumulates) {
     return predictUs(

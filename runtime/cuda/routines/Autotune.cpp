@@ -41,7 +41,7 @@ float timeOf(const Routine &candidate, void *const *buffers, std::byte *workspac
     issue = [stream, graph = captureGraph(stream, issue)] {
       check(cudaGraphLaunch(graph.get(), stream));
     };
-  // Some of cuDNN's algorithms take a thousand times as long as the best.
+  // Some of cuDNN's algorithms take far too long to time in full.
   if (millisecondsOf(issue, stream) > kHopeless * toBeat + kLaunchMilliseconds)
     return INFINITY;
 
