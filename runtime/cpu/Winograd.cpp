@@ -49,7 +49,7 @@ std::optional<Routine> prepareWinograd(const gpipe_routine &routine, Exchange &e
   const gpipe_window &w = routine.window;
   if (multipliesIn16Bits(typeOfBuffer(routine, 0)) || !suitsWinograd(w))
     return std::nullopt;
-  workspaceLimit -= std::min(workspaceLimit, widenedBytes(routine));
+  size_t room = workspaceLimit - std::min(workspaceLimit, widenedBytes(routine));
   bool ofFilter = routine.function == GPIPE_CONV_FILTER_GRAD;
   std::array<void *, 3> none{};
   WinogradCall shapes = winogradCallOf(routine, none.data());
@@ -58,23 +58,38 @@ std::optional<Routine> prepareWinograd(const gpipe_routine &routine, Exchange &e
   int threads = omp_get_max_threads();
   // A lone thread makes two parts, so that a waiting rank can help, unless that would repeat much.
   int wanted = threads > 1 ? threads : (ofFilter && shapes.output.channels < 2 * kWide ? 1 : 2);
-  std::vector<WinogradPart> parts = divide(
-      w.samples * tilesOf(shapes.output.height, shapes.output.width), shapes.output.channels,
-      ofFilter, std::min<gpipe_int>(wanted, static_cast<gpipe_int>(workspaceLimit / partBytes)));
+  std::vector<WinogradPart> parts =
+      divide(w.samples * tilesOf(shapes.output.height, shapes.output.width), shapes.output.channels,
+             ofFilter, std::min<gpipe_int>(wanted, static_cast<gpipe_int>(room / partBytes)));
   // It is about three times as fast, a thread.
   if (3 * std::ssize(parts) < threads)
     return std::nullopt;
 
-  auto *run = ofFilter ? simdKernels().findFilterGradient : simdKernels().convolve;
+  auto isFinite = std::make_shared<std::atomic<bool>>();
   Routine inFloat32{[=, &routine, &exchange](void *const *buffers, std::byte *workspace) {
                       WinogradCall call = winogradCallOf(routine, buffers);
                       auto runPart = [&](int part) {
-                        run(call, parts[part], Buffer{workspace + part * partBytes});
+                        Buffer scratch{workspace + part * partBytes};
+                        if (ofFilter)
+                          simdKernels().findFilterGradient(call, parts[part], scratch);
+                        else if (!simdKernels().convolve(call, parts[part], scratch))
+                          *isFinite = false;
                       };
+                      *isFinite = true;
                       runParts(static_cast<int>(parts.size()), exchange, std::cref(runPart));
                     },
                     parts.size() * partBytes, "Winograd"};
-  return widened(routine, inFloat32, prepareConversion);
+  Routine fast = widened(routine, inFloat32, prepareConversion);
+  if (ofFilter)
+    return fast;
+  // The transforms turn an infinity into NaN, and carry that over a whole tile, beyond its windows.
+  Routine plain = prepareConvolution(routine, workspaceLimit);
+  return Routine{[=](void *const *buffers, std::byte *workspace) {
+                   fast.run(buffers, workspace);
+                   if (!*isFinite)
+                     plain.run(buffers, workspace);
+                 },
+                 std::max(fast.workspaceBytes, plain.workspaceBytes), fast.method};
 }
 
 } // namespace gpipe::runtime::cpu

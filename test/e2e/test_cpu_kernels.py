@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from gpipe_reference.tools import Program, attempt
-from graphs import Graph
+from graphs import Graph, assert_close
 
 FLAGS = Path("/proc/cpuinfo").read_text().split()
 INSTRUCTIONS = [
@@ -28,16 +28,16 @@ def check(g, reference, folder, method=None, **options):
     options |= {"loss": "mse", "optimizer": "sgd", "stages": 1}
     program = Program.compile(model, folder / "program", **options)
 
-    def assert_close(actual, expected):
+    def assert_near(actual, expected):
         np.testing.assert_allclose(
             actual, expected, rtol=0, atol=1e-5 * expected.abs().max().item()
         )
 
     for threads in (1, 3):
-        assert_close(*program.infer(data, threads=threads).values(), output.detach())
+        assert_near(*program.infer(data, threads=threads).values(), output.detach())
         gradients = program.gradients(data, threads=threads)
         for name, weight in zip(g.weights, weights, strict=True):
-            assert_close(gradients[name], weight.grad)
+            assert_near(gradients[name], weight.grad)
     if method:
         result = attempt(program.path, "train", data=data, steps=1, verbose=True)
         assert (result.stdout + result.stderr).count(method) >= 3
@@ -118,6 +118,19 @@ def test_patches_and_a_group_norm_stay_channels_last(groups, tmp_path):
         return functional.conv_transpose2d(normalized, up, stride=(3, 2))
 
     check(g, reference, tmp_path)
+
+
+@pytest.mark.parametrize("odd", [np.inf, np.nan])
+def test_a_pixel_that_is_not_finite_stays_out_of_winograds_tiles(odd, tmp_path):
+    g = Graph()
+    x = g.normal(2, 64, 32, 32)
+    x[1, 5, 9, 18] = odd
+    g.output(g.op("Conv", g.batched(x), g.weight(g.normal(64, 64, 3, 3)), pads=[1] * 4))
+    model, data = g.save(tmp_path)
+    program = Program.compile(model, tmp_path / "p", stages=1, batch=2)
+    methods = attempt(program.path, "infer", data=data, output=tmp_path / "y.npz", verbose=True)
+    assert "Winograd" in methods.stdout + methods.stderr
+    assert_close(program.infer(data), g.expected())
 
 
 def test_a_batch_norm_folds_into_the_filters(tmp_path):

@@ -86,7 +86,8 @@ struct SimdKernels {
   /// For the result's columns from `first`, a multiple of 8, up to `end`.
   void (*multiplyQuantized)(const QuantizedCall &call, gpipe_int first, gpipe_int end,
                             float *scratch);
-  void (*convolve)(const WinogradCall &call, const WinogradPart &part, float *scratch);
+  /// Says whether all its results are finite.
+  bool (*convolve)(const WinogradCall &call, const WinogradPart &part, float *scratch);
   /// Writes the call's filter, from its input and the gradient of its output.
   void (*findFilterGradient)(const WinogradCall &call, const WinogradPart &part, float *scratch);
   /// These take the first `width` channels, which fill whole cache lines.

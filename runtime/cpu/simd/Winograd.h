@@ -79,18 +79,24 @@ void transformTiles(const Image &image, const Image &output, gpipe_int padTop, g
   }
 }
 
-void writeTiles(const Image &output, Block tiles, Block channels, const Planes &planes) {
+/// Returns 0 if all that it wrote is finite, and otherwise NaN.
+float writeTiles(const Image &output, Block tiles, Block channels, const Planes &planes) {
+  Floats zeros{};
   for (gpipe_int tile = 0; tile < tiles.count; ++tile) {
     Square square(output, output, tiles.first + tile, kTileSide, 0, 0);
     for (gpipe_int channel = 0; channel < channels.count; channel += kLanes) {
       float *to = output.pixels + channels.first + channel;
+      Floats sum{};
       transformSquare<PointsToOutput>(planes.reader(tile * planes.row + channel),
-                                      [=](int i, int j, Floats x) {
+                                      [=, &sum](int i, int j, Floats x) {
+                                        sum += x;
                                         if (square.has(i, j))
                                           store(to + square.at(i, j), x);
                                       });
+      zeros += 0 * sum;
     }
   }
+  return sumOfLanes(zeros);
 }
 
 /// Each plane gets a row for each channel that is summed.
@@ -122,9 +128,10 @@ constexpr gpipe_int evenBlock(gpipe_int tiles) {
   return countOf(countOf(tiles, countOf(tiles, kTiles)), kTileRows) * kTileRows;
 }
 
-void convolve(const WinogradCall &call, const WinogradPart &part, float *scratch) {
+bool convolve(const WinogradCall &call, const WinogradPart &part, float *scratch) {
   gpipe_int depth = call.input.channels, wide = least(kWide, part.endChannel - part.firstChannel);
   Planes inputs(scratch, kTiles, depth), sums(scratch, kTiles, wide), filters(scratch, kDeep, wide);
+  float zero = 0;
   forBlocks(
       part.firstTile, part.endTile, evenBlock(part.endTile - part.firstTile), [&](Block tiles) {
         transformTiles<ImageToPoints>(call.input, call.output, call.padTop, call.padLeft, tiles,
@@ -140,9 +147,10 @@ void convolve(const WinogradCall &call, const WinogradPart &part, float *scratch
                         filters.plane(plane), wide, sums.plane(plane), wide, summed.first > 0},
                        tiles.count, results.count / kLanes);
           });
-          writeTiles(call.output, tiles, results, sums);
+          zero += writeTiles(call.output, tiles, results, sums);
         });
       });
+  return zero == 0;
 }
 
 void findFilterGradient(const WinogradCall &call, const WinogradPart &part, float *scratch) {
