@@ -134,16 +134,29 @@ void DataSet::read(int input, MicroBatch microBatch, std::byte *tensor) {
   }
   if (!layout.isBatched())
     return shards.front().read(input, 0, 0, tensor);
-  for (int64_t slot = 0; slot < pipeline.micro_batch_size; ++slot) {
-    int64_t inBatch = sampleIn(microBatch, slot);
-    if (layout.port.source == GPIPE_DATA) {
-      auto [shard, sample] = locate(order->sampleAt(microBatch.batch, inBatch));
-      shard->read(input, sample, slot, tensor);
-    } else {
-      float weight = inBatch < samplesIn(microBatch.batch) ? 1 : 0;
-      std::memcpy(tensor + slot * sizeof(weight), &weight, sizeof(weight));
+  auto readPart = [&](int64_t part, int64_t parts) {
+    int64_t size = pipeline.micro_batch_size;
+    for (int64_t slot = size * part / parts; slot < size * (part + 1) / parts; ++slot) {
+      int64_t inBatch = sampleIn(microBatch, slot);
+      if (layout.port.source == GPIPE_DATA) {
+        auto [shard, sample] = locate(order->sampleAt(microBatch.batch, inBatch));
+        shard->read(input, sample, slot, tensor);
+      } else {
+        float weight = inBatch < samplesIn(microBatch.batch) ? 1 : 0;
+        std::memcpy(tensor + slot * sizeof(weight), &weight, sizeof(weight));
+      }
     }
-  }
+  };
+  // One thread copies a batch of images more slowly than a GPU trains on it.
+  constexpr int64_t kBytesOfThread = 16 << 20, kMostThreads = 8;
+  int64_t parts = std::clamp<int64_t>(static_cast<int64_t>(layout.tensorBytes) / kBytesOfThread, 1,
+                                      kMostThreads);
+  std::vector<std::future<void>> others;
+  for (int64_t part = 1; part < parts; ++part)
+    others.push_back(std::async(std::launch::async, readPart, part, parts));
+  readPart(0, parts);
+  for (std::future<void> &other : others)
+    other.get();
   // The system's own read-ahead covers a small array.
   if (layout.port.source == GPIPE_DATA &&
       layout.tensorBytes / pipeline.micro_batch_size > kSlabBytes / samples())
