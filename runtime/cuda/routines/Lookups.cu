@@ -156,16 +156,19 @@ __global__ void addToEntries(const P *__restrict__ updates, const Key *__restric
 /// Returns a function that sorts the keys in `keys`, which has room for twice as many, and says
 /// where they ended up.
 auto loadSort(cudaStream_t stream, const Scatter &s) {
-  return [s, make = loadKernel(makeKeys, s.indices, stream),
-          merge = loadKernel(mergeRuns, s.indices, stream)](const void *indices, Key *keys) {
-    Key *spare = keys + s.indices;
-    make(Buffer{indices}, keys, s);
-    for (gpipe_int run = kFanIn; run < s.indices; run *= kFanIn) {
-      merge(keys, spare, s.indices, run);
-      std::swap(keys, spare);
-    }
-    return keys;
-  };
+  // A merge is bound by its scattered loads, so small blocks spread it over all multiprocessors.
+  constexpr unsigned kThreads = 64;
+  return
+      [s, make = loadKernel(makeKeys, s.indices, stream),
+       merge = loadKernel(mergeRuns, s.indices, stream, kThreads)](const void *indices, Key *keys) {
+        Key *spare = keys + s.indices;
+        make(Buffer{indices}, keys, s);
+        for (gpipe_int run = kFanIn; run < s.indices; run *= kFanIn) {
+          merge(keys, spare, s.indices, run);
+          std::swap(keys, spare);
+        }
+        return keys;
+      };
 }
 
 } // namespace
