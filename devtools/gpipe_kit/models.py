@@ -1,11 +1,15 @@
-"""The jobs that are timed. They need only PyTorch, and their weights and data come from a seed."""
+"""The jobs that are timed. They need only PyTorch. Weights and images come from a seed."""
 
 from __future__ import annotations
 
+import re
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,20 +17,23 @@ from gpipe_kit.language_models import Gpt2, Llama, LlamaShape
 from gpipe_kit.vision_models import Vit, convnext, resnet
 
 IGNORED = -100
+# A model learns a single batch by heart, and a loss near 0 cannot be compared.
+BATCHES_OF_TEXT = 10
 
 
 @dataclass
 class Workload:
-    """A model, and the batch that each step trains on, which is on the host."""
+    """A model, and the samples that its steps go through in order, which are on the host."""
 
     module: nn.Module
     inputs: Tensor
     labels: Tensor
+    batch: int
     # Moves the loss clearly in ten steps of AdamW, and keeps its path smooth.
     learning_rate: float
 
     def arrays(self) -> dict[str, Any]:
-        """The batch, as a data file has it."""
+        """The samples, as a data file has them."""
         inputs, labels = self.inputs.numpy(), self.labels.numpy()
         if self.inputs.is_floating_point():
             return {"input": inputs, "labels": labels}
@@ -34,15 +41,23 @@ class Workload:
         return {"input_ids": inputs, "labels": labels, "attention_mask": labels != IGNORED}
 
 
+def words(vocabulary: int, samples: int, length: int) -> Tensor:
+    """Python's manual, with each word or run of signs hashed to a token."""
+    found = re.findall(r"\w+|[^\w\s]+", " ".join(topics.values()))[: samples * length]
+    tokens = np.array([zlib.crc32(word.encode()) % vocabulary for word in found])
+    return torch.from_numpy(np.resize(tokens, (samples, length)))
+
+
 def text(module: nn.Module, vocabulary: int, lengths: list[int]) -> Workload:
     """Samples are padded to the longest."""
     for parameter in module.parameters():
         if parameter.dim() > 1:
             nn.init.normal_(parameter, std=0.02)
-    tokens, labels = torch.randint(vocabulary, (2, len(lengths), max(lengths)), device="cpu")
-    for sample, length in zip(labels, lengths, strict=True):
+    tokens = words(vocabulary, BATCHES_OF_TEXT * len(lengths), max(lengths) + 1)
+    labels = tokens[:, 1:].clone()
+    for sample, length in zip(labels, BATCHES_OF_TEXT * lengths, strict=True):
         sample[length:] = IGNORED
-    return Workload(module, tokens, labels, 1e-4)
+    return Workload(module, tokens[:, :-1].clone(), labels, len(lengths), 1e-4)
 
 
 def gpt2(width: int, layers: int, heads: int, vocabulary: int, length: int) -> Workload:
@@ -61,7 +76,7 @@ def lora(shape: LlamaShape) -> Workload:
 
 def images(module: nn.Module, batch: int, side: int) -> Workload:
     pixels = torch.randn(batch, 3, side, side, device="cpu")
-    return Workload(module, pixels, torch.randint(10, (batch,), device="cpu"), 1e-5)
+    return Workload(module, pixels, torch.randint(10, (batch,), device="cpu"), batch, 1e-5)
 
 
 LLAMA_1B = LlamaShape(2048, 16, 32, 8, 8192, 128_256, 4096, is_tied=True)

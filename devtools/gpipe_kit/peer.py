@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -30,14 +31,17 @@ DEFAULT_PEERS = PEERS[:-1]
 
 
 class Trainer:
-    """Its batch stays on the device, which spares it the upload that gpipe's step has."""
+    """Its batches stay on the device, which spares it the upload that gpipe's step has."""
 
     def __init__(self, workload: models.Workload, peer: str, device: str) -> None:
         self.device, self.module = device, workload.module
-        self.inputs, self.labels = workload.inputs.to(device), workload.labels.to(device)
-        if self.inputs.dim() == 4:
+        inputs, labels = workload.inputs.to(device), workload.labels.to(device)
+        if inputs.dim() == 4:
             self.module.to(memory_format=torch.channels_last)
-            self.inputs = self.inputs.contiguous(memory_format=torch.channels_last)
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        # Views would differ in their offsets, for which the model is compiled again.
+        parts = ([x.clone() for x in whole.split(workload.batch)] for whole in (inputs, labels))
+        self.batches = cycle(list(zip(*parts, strict=True)))
         trained = [x for x in self.module.parameters() if x.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, workload.learning_rate, fused=True)
         self.forward = self.loss
@@ -54,7 +58,7 @@ class Trainer:
         self.optimizer.zero_grad()
         torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(self.device, torch.bfloat16):
-            loss = self.forward(self.inputs, self.labels)
+            loss = self.forward(*next(self.batches))
         loss.backward()
         self.optimizer.step()
         return float(loss.item())

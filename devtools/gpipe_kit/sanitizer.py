@@ -48,7 +48,9 @@ def sanitize(kit: Kit, name: str, tool: str, command: list[object]) -> None:
         if executable is None:
             raise Skip("compute-sanitizer is not installed")
         # The runtime checks each call itself, and the libraries probe with calls that fail.
-        words = flags(tool=tool, error_exitcode=FOUND_ERRORS, report_api_errors="no", print_limit=0)
+        words = flags(tool=tool, error_exitcode=FOUND_ERRORS, report_api_errors="no")
+        if tool == "racecheck":  # Reports from cuDNN must not crowd out one of ours.
+            words += flags(print_limit=0)
         attempt = kit.host.attempt(executable, *words, *command, limit=RUN_SECONDS)
         result.summary = judge(*attempt)
 

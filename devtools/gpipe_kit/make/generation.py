@@ -21,7 +21,10 @@ from gpipe_reference import decoders, tensors
 from gpipe_reference.tensors import Arrays
 
 LONG_CONTEXT = 600
-GLOBAL = re.compile(r'pipe\.global @\w+ (?!cache)\w+ "([^"]*)" of tensor<((?:\d+x)*)(\w+)>')
+# In a program's table of residents: a weight's name, the kind of its elements, and its shape.
+WEIGHT = re.compile(
+    r"""\{"([^"]*)", '(.)', \d, \{[^{]*\{([^}]*)\}, \d\}\}, GPIPE_(?!CACHE|CONSTANT)"""
+)
 
 
 def add_check(name: str, folder: Path, emit: Callable[..., Arrays]) -> None:
@@ -56,10 +59,10 @@ def export_decoder(small: bool, folder: Path) -> None:
 def emit_decoder(export: Path, form: str, folder: Path, device: str) -> dict[str, Any]:
     """Writes the program's sources and the shapes of its weights, and returns its plan."""
     options = {"generate": True, "batch": generation.REQUESTS, "precision": "bf16", "stages": 1}
-    plan, text = emit_plan(export, folder, devices=device, **options | generation.FORMS[form])
+    plan = emit_plan(export, folder, devices=device, **options | generation.FORMS[form])
     weights = {
-        name: ([int(size) for size in sizes.split("x")[:-1]], element == "ui8")
-        for name, sizes, element in GLOBAL.findall(text)
+        name: ([int(size) for size in sizes.split(",")], kind == "u")
+        for name, kind, sizes in WEIGHT.findall((folder / "host.c").read_text())
     }
     (folder / "weights.json").write_text(json.dumps(weights))
     return plan

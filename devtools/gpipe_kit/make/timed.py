@@ -27,19 +27,21 @@ def write_without_weights(module: nn.Module, batch: Tensor, folder: Path) -> Non
 
 def export_model(name: str, small: bool, folder: Path) -> None:
     workload = models.build(name, small, "meta")
-    write_without_weights(workload.module, workload.inputs, folder)
-    np.savez(folder / "example.npz", **workload.arrays())
+    write_without_weights(workload.module, workload.inputs[: workload.batch], folder)
+    first = {name: array[: workload.batch] for name, array in workload.arrays().items()}
+    np.savez(folder / "example.npz", **first)
 
 
-def emit_plan(export: Path, folder: Path, **options: object) -> tuple[dict[str, Any], str]:
-    """Writes the program's sources, and returns its plan and its IR."""
+def emit_plan(export: Path, folder: Path, **options: object) -> dict[str, Any]:
+    """Writes the program's sources, and returns its plan."""
     folder.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as temporary:
         dump, plan = Path(temporary, "dump"), Path(temporary, "plan.json")
         run(BIN / "gpipe-plan", export / "train.onnx", dump_ir=dump, plan=plan, **options)
         for flag, source in [("--emit-host", "host.c"), ("--emit-cuda", "kernels.cu")]:
             run(BIN / "gpipe-translate", flag, max(dump.iterdir()), output=folder / source)
-        return json.loads(plan.read_text()), max(dump.iterdir()).read_text()
+        planned: dict[str, Any] = json.loads(plan.read_text())
+        return planned
 
 
 def emit_model(export: Path, folder: Path, device: str, precision: str) -> dict[str, Any]:
@@ -47,4 +49,4 @@ def emit_model(export: Path, folder: Path, device: str, precision: str) -> dict[
     example = export / "example.npz"
     options = {"loss": "cross-entropy", "optimizer": "adamw", "precision": precision, "stages": 1}
     options |= {"batch": len(np.load(example)["labels"]), "devices": device, "example": example}
-    return emit_plan(export, folder, **options)[0]
+    return emit_plan(export, folder, **options)
