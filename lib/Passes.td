@@ -93,12 +93,14 @@ def BoundIndicesPass : Pass<"nn-bound-indices", "nn::ModelOp"> {
 }
 
 def FoldScalesPass : Pass<"nn-fold-scales", "nn::ModelOp"> {
-  let summary = "Moves a trained scale for each channel into the weights of the GEMM before it";
+  let summary = "Moves a scale for each channel into the weights of the GEMM before it";
   let description = [{
     These are batch normalisations with running statistics, and layer scales. The scale's gradient
     then comes from that of the scaled weights, so the backward pass does not keep the GEMM's
-    result. It applies to `@train`, where the weights train too and are at most half of the result.
+    result. That applies to `@train`, where the weights train too. They must be at most half of the result.
   }];
+  let options = [Option<"forEpilogues", "for-epilogues", "bool", "false",
+                        "Also move any that stands between a convolution and a ReLU">];
 }
 
 def MultiplyPatchesPass : Pass<"nn-multiply-patches", "nn::ModelOp"> {
@@ -107,13 +109,15 @@ def MultiplyPatchesPass : Pass<"nn-multiply-patches", "nn::ModelOp"> {
     These are pointwise convolutions, patch embeddings, and transposed convolutions with a stride of
     their size. A GEMM reads its filter in place, and adds to its gradient in place.
   }];
+  let options = [Option<"fewChannelsOnly", "few-channels-only", "bool", "false",
+                        "Only those on images with too few channels for cuDNN's fast kernels">];
 }
 
-def FoldStridesPass : Pass<"nn-fold-strides", "nn::ModelOp"> {
-  let summary = "Moves the strides of convolutions with few channels into their channels";
+def FoldTapsPass : Pass<"nn-fold-taps", "nn::ModelOp"> {
+  let summary = "Moves a row of the window of a convolution with few channels into its channels";
   let description = [{
-    These are the first layers of networks on images or sound. A stride of 2 by 2 over 3 channels
-    becomes one of 1 over 12, padded to 16, which tensor cores can sum.
+    These are the first layers of networks on images or sound. A window of 7 by 7 over 3 channels
+    becomes one of 7 by 1 over 21, padded to 32, which tensor cores can sum.
   }];
 }
 
@@ -194,6 +198,16 @@ def ChunkLossPass : Pass<"nn-chunk-loss", "nn::ModelOp"> {
   let description = "It takes the GEMMs that `--nn-pack` has marked. The loop is in the forward pass.";
 }
 
+def JoinThinGemmsPass : Pass<"nn-join-thin-gemms", "nn::ModelOp"> {
+  let summary = "Makes one GEMM of thin ones that train and share their input";
+  let description = [{
+    Such are the first factors of adapters, whose time is that of reading the input. Each micro-batch
+    copies their matrices side by side, so it applies to `@train` where that saves bytes.
+  }];
+  let options = [Option<"intensity", "intensity", "int64_t", "256",
+                        "A thin GEMM has fewer products for each element of its input and result">];
+}
+
 def AutodiffPass : Pass<"nn-autodiff", "nn::ModelOp"> {
   let summary = "Adds the backward pass to `@train`";
   let description = [{
@@ -224,10 +238,19 @@ def StoreBytesPass : Pass<"nn-store-bytes", "nn::ModelOp"> {
 }
 
 def FormEpiloguesPass : Pass<"nn-form-epilogues", "nn::ModelOp"> {
-  let summary = "Moves a bias and an activation into the GEMM before them";
+  let summary = "Moves a bias and an activation into the GEMM or the convolution before them";
   let description = [{
     A value that the backward pass reads stays a value, so it ends the epilogue. A ReLU stays
-    apart, since cuBLASLt's turns NaN into 0.
+    apart from a GEMM, since cuBLASLt's turns NaN into 0.
+  }];
+}
+
+def JoinWeightsPass : Pass<"nn-join-weights", "mlir::ModuleOp"> {
+  let summary = "Makes one GEMM of those that share their input, where nothing trains";
+  let description = [{
+    Such are queries, keys and values, and a gate with its neighbour. Their matrices become one weight
+    with `nn.parts`, which are loaded side by side, so nothing is copied. Biases, and the codes and
+    scales of low-bit matrices, are joined in the same way.
   }];
 }
 
@@ -293,13 +316,21 @@ def PrecisionPass : Pass<"nn-precision", "nn::ModelOp"> {
     Contractions read and write 16 bits, and an elementwise op keeps them if all of its large inputs
     have them. Weights, accumulators, exponentials, outputs and anything that they join stay float32. A
     contraction reads a rounded copy of a weight, which the update writes too. `fp8` stores what
-    `bf16` does, and marks the GEMMs that round their operands further.
+    `bf16` does.
   }];
   let options = [
     Option<"precision", "precision", "std::string", [{"f32"}], "f32, tf32, bf16, f16 or fp8">,
     Option<"reducesInBf16", "reduce-in-bf16", "bool", "false",
            "Round the gradients of sharded weights before they travel">
   ];
+}
+
+def FormFp8Pass : Pass<"nn-form-fp8", "nn::ModelOp"> {
+  let summary = "Turns the GEMMs in `bf16` that gain from 8 bits into `nn.fp8_linear`";
+  let description = [{
+    Each matrix's largest magnitude is found once, by ordinary reductions. The first of those fuses
+    into the kernel that writes the matrix.
+  }];
 }
 
 def FusePass : Pass<"nn-fuse", "mlir::ModuleOp"> {

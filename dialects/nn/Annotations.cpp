@@ -60,8 +60,8 @@ bool suits(Operation *op, NamedAttribute attribute) {
     return suitsEncoding(op, cast<EncodingAttr>(value));
   if (isAnyOf(attribute, kTf32, kChunkRows))
     return isContraction(op);
-  if (isAnyOf(attribute, kFp8))
-    return isa<MatmulOp, LinearOp>(op);
+  if (isAnyOf(attribute, kParts))
+    return llvm::all_of(cast<ArrayAttr>(value), llvm::IsaPred<PartAttr>) && !kHolding.isOn(op);
   if (isAnyOf(attribute, kBatchQuotient))
     return isa<BinaryOp>(op);
   return isAnyOf(attribute, kOrigin, kRepeated);

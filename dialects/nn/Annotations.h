@@ -18,6 +18,10 @@ struct Annotation {
   bool isOn(mlir::Operation *op) const { return static_cast<bool>(of(op)); }
   void set(mlir::Operation *op, Attr value) const { op->setDiscardableAttr(name, value); }
   void mark(mlir::Operation *op) const { set(op, mlir::UnitAttr::get(op->getContext())); }
+  void copy(mlir::Operation *from, mlir::Operation *to) const {
+    if (Attr value = of(from))
+      set(to, value);
+  }
   void removeFrom(mlir::Operation *op) const { op->removeDiscardableAttr(name); }
 };
 
@@ -31,8 +35,8 @@ inline constexpr Annotation<mlir::IntegerAttr> kOrigin{"nn.origin"};
 inline constexpr Annotation<mlir::TypeAttr> kStorage{"nn.storage"};
 /// On a contraction whose float32 operands may be rounded to TF32.
 inline constexpr Annotation<mlir::UnitAttr> kTf32{"nn.tf32"};
-/// On a GEMM that reads its operands as 8-bit floats: which of them is a gradient, or -1.
-inline constexpr Annotation<mlir::IntegerAttr> kFp8{"nn.fp8"};
+/// On a weight, and on its global, that is several stored tensors in turn. Each is a `PartAttr`.
+inline constexpr Annotation<mlir::ArrayAttr> kParts{"nn.parts"};
 /// During fusion, on an op that is cheap enough to repeat in each kernel that reads it.
 inline constexpr Annotation<mlir::UnitAttr> kRepeated{"nn.repeated"};
 /// On the division that ends a loss, if its operands are a micro-batch's shares of the sum and of

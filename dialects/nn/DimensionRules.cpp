@@ -363,8 +363,16 @@ DimensionRule LinearOp::getDimensionRule() {
   return rule;
 }
 
+// Each element's rounding depends on all the others.
+DimensionRule Fp8LinearOp::getDimensionRule() { return RuleBuilder(*this).finish(); }
+
 DimensionRule ConvOp::getDimensionRule() {
   return convolutionRule(*this, getGroupsAttr().getInt(), /*input=*/0, /*filter=*/1, /*output=*/2);
+}
+DimensionRule ConvReluOp::getDimensionRule() {
+  RuleBuilder r(*this);
+  r.independent({r.in(0, 0), r.out(0)});
+  return r.finish();
 }
 DimensionRule ConvInputGradOp::getDimensionRule() {
   return convolutionRule(*this, getGroupsAttr().getInt(), /*input=*/2, /*filter=*/1, /*output=*/0);

@@ -203,6 +203,19 @@ def NN_HoldingAttr : NN_Struct<"Holding", "holding"> {
   let parameters = (ins "::mlir::DenseI64ArrayAttr":$whole, "::mlir::ArrayAttr":$shares);
 }
 
+def NN_PartAttr : NN_Struct<"Part", "part"> {
+  let summary = "One of the stored tensors that a weight consists of, with the shape that a rank holds";
+  let description = "`permutation` and `holding` are those that it would have as a weight of its own.";
+  let parameters = (ins "::mlir::StringAttr":$name, "::mlir::DenseI64ArrayAttr":$shape,
+                        OptionalParameter<"::mlir::DenseI64ArrayAttr">:$permutation,
+                        OptionalParameter<"HoldingAttr">:$holding);
+  let extraClassDeclaration = [{
+    ::llvm::ArrayRef<int64_t> getWholeShape() const {
+      return getHolding() ? getHolding().getWhole() : getShape();
+    }
+  }];
+}
+
 def NN_EncodingAttr : NN_Struct<"Encoding", "encoding"> {
   let summary = "How a frozen matrix is held in 4 or 8 bits";
   let description = [{

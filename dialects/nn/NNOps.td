@@ -422,6 +422,23 @@ def NN_LinearOp : NN_Op<"linear", [NN_LibraryCall,
   let hasVerifier = 1;
 }
 
+def NN_Fp8LinearOp : NN_Op<"fp8_linear", [NN_LibraryCall, NN_Contraction, Pure]> {
+  let summary = "A `linear` that scales each matrix by its largest magnitude, and rounds it to 8 bits";
+  let description = [{
+    Those magnitudes are operands, so that GEMMs share them, and the kernel that writes a matrix can
+    find its own. A gradient is rounded to E5M2, and any other matrix to E4M3.
+  }];
+  let arguments = (ins NN_FloatTensor:$lhs, NN_FloatTensor:$rhs, Optional<NN_FloatTensor>:$bias,
+                       0DTensorOf<[F32]>:$lhs_largest, 0DTensorOf<[F32]>:$rhs_largest,
+                       NN_Activation:$activation, UnitAttr:$lhs_is_gradient, UnitAttr:$rhs_is_gradient);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = [{
+    $activation $lhs `,` $rhs (`bias` $bias^)? `largest` $lhs_largest `,` $rhs_largest attr-dict
+    `:` type(operands) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
 def NN_RoutedMatmulOp : NN_MathOp<"routed_matmul", [NN_LibraryCall, NN_Contraction]> {
   let summary = "Multiplies each row by the one of a stack of matrices that its expert names";
   let description = [{
@@ -579,6 +596,17 @@ class NN_ConvolutionOp<string mnemonic, dag operands>
 
 def NN_ConvOp : NN_ConvolutionOp<"conv", (ins NN_FloatTensor:$input, NN_FloatTensor:$filter)> {
   let summary = "Cross-correlation, padded equally at both ends";
+}
+
+def NN_ConvReluOp : NN_Op<"conv_relu", [NN_LibraryCall, NN_Contraction, Pure]> {
+  let summary = "A `conv` of one group, plus a bias for each channel, through a ReLU";
+  let description = "It is formed after autodiff.";
+  let arguments = (ins NN_FloatTensor:$input, NN_FloatTensor:$filter, NN_FloatTensor:$bias,
+                       NN_WindowAttr:$window);
+  let results = (outs NN_FloatTensor:$result);
+  let assemblyFormat = "operands $window attr-dict `:` type(operands) `->` type($result)";
+  let extraClassDeclaration = "static int64_t getGroups() { return 1; }";
+  let hasVerifier = 1;
 }
 
 def NN_ConvInputGradOp

@@ -401,12 +401,15 @@ LogicalResult QuantizedMatmulOp::verify() {
                      {shapeOf(getLhs()).front(), matrix[!getTransposed()]});
 }
 
-LogicalResult LinearOp::verify() {
-  if (failed(verifyProduct(*this)))
+template <typename Op>
+static LogicalResult verifyLinear(Op op) {
+  if (failed(verifyProduct(op)))
     return failure();
-  return getBias() ? verifyShape(*this, "a bias", getBias(), shapeOf(getResult()).back())
-                   : success();
+  return op.getBias() ? verifyShape(op, "a bias", op.getBias(), shapeOf(op).back()) : success();
 }
+
+LogicalResult LinearOp::verify() { return verifyLinear(*this); }
+LogicalResult Fp8LinearOp::verify() { return verifyLinear(*this); }
 
 LogicalResult AttentionOp::verify() { return verifyAttention(*this, getResult()); }
 LogicalResult AttentionGradOp::verify() { return verifyAttention(*this, getOutput()); }
@@ -461,6 +464,11 @@ LogicalResult AdvanceOp::verify() {
 
 LogicalResult ConvOp::verify() {
   return verifyConvolution(*this, getInput(), getFilter(), getResult());
+}
+
+LogicalResult ConvReluOp::verify() {
+  return success(succeeded(verifyConvolution(*this, getInput(), getFilter(), getResult())) &&
+                 succeeded(verifyShape(*this, "a bias", getBias(), shapeOf(getResult()).back())));
 }
 
 LogicalResult ConvInputGradOp::verify() {

@@ -11,6 +11,15 @@ ArrayRef<int64_t> wholeShapeOf(GlobalOp global) {
   return nn::wholeShapeOf(global, cast<ShapedType>(global.getType()).getShape());
 }
 
+SmallVector<nn::PartAttr, 1> partsOf(GlobalOp global) {
+  if (ArrayAttr parts = nn::kParts.of(global))
+    return llvm::to_vector<1>(parts.getAsRange<nn::PartAttr>());
+  auto shape =
+      DenseI64ArrayAttr::get(global.getContext(), cast<ShapedType>(global.getType()).getShape());
+  return {nn::PartAttr::get(global.getContext(), global.getTensorNameAttr(), shape,
+                            global.getPermutationAttr(), nn::kHolding.of(global))};
+}
+
 nn::CollectiveAttr collectiveOf(LaunchOp launch, const SymbolTable &routines) {
   auto library = routines.lookup<LibraryOp>(launch.getRoutineAttr().getAttr());
   auto call = library ? dyn_cast<CollectiveCallAttr>(library.getParameters()) : nullptr;

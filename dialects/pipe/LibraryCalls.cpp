@@ -211,6 +211,7 @@ gpipe_window forRuntime(ConvolutionAttr call) {
   gpipe_window window = windowOf(call.getImages());
   window.groups = call.getGroups();
   window.tf32 = call.getTf32();
+  window.bias_relu = call.getBiasRelu();
   return window;
 }
 
@@ -280,8 +281,10 @@ LogicalResult ImagesAttr::verify(EmitError emitError, DenseI64ArrayAttr input,
   return verifySizes(emitError, output);
 }
 
-LogicalResult ConvolutionAttr::verify(EmitError emitError, ConvolutionPass, ImagesAttr,
-                                      int64_t groups, bool) {
+LogicalResult ConvolutionAttr::verify(EmitError emitError, ConvolutionPass pass, ImagesAttr,
+                                      int64_t groups, bool, bool biasRelu) {
+  if (biasRelu && pass != ConvolutionPass::Forward)
+    return emitError() << "a convolution's gradient has no epilogue";
   return verifySizes(emitError, groups);
 }
 

@@ -82,6 +82,8 @@ llvm::SmallVector<LaunchOp> fusedWith(LaunchOp first);
 
 /// That of the stored tensor, of which the global may be a part.
 llvm::ArrayRef<int64_t> wholeShapeOf(GlobalOp global);
+/// Its stored tensors, which are usually one.
+llvm::SmallVector<nn::PartAttr, 1> partsOf(GlobalOp global);
 
 /// Null unless the launch is of a collective.
 nn::CollectiveAttr collectiveOf(LaunchOp launch, const mlir::SymbolTable &routines);

@@ -116,9 +116,9 @@ def Pipe_ImagesAttr : Pipe_Struct<"Images", "images"> {
 }
 
 def Pipe_ConvolutionAttr : Pipe_Struct<"Convolution", "convolution"> {
-  let summary = "A convolution, or one of its two gradients";
+  let summary = "A convolution, perhaps with an epilogue, or one of its two gradients";
   let parameters = (ins EnumParameter<Pipe_ConvolutionPass>:$pass, Pipe_ImagesAttr:$images,
-                        "int64_t":$groups, Pipe_Flag:$tf32);
+                        "int64_t":$groups, Pipe_Flag:$tf32, Pipe_Flag:$bias_relu);
   let genVerifyDecl = 1;
 }
 

@@ -145,7 +145,8 @@ def Pipe_GlobalOp : Pipe_Op<"global", [Symbol]> {
   let description = [{
     `role`, `tensor_name` and `permutation` are as for `nn.weight`. A rank holds it once, however many
     programs use it there. One program alone may write it: in a rank's update, once, after its last
-    read. A cache is the exception: its one launch both writes and reads it.
+    read. A cache is the exception: its one launch both writes and reads it. With `nn.parts`, it is
+    several stored tensors, one after another.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, NN_WeightRole:$role, StrAttr:$tensor_name,
                        OptionalAttr<DenseI64ArrayAttr>:$permutation,
@@ -386,7 +387,7 @@ def Pipe_RankOp : Pipe_Op<"rank", [NoRegionArguments, NoTerminator, SingleBlock,
   let arguments = (ins Pipe_Count:$rank, OptionalAttr<DenseI64ArrayAttr>:$store_bytes,
                        OptionalAttr<I64Attr>:$arena_bytes, OptionalAttr<I64Attr>:$accumulator_bytes,
                        OptionalAttr<I64ElementsAttr>:$frames,
-                       OptionalAttr<I64Attr>:$workspace_bytes, OptionalAttr<I64Attr>:$input_bytes);
+                       OptionalAttr<I64Attr>:$workspace_bytes, OptionalAttr<I64Attr>:$staged_bytes);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let builders = [OpBuilder<(ins "int":$rank), [{
     build($_builder, $_state, rank, {}, {}, {}, {}, {}, {});
@@ -396,7 +397,7 @@ def Pipe_RankOp : Pipe_Op<"rank", [NoRegionArguments, NoTerminator, SingleBlock,
     /// What the rank takes on its device only while this program runs.
     int64_t getTransientBytes() {
       return static_cast<int64_t>(getArenaBytes().value_or(0) + getWorkspaceBytes().value_or(0) +
-                                  getInputBytes().value_or(0));
+                                  getStagedBytes().value_or(0));
     }
     /// All that it takes there.
     int64_t getPeakBytes() {

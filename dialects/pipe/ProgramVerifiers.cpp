@@ -11,6 +11,11 @@ LogicalResult GlobalOp::verify() {
   llvm::sort(sorted);
   if (getPermutation() && sorted != nn::axisRange(0, std::ssize(wholeShapeOf(*this))))
     return emitOpError("must name each axis once");
+  int64_t elements = 0;
+  for (nn::PartAttr part : partsOf(*this))
+    elements += nn::product(part.getShape());
+  if (elements != cast<ShapedType>(getType()).getNumElements())
+    return emitOpError("must have as many elements as its parts");
   return success();
 }
 

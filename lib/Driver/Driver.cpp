@@ -77,7 +77,8 @@ public:
     std::set<std::string> tensors;
     for (auto global : module->getOps<pipe::GlobalOp>())
       if (nn::isInWeightsFile(global.getRole()))
-        tensors.insert(global.getTensorName().str());
+        for (nn::PartAttr part : pipe::partsOf(global))
+          tensors.insert(part.getName().str());
     std::vector<LazyArray> arrays;
     arrays.reserve(tensors.size());
     for (const std::string &name : tensors)

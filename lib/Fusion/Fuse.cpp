@@ -28,17 +28,18 @@ public:
   pipe::GlobalOp intern(nn::WeightOp weight) {
     bool isState = !nn::isInWeightsFile(weight.getRole());
     RankedTensorType type = nn::storedTypeOf(weight);
-    nn::HoldingAttr holding = nn::kHolding.of(weight);
+    Attribute held = nn::kParts.isOn(weight) ? Attribute(nn::kParts.of(weight))
+                                             : Attribute(nn::kHolding.of(weight));
     pipe::GlobalOp &global =
-        globals[{weight.getNameAttr(), weight.getPermutationAttr(), holding, type, isState}];
+        globals[{weight.getNameAttr(), weight.getPermutationAttr(), held, type, isState}];
     if (!global)
       global = builder.create<pipe::GlobalOp>(
           weight.getLoc(), ("global_" + Twine(globals.size() - 1)).str(), weight.getRole(),
           weight.getName(), weight.getPermutationAttr(), type);
     if (weight->getParentOfType<nn::ModelOp>().getSymName() == StringRef(names::kTrain))
       global.setRole(weight.getRole());
-    if (holding)
-      nn::kHolding.set(global, holding);
+    nn::kHolding.copy(weight, global);
+    nn::kParts.copy(weight, global);
     return global;
   }
 

@@ -79,6 +79,9 @@ public:
   DescribedCall describe(LinearOp op) const {
     return gemm(op, op.getBias() != nullptr, op.getActivation() == Activation::Gelu);
   }
+  DescribedCall describe(Fp8LinearOp op) const {
+    return gemm(op, op.getBias() != nullptr, op.getActivation() == Activation::Gelu);
+  }
   DescribedCall describe(QuantizedMatmulOp op) const {
     int64_t k = shapeOf(op.getLhs()).back(), length = op.getRowLength();
     int64_t experts = op.getExperts() ? shapeOf(op.getCodes()).front() / op.getMatrixRows() : 0;
@@ -133,6 +136,9 @@ public:
     return {pipe::SamplerAttr::get(context, sizeOf(op), shapeOf(op.getLogits()).back())};
   }
   DescribedCall describe(ConvOp op) const {
+    return convolution(pipe::ConvolutionPass::Forward, op, op.getInput(), op.getFilter(), op);
+  }
+  DescribedCall describe(ConvReluOp op) const {
     return convolution(pipe::ConvolutionPass::Forward, op, op.getInput(), op.getFilter(), op);
   }
   DescribedCall describe(ConvInputGradOp op) const {
@@ -194,11 +200,12 @@ private:
                                      matrices.batch.offset, strides[0], strides[1]);
     };
     int64_t k = shapeOf(op.getLhs()).back();
-    IntegerAttr fp8 = kFp8.of(op);
+    auto fp8 = dyn_cast<Fp8LinearOp>(op.getOperation());
     return {pipe::GemmAttr::get(context, shapeOf(op).drop_back().back(), shapeOf(op).back(), k,
                                 matricesOf(op.getLhs()), matricesOf(op.getRhs()), levels[0],
                                 levels[1], accumulates, bias, gelu, tf32, 0, 0, false, 0,
-                                fp8 != nullptr, fp8 && fp8.getInt() == 0, fp8 && fp8.getInt() == 1),
+                                fp8 != nullptr, fp8 && fp8.getLhsIsGradient(),
+                                fp8 && fp8.getRhsIsGradient()),
             2 * sizeOf(op) * k};
   }
 
@@ -232,7 +239,8 @@ private:
   DescribedCall convolution(pipe::ConvolutionPass pass, Op op, Value input, Value filter,
                             Value output) const {
     return {pipe::ConvolutionAttr::get(context, pass, images(input, output, op.getWindow()),
-                                       op.getGroupsAttr().getInt(), tf32),
+                                       static_cast<int64_t>(op.getGroups()), tf32,
+                                       std::is_same_v<Op, ConvReluOp>),
             2 * sizeOf(output) * product(shapeOf(filter).drop_front())};
   }
 
@@ -279,7 +287,7 @@ bool isReadableByLibrary(OpOperand &operand) {
     return false; // These have no buffer.
   Operation *op = operand.getOwner();
   unsigned number = operand.getOperandNumber();
-  if (isa<MatmulOp, LinearOp>(op) && number < 2)
+  if (isa<MatmulOp, LinearOp, Fp8LinearOp>(op) && number < 2)
     return batchLevels(op->getOperands().take_front(number + 1)).has_value();
   if (isa<RoutedMatmulOp>(op) && number == 1) {
     std::optional<Shape> levels = batchLevels(value);
@@ -292,7 +300,11 @@ bool isReadableByLibrary(OpOperand &operand) {
   return sizeOf(value) == sizeOf(tensor) && layoutOf(value) == Layout::contiguous(sizeOf(value));
 }
 
-bool canAccumulateInPlace(Operation *op) { return isa<MatmulOp, RoutedOuterOp, ScatterAddOp>(op); }
+bool canAccumulateInPlace(Operation *op) {
+  if (auto fp8 = dyn_cast<Fp8LinearOp>(op))
+    return !fp8.getBias() && fp8.getActivation() == Activation::None;
+  return isa<MatmulOp, RoutedOuterOp, ScatterAddOp>(op);
+}
 
 DescribedCall describeLibraryCall(Operation *op, bool accumulates) {
   return describeOneOf<

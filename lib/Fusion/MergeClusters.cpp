@@ -13,6 +13,13 @@ bool isPointwise(const OpCluster &cluster) {
          });
 }
 
+/// As the kernel of an operand in 8 bits does: it would be pointwise, but for those.
+bool findsRowMaxima(const OpCluster &cluster) {
+  auto last = dyn_cast<ReduceOp>(cluster.ops.back());
+  return last && last.getKind() == Reduction::Max &&
+         llvm::count_if(cluster.ops, llvm::IsaPred<ReduceOp>) == 1;
+}
+
 bool isPlainKernel(const OpCluster &cluster) {
   return llvm::all_of(cluster.ops, [](Operation *op) {
     return isFusable(op) && !addsInPlace(op) && !isa<AssignOp>(op);
@@ -64,7 +71,7 @@ bool tryToMerge(OpCluster &earlier, const OpCluster &later) {
 bool gainFromMerging(const OpCluster &earlier, const OpCluster &later, bool isAwaited) {
   if (!isPlainKernel(earlier) || !isPlainKernel(later))
     return false;
-  if (earlier.columns > 0 || later.columns > 0)
+  if (earlier.columns > 0 || later.columns > 0 || (findsRowMaxima(later) && !isPointwise(earlier)))
     return shareTraffic(earlier, later);
   return isAwaited && isPointwise(later) && (isPointwise(earlier) || shareTraffic(earlier, later));
 }

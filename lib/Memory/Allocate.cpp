@@ -1,6 +1,6 @@
 // Sorts each rank's buffers into frames, and packs those that are not its store into its arena.
 
-#include "Memory/Inputs.h"
+#include "Memory/Staging.h"
 #include "Memory/Store.h"
 #include "Passes.h"
 #include "Routines/Workspace.h"
@@ -252,14 +252,18 @@ private:
   DenseSet<Value> accumulators;
 };
 
-int64_t stagedInputBytes(pipe::ProgramOp program, int rank) {
+int64_t stagedBytesOf(pipe::ProgramOp program, int rank) {
   DenseMap<std::pair<Attribute, nn::InputSource>, int64_t> inputs;
-  for (auto fragment : program.getOps<FragmentOp>())
-    if (fragment.getRank() == rank)
-      for (auto input : fragment.getOps<nn::InputOp>())
-        inputs[{input.getNameAttr(), input.getSource()}] =
-            stagedBytes(input, program.getMicroBatches());
   int64_t total = 0;
+  for (auto fragment : program.getOps<FragmentOp>()) {
+    if (fragment.getRank() != rank)
+      continue;
+    for (auto input : fragment.getOps<nn::InputOp>())
+      inputs[{input.getNameAttr(), input.getSource()}] =
+          stagedBytes(input, program.getMicroBatches());
+    for (auto output : fragment.getOps<pipe::OutputOp>())
+      total += stagedBytes(output);
+  }
   for (auto [name, bytes] : inputs)
     total += bytes;
   return total;
@@ -284,7 +288,7 @@ struct Allocate : impl::AllocatePassBase<Allocate> {
         RankAllocator(rank, program, index, store, symbols).packFrames();
         rank.setWorkspaceBytes(rankWorkspace(program, rank.getRank(), symbols));
         if (program.getTarget().copiesInputs())
-          rank.setInputBytes(stagedInputBytes(program, rank.getRank()));
+          rank.setStagedBytes(stagedBytesOf(program, rank.getRank()));
       }
     }
   }

@@ -75,10 +75,9 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   if (!options.hasCallersLoss())
     passes.push_back(createPackPass({tensor, context}));
   // Weights times a small scale would leave the range of float16.
-  if (trains && !isF16)
-    passes.push_back(createFoldScalesPass());
-  if (target.prefersGemms())
-    passes.push_back(createMultiplyPatchesPass());
+  if (!isF16)
+    passes.push_back(createFoldScalesPass({target.hasEpilogues()}));
+  passes.push_back(createMultiplyPatchesPass({.fewChannelsOnly = !target.prefersGemms()}));
   if (options.splitVocabulary && options.stages > 1)
     passes.push_back(createSplitVocabularyPass({options.stages}));
   if (context > 1)
@@ -86,7 +85,9 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   if (tensor > 1)
     passes.push_back(createSplitOpsPass({"tensor", tensor}));
   if (target.isCuda && !options.precision.empty() && options.precision != "f32")
-    passes.push_back(createFoldStridesPass());
+    passes.push_back(createFoldTapsPass());
+  if (target.isCuda && trains)
+    passes.push_back(createJoinThinGemmsPass());
   if (trains)
     passes.push_back(createAutodiffPass({.scaleLoss = isF16 && !options.hasCallersLoss()}));
   passes.push_back(createChunkLossPass());
@@ -95,6 +96,8 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   passes.push_back(createEncodeWeightsPass());
   if (target.hasEpilogues())
     passes.push_back(createFormEpiloguesPass());
+  if (target.isCuda && !trains)
+    passes.push_back(createJoinWeightsPass());
   passes.push_back(createDecomposePass());
   if (trains)
     passes.push_back(createRecomputeElementwisePass());
@@ -111,6 +114,8 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   passes.push_back(
       createPrecisionPass({options.precision.empty() ? "f32" : options.precision,
                            options.shardWeights && options.reducePrecision == "bf16"}));
+  if (options.precision == "fp8")
+    passes.push_back(createFormFp8Pass());
   if (options.generate)
     passes.push_back(createAddCachesPass());
   passes.push_back(createFusePass());

@@ -208,6 +208,7 @@ private:
                   (kind == RunKind::Forward ? 0 : kernel.moreInBackwardUs) +
                   (assignment.form.splitsBackward ? kernel.moreIfSplitUs : 0);
     workspaces[rank] = std::max(workspaces[rank], kernel.workspaceBytes);
+    costs.pipeline.residentBytes[rank] += kernel.stagedBytes;
     if (kind == RunKind::Update) {
       costs.pipeline.updates[rank] += time;
       return;

@@ -40,6 +40,8 @@ struct KernelGraph {
     std::vector<double> time;
     std::vector<int> inputs, results;
     int64_t workspaceBytes = 0;
+    /// For an output, the room in which it waits for its download.
+    int64_t stagedBytes = 0;
     bool isWeightGradient = false, isLibraryCall = false, accumulates = false,
          writesGlobals = false;
     /// Whether a CPU rank that waits can take half of it.

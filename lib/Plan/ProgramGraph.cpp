@@ -1,7 +1,7 @@
 #include "Plan/ProgramGraph.h"
 
 #include "Cost/Cpu/CpuCost.h"
-#include "Memory/Inputs.h"
+#include "Memory/Staging.h"
 #include "Plan/CollectiveTimes.h"
 #include "Plan/VocabularyUnits.h"
 #include "Routines/Workspace.h"
@@ -178,6 +178,7 @@ ProgramGraph::ProgramGraph(pipe::ProgramOp program, LaunchTimes &times, const Se
                output && output.getPhase() == nn::Phase::Forward) {
       int producer = graph.unitOf(numbers.at(output.getValue()));
       kernel.unit = producer >= 0 ? producer : graph.units - 1;
+      kernel.stagedBytes = setting.target.copiesInputs() ? stagedBytes(output) : 0;
       for (auto [time, device] : llvm::zip(kernel.time, setting.devices))
         if (device.isCpu)
           time = pricesOf(device.cpu)[static_cast<size_t>(CpuItem::OutputByte)] *

@@ -297,14 +297,16 @@ private:
     });
     program.walk([&](pipe::UseOp use) {
       pipe::GlobalOp weight = use.lookUp(symbols);
-      StringRef name = weight.getTensorName();
-      if (weight.getRole() == nn::WeightRole::OptimizerState || !seen.insert(name).second)
-        return;
-      PlanSummary::Tensors &changed =
-          statistics.contains(name) ? plan.runningStatistics : plan.trained;
-      PlanSummary::Tensors &group = updated.contains(name) ? changed : plan.frozen;
-      group.names.push_back(name.str());
-      group.elements += nn::product(pipe::wholeShapeOf(weight));
+      for (nn::PartAttr part : pipe::partsOf(weight)) {
+        StringRef name = part.getName();
+        if (weight.getRole() == nn::WeightRole::OptimizerState || !seen.insert(name).second)
+          continue;
+        PlanSummary::Tensors &changed =
+            statistics.contains(name) ? plan.runningStatistics : plan.trained;
+        PlanSummary::Tensors &group = updated.contains(name) ? changed : plan.frozen;
+        group.names.push_back(name.str());
+        group.elements += nn::product(part.getWholeShape());
+      }
     });
   }
 

@@ -18,8 +18,8 @@ std::string modelKey(ModuleOp module) {
   std::set<std::string> tensors;
   for (auto global : module.getOps<pipe::GlobalOp>())
     if (nn::isInWeightsFile(global.getRole()))
-      tensors.insert(
-          concat(global.getTensorName().str(), " ", nn::product(pipe::wholeShapeOf(global))));
+      for (nn::PartAttr part : pipe::partsOf(global))
+        tensors.insert(concat(part.getName().str(), " ", nn::product(part.getWholeShape())));
   return llvm::utohexstr(llvm::xxh3_64bits(llvm::join(tensors, "\n")), /*LowerCase=*/true);
 }
 

@@ -49,14 +49,28 @@ SmallVector<Link> followLinks(Value value) {
   return links;
 }
 
-/// `GEMM` multiplies its first operand by weights, of which `axis` has the result's channels.
-void fold(Operation *gemm, int64_t axis) {
+/// Whether the links, but for their scales, are a convolution's epilogue.
+bool hideEpilogue(Operation *gemm, ArrayRef<Link> links) {
+  auto convolution = dyn_cast<ConvOp>(gemm);
+  if (!convolution || convolution.getGroups() > 1 || links.empty() || !links.back().op->hasOneUse())
+    return false;
+  auto relu = dyn_cast<UnaryOp>(*links.back().op->user_begin());
+  return relu && relu.getKind() == UnaryKind::Relu &&
+         llvm::any_of(links, [](Link link) { return link.scales(); }) &&
+         !llvm::all_of(links, [](Link link) { return link.scales(); });
+}
+
+/// `gemm` multiplies its first operand by weights, of which `axis` has the result's channels.
+void fold(Operation *gemm, int64_t axis, bool trains, bool hasEpilogues) {
   Value result = gemm->getResult(0), weights = gemm->getOperand(1);
-  if (!isTrained(weights) || sizeOf(result) == 0 ||
+  if (!viewedTensor(weights).getDefiningOp<WeightOp>() || sizeOf(result) == 0 ||
       sizeOf(result) < kLeastResultsPerWeight * sizeOf(weights))
     return;
   SmallVector<Link> links = followLinks(result);
-  if (llvm::none_of(links, [](Link link) { return link.scales() && isTrained(link.vector); }))
+  bool keepsLess = trains && isTrained(weights) && llvm::any_of(links, [](Link link) {
+                     return link.scales() && isTrained(link.vector);
+                   });
+  if (!keepsLess && !(hasEpilogues && hideEpilogue(gemm, links)))
     return;
 
   BinaryOp last = links.back().op;
@@ -89,15 +103,16 @@ void fold(Operation *gemm, int64_t axis) {
 }
 
 struct FoldScales : impl::FoldScalesPassBase<FoldScales> {
+  using Base::Base;
+
   void runOnOperation() override {
-    if (getOperation().getSymName() != StringRef(names::kTrain))
-      return;
+    bool trains = getOperation().getSymName() == StringRef(names::kTrain);
     Block &body = *getOperation().getBody();
     for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body)))
       if (isa<ConvOp>(op))
-        fold(op, 0);
+        fold(op, 0, trains, forEpilogues);
       else if (isa<MatmulOp>(op))
-        fold(op, rankOf(op->getOperand(1)) - 1);
+        fold(op, rankOf(op->getOperand(1)) - 1, trains, forEpilogues);
     eraseDeadOps(body);
   }
 };

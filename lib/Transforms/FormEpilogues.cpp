@@ -83,30 +83,56 @@ std::pair<Activation, SmallVector<Operation *>> findActivation(Value x) {
   return {Activation::None, {}};
 }
 
-void formEpilogue(MatmulOp product) {
-  SmallVector<Operation *> ops{product};
-  Value x = afterReshapes(product), bias;
-  int64_t columns = shapeOf(product).back();
-  if (auto add = x.hasOneUse() ? dyn_cast<BinaryOp>(*x.user_begin()) : nullptr;
-      add && add.getKind() == BinaryKind::Add) {
-    bias = findRepeatedRow(add.getLhs() == x ? add.getRhs() : add.getLhs(), columns);
-    if (bias) {
+/// A contraction, and the ops after it that it takes in.
+struct Epilogue {
+  /// It starts with the bias, if adding that is all that happens to the result.
+  explicit Epilogue(Operation *contraction)
+      : ops{contraction}, columns(shapeOf(contraction->getResult(0)).back()) {
+    Value x = end();
+    auto add = x.hasOneUse() ? dyn_cast<BinaryOp>(*x.user_begin()) : nullptr;
+    if (add && add.getKind() == BinaryKind::Add)
+      row = findRepeatedRow(add.getLhs() == x ? add.getRhs() : add.getLhs(), columns);
+    if (row)
       ops.push_back(add);
-      x = afterReshapes(add);
-    }
   }
-  auto [activation, activationOps] = findActivation(x);
-  ops.append(activationOps);
-  if (ops.size() == 1 || phaseOf(ops.back()) != Phase::Forward)
-    return;
 
-  nn::Builder b(ops.back());
-  b.location =
-      b.builder.getFusedLoc(llvm::map_to_vector(ops, [](auto *op) { return op->getLoc(); }));
-  Value linear = b.make<LinearOp>(product.getType(), product.getLhs(), product.getRhs(),
-                                  bias ? b.reshape(bias, columns) : bias, activation);
-  Value result = ops.back()->getResult(0);
-  result.replaceAllUsesWith(b.reshape(linear, shapeOf(result)));
+  Value end() const { return afterReshapes(ops.back()->getResult(0)); }
+
+  template <typename Op, typename Parameter>
+  void replaceBy(Parameter parameter) const {
+    if (ops.size() == 1 || phaseOf(ops.back()) != Phase::Forward)
+      return;
+    nn::Builder b(ops.back());
+    b.location =
+        b.builder.getFusedLoc(llvm::map_to_vector(ops, [](auto *op) { return op->getLoc(); }));
+    Operation *first = ops.front();
+    Value fused = b.make<Op>(first->getResult(0).getType(), first->getOperand(0),
+                             first->getOperand(1), row ? b.reshape(row, columns) : row, parameter);
+    Value result = ops.back()->getResult(0);
+    result.replaceAllUsesWith(b.reshape(fused, shapeOf(result)));
+  }
+
+  SmallVector<Operation *> ops;
+  int64_t columns;
+  Value row;
+};
+
+void formEpilogue(MatmulOp product) {
+  Epilogue epilogue(product);
+  auto [activation, ops] = findActivation(epilogue.end());
+  epilogue.ops.append(ops);
+  epilogue.replaceBy<LinearOp>(activation);
+}
+
+/// A bias alone would leave the kernel after it, and so save nothing.
+void formEpilogue(ConvOp convolution) {
+  Epilogue epilogue(convolution);
+  Value x = epilogue.end();
+  auto relu = x.hasOneUse() ? dyn_cast<UnaryOp>(*x.user_begin()) : nullptr;
+  if (!epilogue.row || !relu || relu.getKind() != UnaryKind::Relu)
+    return;
+  epilogue.ops.push_back(relu);
+  epilogue.replaceBy<ConvReluOp>(convolution.getWindow());
 }
 
 struct FormEpilogues : impl::FormEpiloguesPassBase<FormEpilogues> {
@@ -115,6 +141,9 @@ struct FormEpilogues : impl::FormEpiloguesPassBase<FormEpilogues> {
     for (auto product : body.getOps<MatmulOp>())
       if (phaseOf(product) == Phase::Forward && isFloat(product))
         formEpilogue(product);
+    for (auto convolution : body.getOps<ConvOp>())
+      if (phaseOf(convolution) == Phase::Forward && convolution.getGroups() == 1)
+        formEpilogue(convolution);
     eraseDeadOps(body);
   }
 };

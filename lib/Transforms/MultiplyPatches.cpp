@@ -1,5 +1,5 @@
 #include "Passes.h"
-#include "Patches.h"
+#include "gpipe/contract.h"
 #include "nn/Builder.h"
 
 using namespace mlir;
@@ -11,6 +11,23 @@ namespace gpipe {
 namespace {
 
 using namespace nn;
+
+/// An image with each spatial axis split in two, and the order that puts each patch's pixels last.
+struct Patches {
+  Patches(ArrayRef<int64_t> image, ArrayRef<int64_t> window) : split{image.front()}, order{0} {
+    Shape inner;
+    for (auto [length, size] : llvm::zip(image.drop_front(), window)) {
+      order.push_back(std::ssize(split));
+      inner.push_back(std::ssize(split) + 1);
+      split.append({length / size, size});
+    }
+    order.append(inner);
+    order.push_back(std::ssize(split));
+    split.push_back(image.back());
+  }
+
+  Shape split, order;
+};
 
 /// Whether the windows tile `image` exactly.
 template <typename Op>
@@ -45,21 +62,24 @@ Value multiply(nn::Builder &b, ConvInputGradOp op) {
 }
 
 template <typename Op>
-void replaceIfPatches(Op op, Value image) {
-  if (!takesPatches(op, image))
+void replaceIfPatches(Op op, Value image, bool fewChannelsOnly) {
+  if (!takesPatches(op, image) ||
+      (fewChannelsOnly && shapeOf(image).back() >= runtime::cuda::kChannelUnit))
     return;
   nn::Builder b(op);
   op.replaceAllUsesWith(b.reshape(multiply(b, op), shapeOf(op)));
 }
 
 struct MultiplyPatches : impl::MultiplyPatchesPassBase<MultiplyPatches> {
+  using Base::Base;
+
   void runOnOperation() override {
     Block &body = *getOperation().getBody();
     for (Operation &op : body)
       if (auto forward = dyn_cast<ConvOp>(op))
-        replaceIfPatches(forward, forward.getInput());
+        replaceIfPatches(forward, forward.getInput(), fewChannelsOnly);
       else if (auto transposed = dyn_cast<ConvInputGradOp>(op))
-        replaceIfPatches(transposed, transposed);
+        replaceIfPatches(transposed, transposed, fewChannelsOnly);
     eraseDeadOps(body);
   }
 };

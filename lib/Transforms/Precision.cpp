@@ -4,7 +4,6 @@
 #include "Passes.h"
 #include "nn/Builder.h"
 #include "nn/Collectives.h"
-#include "nn/Loops.h"
 
 using namespace mlir;
 
@@ -236,8 +235,10 @@ private:
                                         weight.getPermutationAttr())
                      : b.unary(UnaryKind::Copy, tensor);
     setStorage(copy.getDefiningOp(), storage);
-    if (HoldingAttr holding = kHolding.of(producer); holding && copy.getDefiningOp<WeightOp>())
-      kHolding.set(copy.getDefiningOp(), holding);
+    if (copy.getDefiningOp<WeightOp>()) {
+      kHolding.copy(producer, copy.getDefiningOp());
+      kParts.copy(producer, copy.getDefiningOp());
+    }
     return copy;
   }
 
@@ -266,45 +267,12 @@ private:
   DenseMap<Value, Value> copies;
 };
 
-/// A model's last GEMM keeps 16 bits, and so do thin ones, such as an adapter's. A gradient needs
-/// more range than digits, so each GEMM is told which operand is one.
-void markFp8(Block &body) {
-  constexpr int64_t kShortestSide = 32, kColumnUnit = 16;
-  Loops loops(body);
-  DenseSet<Value> gradients, inner;
-  for (Operation &op : llvm::reverse(body))
-    if ((isContraction(&op) && phaseOf(&op) == Phase::Forward) ||
-        llvm::any_of(op.getResults(), [&](Value x) { return inner.contains(x); }))
-      inner.insert_range(op.getOperands());
-  for (Operation &op : body) {
-    auto isGradient = [&](Value x) { return gradients.contains(x); };
-    bool isForward = phaseOf(&op) == Phase::Forward;
-    // A loss in chunks makes its gradients in the forward pass.
-    bool endsChunk = isContraction(&op) && loops.of(&op) && !inner.contains(op.getResult(0));
-    if ((!isForward && isContraction(&op)) || endsChunk ||
-        llvm::any_of(op.getOperands(), isGradient))
-      gradients.insert_range(op.getResults());
-    if (!isa<MatmulOp, LinearOp>(op) || !gainsFromRounding(&op) || loops.of(&op))
-      continue;
-    ArrayRef<int64_t> shape = shapeOf(op.getResult(0));
-    int64_t rows = shape.drop_back().back(), depth = shapeOf(op.getOperand(0)).back();
-    bool left = isGradient(op.getOperand(0)), right = isGradient(op.getOperand(1));
-    if (product(shape.drop_back(2)) == 1 && shape.back() % kColumnUnit == 0 &&
-        std::min({rows, depth, shape.back()}) >= kShortestSide &&
-        (isForward ? inner.contains(op.getResult(0)) : left != right))
-      kFp8.set(&op, mlir::Builder(&op).getI64IntegerAttr(isForward ? -1 : right ? 1 : 0));
-  }
-}
-
 struct Precision : impl::PrecisionPassBase<Precision> {
   using Base::Base;
 
   void runOnOperation() override {
     Block &body = *getOperation().getBody();
     mlir::Builder types(&getContext());
-    // A step of generation is bound by reading the weights, which rounding them would only repeat.
-    if (precision == "fp8" && !kGeneration.isOn(getOperation()))
-      markFp8(body);
     if (precision == "bf16" || precision == "f16" || precision == "fp8") {
       Rounder(body, precision == "f16" ? types.getF16Type() : types.getBF16Type(),
               reducesInBf16 && precision != "f16")

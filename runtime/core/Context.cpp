@@ -33,8 +33,11 @@ DryRun::DryRun(const gpipe_program &program, const gpipe_pipeline &pipeline, con
 }
 
 void DryRun::launch(int routine, void *const *buffers) {
-  addresses.insert(addresses.end(), buffers,
-                   buffers + program.routines.items[routine].operands.count);
+  std::span operands = items(program.routines.items[routine].operands);
+  addresses.insert(addresses.end(), buffers, buffers + operands.size());
+  if (!operands.empty())
+    launches.emplace_back(routine, std::span(static_cast<std::byte *>(buffers[operands.size() - 1]),
+                                             operands.back().bytes));
   if (const gpipe_bound &bound = program.routines.items[routine].bound; bound.capacity > 0)
     extents.insert(bound.extent);
   waitsForOthers |= runtime::waitsForOthers(program, program.routines.items[routine]);
@@ -89,7 +92,9 @@ void Dispatcher::launch(int routine, void *const *buffers) {
   std::byte *workspace = workspaces[current.lane].get();
   if (rehearses)
     routines.rehearse(routine, buffers, workspace);
-  if (current.lane == 0)
+  if (startsSums && current.microBatch == 0 && routines.canStartSum(routine))
+    routines.startSum(routine, buffers, *current.extents, workspace);
+  else if (current.lane == 0)
     routines.run(routine, buffers, *current.extents, workspace);
   else if (std::optional<Trip> trip = routines.start(routine, buffers, *current.extents, workspace))
     trips[current.lane].emplace(std::move(*trip));
@@ -114,6 +119,8 @@ void Dispatcher::writeOutput(int output, const void *buffer) {
     flushCopies();
     io.writeToGpu(output, current.microBatch, buffer);
   } else if (std::optional<Copy> copy = io.write(output, current.microBatch, buffer)) {
+    if (io.isStagedOutput(output))
+      device.holdForDownload();
     add(*copy);
   }
 }

@@ -39,6 +39,8 @@ public:
   DryRun(const gpipe_program &program, const gpipe_pipeline &pipeline, const FragmentRun &run);
 
   PortSet ports;
+  /// Each launch's routine, and its last buffer.
+  std::vector<std::pair<int, std::span<std::byte>>> launches;
   /// Two runs of a fragment with the same addresses do the same work, unless it `hasBatchedPorts`.
   std::vector<const void *> addresses;
   bool hasBatchedPorts = false, waitsForOthers = false;
@@ -67,6 +69,8 @@ public:
 
   /// Whether a launch also rehearses its routine at the other sizes.
   bool rehearses = false;
+  /// Whether the step's sums start anew. Its first micro-batch then writes those that it can.
+  bool startsSums = true;
 
 private:
   /// Addresses, as ranges that do not overlap.

@@ -138,7 +138,17 @@ public:
   virtual void prefetch(std::span<const Copy> copies) = 0;
   /// Like `copy`, but one end of each is the caller's memory, on any GPU.
   virtual void copyWithCaller(std::span<const Copy> copies) { copy(copies); }
+  /// Waits for the download before, and starts these copies to the host after the work so far.
+  /// Later work runs beside them.
+  virtual void download(std::span<const Copy> copies) { copy(copies); }
+  /// Holds back later work until the latest download is complete. In a recording, that is the
+  /// latest at each replay.
+  virtual void holdForDownload() {}
   virtual void zero(void *device, size_t bytes) = 0;
+  virtual void zeroAll(std::span<const std::span<std::byte>> ranges) {
+    for (std::span<std::byte> range : ranges)
+      zero(range.data(), range.size());
+  }
   /// Between float32 and a 16-bit float. The first call for a size may wait for the whole device.
   virtual void convert(void *to, gpipe_type toType, const void *from, gpipe_type fromType,
                        size_t elements) = 0;
@@ -165,7 +175,7 @@ public:
   virtual void notify(std::function<void(Time)> reached) = 0;
   /// Returns once the oldest action or notification that is outstanding is complete.
   virtual void advance() = 0;
-  /// Returns once all work is complete, except for messages that have had no `wait`.
+  /// Returns once all work is complete, except for a download and messages that have had no `wait`.
   virtual void synchronize() = 0;
 
 private:

@@ -297,13 +297,21 @@ void Executor::streamThreads(int64_t batches, const Feed &feed,
     return batch < batches;
   };
   auto streamRank = [&](int rank) {
-    for (int64_t batch = 0; goesOn(batch); ++batch) {
-      current->ranks[rank]->startStep(batch, feed);
+    Rank &own = *current->ranks[rank];
+    auto noteDelivered = [&](int64_t count) {
       std::scoped_lock lock(mutex);
-      progress[rank] = batch + 1;
-      if (std::ranges::min(progress) > batch)
-        finished(batch);
+      while (progress[rank] < count)
+        if (int64_t batch = progress[rank]++; std::ranges::min(progress) > batch)
+          finished(batch);
+    };
+    own.dropOutputs();
+    int64_t batch = 0;
+    while (goesOn(batch)) {
+      own.streamStep(batch++, feed);
+      noteDelivered(own.owesOutputs() ? batch - 1 : batch);
     }
+    own.deliverOutputs();
+    noteDelivered(batch);
   };
   if (!finishesBatches)
     return interruptibly([&] { runRanksAndHelp(streamRank); });

@@ -2,6 +2,17 @@
 
 namespace gpipe::runtime {
 
+void Gradients::clear() {
+  std::vector<std::span<std::byte>> gaps;
+  std::byte *next = accumulators.data();
+  for (auto [first, bytes] : started) {
+    gaps.emplace_back(next, first);
+    next = first + bytes;
+  }
+  gaps.emplace_back(next, accumulators.data() + accumulators.size());
+  device.zeroAll(gaps);
+}
+
 void Gradients::leaveOneCopy() {
   auto zero = [&](std::byte *first, std::byte *end) { device.zero(first, end - first); };
   for (const gpipe_collective &collective : items(tables.collectives)) {

@@ -15,6 +15,13 @@ public:
       : tables(tablesOf(pipeline, rank)), mesh(pipeline.mesh), frames(frames),
         accumulators(accumulators), positions(positionsOf(mesh, rank)), device(device) {}
 
+  /// Says that the step's first micro-batch writes this one, whatever it held.
+  void noteStarted(std::span<std::byte> accumulator) {
+    started.emplace(accumulator.data(), accumulator.size());
+  }
+  /// Zeroes the others, for a step that adds to no earlier one.
+  void clear();
+
   /// The step has summed each over a group. Leaves that sum in one rank, for the next step to count
   /// once.
   void leaveOneCopy();
@@ -33,6 +40,7 @@ private:
   std::span<std::byte> accumulators;
   GroupPositions positions;
   Device &device;
+  std::map<std::byte *, size_t> started;
   std::vector<std::pair<std::byte *, Bytes>> parked;
 };
 

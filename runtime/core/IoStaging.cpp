@@ -1,14 +1,14 @@
 #include "core/IoStaging.h"
 
+#include "gpipe/contract/Staging.h"
+
 #include <cstring>
 #include <utility>
 
 namespace gpipe::runtime {
 
-IoStaging::PortBuffers::PortBuffers(const gpipe_port &port, const gpipe_pipeline &pipeline,
-                                    Platform &platform)
-    : tensors(port.batch_axis >= 0 ? pipeline.micro_batches : 1),
-      tensorBytes(typeOf(port.tensor).byteCount()),
+IoStaging::PortBuffers::PortBuffers(const gpipe_port &port, int tensors, Platform &platform)
+    : tensors(port.batch_axis >= 0 ? tensors : 1), tensorBytes(typeOf(port.tensor).byteCount()),
       host(platform.allocateHost(tensors * tensorBytes)) {
   std::memset(host.get(), 0, tensors * tensorBytes);
 }
@@ -21,11 +21,20 @@ IoStaging::IoStaging(const gpipe_pipeline &pipeline, int rank, const PortSet &po
                 positionIn(pipeline.mesh, rank, GPIPE_CONTEXT_GROUP) == 0) {
   if (isDirect)
     return;
-  for (int output : handsOver ? ports.outputs : std::set<int>())
-    outputs.try_emplace(output, pipeline.outputs.items[output], pipeline, platform);
+  for (int output : handsOver ? ports.outputs : std::set<int>()) {
+    const gpipe_port &port = pipeline.outputs.items[output];
+    size_t bytes = bytesOf(port.tensor);
+    bool isStaged = stagesOutput(static_cast<int64_t>(bytes), port.batch_axis >= 0);
+    PortBuffers &buffers =
+        outputs.try_emplace(output, port, isStaged ? 2 : pipeline.micro_batches, platform)
+            .first->second;
+    if (isStaged)
+      buffers.current = memory.takeTransient(bytes);
+  }
   for (int input : ports.inputs) {
     const gpipe_port &port = pipeline.inputs.items[input];
-    PortBuffers &buffers = inputs.try_emplace(input, port, pipeline, platform).first->second;
+    PortBuffers &buffers =
+        inputs.try_emplace(input, port, pipeline.micro_batches, platform).first->second;
     if (port.source == GPIPE_HYPERPARAMETER)
       continue;
     size_t bytes = buffers.tensors * buffers.tensorBytes;
@@ -122,7 +131,8 @@ std::optional<Copy> IoStaging::write(int output, int microBatch, const void *buf
     return std::nullopt;
   }
   const PortBuffers &buffers = outputs.at(output);
-  return Copy{buffers.onHost(microBatch), buffer, buffers.tensorBytes};
+  return Copy{buffers.current ? buffers.current.get() : buffers.onHost(microBatch), buffer,
+              buffers.tensorBytes};
 }
 
 void IoStaging::writeToGpu(int output, int microBatch, const void *buffer) const {
@@ -134,8 +144,35 @@ void IoStaging::writeToGpu(int output, int microBatch, const void *buffer) const
 void IoStaging::deliver(const std::set<int> &written, int microBatch) const {
   if (!isDirect && handsOver)
     for (int output : written)
-      if (!goesToGpu(output))
+      if (!goesToGpu(output) && !isStagedOutput(output))
         handOver(output, microBatch, outputs.at(output).onHost(microBatch));
+}
+
+bool IoStaging::isStagedOutput(int output) const {
+  auto own = outputs.find(output);
+  return own != outputs.end() && own->second.current && !goesToGpu(output);
+}
+
+bool IoStaging::stagesAny(const std::set<int> &written) const {
+  return std::ranges::any_of(written, [&](int output) { return isStagedOutput(output); });
+}
+
+void IoStaging::download(const std::set<int> &written, int microBatch) {
+  std::vector<std::function<void()>> due = std::exchange(owed, {});
+  std::vector<Copy> copies;
+  for (int output : written)
+    if (isStagedOutput(output)) {
+      PortBuffers &buffers = outputs.at(output);
+      std::byte *tensor = buffers.onHost(buffers.downloads ^= 1);
+      copies.push_back({tensor, buffers.current.get(), buffers.tensorBytes});
+      owed.emplace_back([feed = feed, output, where = inFeed(batch, microBatch), tensor] {
+        feed->write(output, where, tensor);
+      });
+    }
+  if (!due.empty() || !copies.empty())
+    device.download(copies);
+  for (const std::function<void()> &write : due)
+    write();
 }
 
 // Without a batch axis, only the step's last value counts, and all replicas have the same.

@@ -19,7 +19,9 @@ struct PortSet {
 
 /// On the host, the feed reads and writes the arena itself, and this holds no memory. A device gets
 /// a step's batch at addresses that never change, so that recorded runs can read it, and the next
-/// batch lands beside it while the step computes. With a loan, fragments copy from and to that.
+/// batch lands beside it while the step computes. A large output is staged too: it goes to the host
+/// while the next run computes, and to the feed after that. With a loan, fragments copy from and to
+/// that.
 class IoStaging {
 public:
   IoStaging(const gpipe_pipeline &pipeline, int rank, const PortSet &ports, Platform &platform,
@@ -48,8 +50,16 @@ public:
   /// Forgets the feed of the step before.
   void close() { feed = nullptr; }
 
-  /// Hands over what a run wrote, once the device has finished it.
+  /// Hands over what a run wrote and did not stage, once the device has finished it.
   void deliver(const std::set<int> &written, int microBatch) const;
+
+  /// Whether `write` copies it to where a download may still be reading.
+  bool isStagedOutput(int output) const;
+  bool stagesAny(const std::set<int> &written) const;
+  /// Starts to download what the run just issued has staged, and hands over the download before.
+  void download(const std::set<int> &written, int microBatch);
+  bool owesOutputs() const { return !owed.empty(); }
+  void dropOutputs() { owed.clear(); }
 
   /// Reads the next batch into host memory, unless that is done or the feed cannot.
   void readNext();
@@ -59,7 +69,7 @@ public:
 private:
   /// A port's tensors for one step.
   struct PortBuffers {
-    PortBuffers(const gpipe_port &port, const gpipe_pipeline &pipeline, Platform &platform);
+    PortBuffers(const gpipe_port &port, int tensors, Platform &platform);
 
     size_t offsetOf(int microBatch) const { return microBatch % tensors * tensorBytes; }
     std::byte *onHost(int microBatch) const { return host.get() + offsetOf(microBatch); }
@@ -67,7 +77,10 @@ private:
     int tensors;
     size_t tensorBytes;
     /// Outputs have only the first. So have hyperparameters, which can depend on the previous step.
+    /// A staged output has the last too, and two tensors on the host, which its downloads
+    /// alternate.
     Memory host, next, current;
+    int downloads = 0;
   };
 
   MicroBatch inFeed(int64_t inBatch, int microBatch) const {
@@ -89,6 +102,8 @@ private:
   /// The ranks that share a sample have the same outputs, so only the first hands them over.
   bool handsOver;
   std::map<int, PortBuffers> inputs, outputs;
+  /// The calls of the feed that await the latest download.
+  std::vector<std::function<void()>> owed;
   const Feed *feed = nullptr;
   int64_t batch = -1, hostBatch = -1;
   bool isUploaded = false;

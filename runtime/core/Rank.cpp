@@ -40,9 +40,14 @@ Rank::Rank(const Session &session, RankMemory &memory, int number)
   if (session.measuresGradients)
     meter.emplace(pipeline, number, framesOf(pipeline.micro_batches - 1), session.platform);
   clearFlags();
-  for (int fragment = 0; fragment < tables.fragments.count; ++fragment)
-    if (DryRun(program, pipeline, runOf(fragment, 0)).waitsForOthers)
+  for (int fragment = 0; fragment < tables.fragments.count; ++fragment) {
+    DryRun run(program, pipeline, runOf(fragment, 0));
+    if (run.waitsForOthers)
       jointFragments.insert(fragment);
+    for (auto [routine, result] : run.launches)
+      if (routines.canStartSum(routine))
+        sums.noteStarted(result);
+  }
   size_t tickets = ticketOf(tables.transfers.count, 0);
   for (const gpipe_collective &collective : items(tables.collectives))
     collectives.emplace_back(collective, framesOf(pipeline.micro_batches - 1), pipeline.mesh,
@@ -186,7 +191,7 @@ void Rank::rehearse() {
   };
   std::vector<Memory> borrowed = borrow();
   io.refill();
-  device.zero(accumulators().data(), accumulators().size());
+  sums.clear();
   dispatcher.rehearses = true;
   for (int fragment = 0; fragment < tables.fragments.count; ++fragment)
     performLatest(GPIPE_RUN, fragment);
@@ -231,7 +236,7 @@ void Rank::chooseRecordings(const Feed &feed) {
   hasUnrecordedRuns = !feed.outputsOnGpu.empty();
 }
 
-void Rank::openBatch(int64_t newBatch, const Feed &feed) {
+void Rank::openBatch(int64_t newBatch, const Feed &feed, bool startsSums) {
   batch = newBatch;
   ++steps;
   bool hasExtents = pipeline.packings.count > 0 || generates(pipeline);
@@ -239,14 +244,16 @@ void Rank::openBatch(int64_t newBatch, const Feed &feed) {
     for (int microBatch = 0; microBatch < pipeline.micro_batches; ++microBatch)
       extents[microBatch] = feed.extentsOf({batch, replica * pipeline.micro_batches + microBatch});
   io.close();
-  if (hasExtents || hasUnrecordedRuns || !feed.outputsOnGpu.empty())
+  if (std::exchange(dispatcher.startsSums, startsSums) != startsSums || hasExtents ||
+      hasUnrecordedRuns || !feed.outputsOnGpu.empty())
     chooseRecordings(feed);
   io.open(batch, feed);
 }
 
 // Every transfer still happens, so the order that was proved holds.
 void Rank::runForward(int64_t newBatch, const Feed &feed) {
-  openBatch(newBatch, feed);
+  dropOutputs();
+  openBatch(newBatch, feed, dispatcher.startsSums);
   for (size_t index = 0; index < actions.size(); ++index) {
     const gpipe_action &action = tables.actions.items[index];
     if (action.verb == GPIPE_RUN
@@ -256,15 +263,22 @@ void Rank::runForward(int64_t newBatch, const Feed &feed) {
       perform(index, actions[index]);
   }
   device.synchronize();
+  deliverOutputs();
 }
 
 void Rank::startStep(int64_t newBatch, const Feed &feed, bool accumulates) {
-  openBatch(newBatch, feed);
+  dropOutputs();
+  streamStep(newBatch, feed, accumulates);
+  deliverOutputs();
+}
+
+void Rank::streamStep(int64_t newBatch, const Feed &feed, bool accumulates) {
+  openBatch(newBatch, feed, !accumulates);
   *overflowFlag() = 0;
   if (accumulates)
     sums.leaveOneCopy();
   else
-    device.zero(accumulators().data(), accumulators().size());
+    sums.clear();
   for (size_t index = 0; index < startingActions; ++index)
     perform(index, actions[index]);
   inspectAccumulators();
@@ -298,7 +312,7 @@ void Rank::runPass(bool isBackward) {
   std::vector<Memory> borrowed = borrow();
   ++steps;
   if (!isBackward)
-    device.zero(accumulators().data(), accumulators().size());
+    sums.clear();
   for (size_t index = isBackward ? startingActions : 0;
        index < (isBackward ? actions.size() : startingActions); ++index)
     perform(index, actions[index]);
@@ -341,6 +355,8 @@ void Rank::perform(size_t index, const Action &action) {
     runsQueued += isRun;
     device.notify([this, index](Time end) { afterAction(index, end); });
   }
+  if (isRun && entry.end_launch == 0 && io.stagesAny(portsOfFragments[entry.subject].outputs))
+    io.download(portsOfFragments[entry.subject].outputs, entry.micro_batch);
 }
 
 bool Rank::admitRun(const gpipe_action &run) {

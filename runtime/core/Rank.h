@@ -37,6 +37,12 @@ public:
   /// device, and for other ranks only where it needs their messages. With `accumulates`, it adds to
   /// the gradients of the step before, which has had no update.
   void startStep(int64_t batch, const Feed &feed, bool accumulates = false);
+  /// The same, but it may owe some outputs, which the next step hands over while it computes. So a
+  /// stream ends with `deliverOutputs`, and starts with `dropOutputs` in case one was interrupted.
+  void streamStep(int64_t batch, const Feed &feed, bool accumulates = false);
+  bool owesOutputs() const { return io.owesOutputs(); }
+  void deliverOutputs() { io.download({}, 0); }
+  void dropOutputs() { io.dropOutputs(); }
   /// With a loan: the actions before the pause, or those after it.
   void runPass(bool isBackward);
   /// Whether the gradients were inspected, and must not be applied.
@@ -71,7 +77,7 @@ private:
   Routine prepareRoutine(int index, const gpipe_routine &routine);
   void timeRoutine(int index, const gpipe_routine &description, Routine &routine);
   void checkAllocation() const;
-  void openBatch(int64_t newBatch, const Feed &feed);
+  void openBatch(int64_t newBatch, const Feed &feed, bool startsSums);
   Action makeAction(const gpipe_action &action);
   std::function<void()> makePost(int subject, int microBatch, size_t ticket);
   void chooseRecordings(const Feed &feed);
@@ -135,7 +141,7 @@ private:
   ExpertExchange exchange{device, session.platform, launchedCollectives};
   RoutineSet routines;
   Dispatcher dispatcher;
-  Recordings recordings{device, dispatcher};
+  Recordings recordings{device, dispatcher, routines};
   /// By the index of a run among the actions.
   std::map<size_t, size_t> recordedRuns;
   bool hasUnrecordedRuns = false;

@@ -7,10 +7,11 @@
 namespace gpipe::runtime {
 
 /// A recording serves all runs that do the same work: those of one piece of a fragment, at the same
-/// addresses and extents.
+/// addresses and extents, which all start their sums or all add to them.
 class Recordings {
 public:
-  Recordings(Device &device, Dispatcher &dispatcher) : device(device), dispatcher(dispatcher) {}
+  Recordings(Device &device, Dispatcher &dispatcher, const RoutineSet &routines)
+      : device(device), dispatcher(dispatcher), routines(routines) {}
 
   /// Returns the number by which `issueFor` knows the run.
   size_t add(const FragmentRun &run, const DryRun &dryRun);
@@ -23,15 +24,17 @@ private:
     FragmentRun run;
     size_t work;
     std::set<int> extents;
+    bool canStartSums;
   };
 
   Device &device;
   Dispatcher &dispatcher;
+  const RoutineSet &routines;
   std::vector<Known> runs;
   std::map<std::tuple<const gpipe_fragment *, int, int, int, int, std::vector<const void *>>,
            size_t>
       works;
-  std::map<std::pair<size_t, Extents>, std::function<void()>> recordings;
+  std::map<std::tuple<size_t, Extents, bool>, std::function<void()>> recordings;
 };
 
 } // namespace gpipe::runtime

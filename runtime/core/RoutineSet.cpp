@@ -111,26 +111,51 @@ size_t RoutineSet::workspaceOf(int number) const {
   if (!isPreparedAhead && routine.bound.capacity > 0 && routine.workspace_bytes > 0)
     most = std::max<size_t>(routine.workspace_bytes, workspaceLimit);
   for (const auto &[rows, sized] : sizes[number])
-    most = std::max(most, sized.prepared.workspaceBytes);
+    most = std::max({most, sized.prepared.workspaceBytes,
+                     sized.starting ? sized.starting->prepared.workspaceBytes : 0});
   return most;
 }
 
-const Routine &RoutineSet::atSize(int number, gpipe_int rows) {
+const RoutineSet::Sized &RoutineSet::atSize(int number, gpipe_int rows) {
   const gpipe_routine &whole = program.routines.items[number];
   if (whole.bound.cut == GPIPE_UNCUT && rows < whole.bound.capacity)
     rows = 0; // It needs to know only that some are not live.
   if (auto found = sizes[number].find(rows); found != sizes[number].end())
-    return found->second.prepared;
+    return found->second;
   auto operands = items(whole.operands);
   Sized &sized = sizes[number][rows] = {whole, {operands.begin(), operands.end()}};
   sized.routine.operands.items = sized.operands.data();
   cutToRows(sized.routine, sized.operands, rows);
   if (!runsInCore(whole))
     sized.prepared = prepare(number, sized.routine);
+  if (canStartSum(number)) {
+    Sized &starting = *(sized.starting = std::make_unique<Sized>(sized.routine, sized.operands));
+    starting.routine.operands.items = starting.operands.data();
+    starting.routine.matmul.accumulate = 0;
+    starting.operands.back().use = GPIPE_WRITES;
+    starting.prepared = prepare(number, starting.routine);
+  }
   if (sized.prepared.workspaceBytes > mostWorkspace)
     throw Error("at ", rows, " rows, ", quote(whole.name),
                 " needs more workspace than the plan has");
-  return sized.prepared;
+  return sized;
+}
+
+// A host prepares sizes inside its steps, and gains too little to prepare each twice.
+bool RoutineSet::canStartSum(int number) const {
+  const gpipe_routine &routine = program.routines.items[number];
+  return isPreparedAhead && routine.function == GPIPE_MATMUL && routine.matmul.accumulate &&
+         routine.matmul.experts == 0;
+}
+
+void RoutineSet::startSum(int number, void *const *buffers, std::span<const gpipe_int> extents,
+                          std::byte *workspace) {
+  const gpipe_routine &routine = program.routines.items[number];
+  gpipe_int rows = liveRows(extents, routine.bound.extent, routine.bound.capacity);
+  if (rows > 0 || routine.bound.capacity == 0)
+    return atSize(number, rows).starting->prepared.run(buffers, workspace);
+  run(number, buffers, extents, workspace);
+  device.zero(buffers[routine.operands.count - 1], items(routine.operands).back().bytes);
 }
 
 void RoutineSet::run(int number, void *const *buffers, std::span<const gpipe_int> extents,
@@ -159,7 +184,7 @@ std::optional<Trip> RoutineSet::start(int number, void *const *buffers,
   else if (routine.function == GPIPE_COLLECTIVE)
     collectives.start(routine, rows, buffers);
   else
-    atSize(number, rows).run(buffers, workspace);
+    atSize(number, rows).prepared.run(buffers, workspace);
   return std::nullopt;
 }
 
@@ -183,9 +208,12 @@ void RoutineSet::rehearse(int number, void *const *buffers, std::byte *workspace
     for (gpipe_int rows : lastChunksOf(routine))
       runLoop(routine, buffers, rows, workspace);
   else
-    for (const auto &[rows, sized] : sizes[number])
-      if (rows < routine.bound.capacity)
+    for (const auto &[rows, sized] : sizes[number]) {
+      if (sized.starting)
+        sized.starting->prepared.run(buffers, workspace);
+      if (sized.starting || rows < routine.bound.capacity)
         sized.prepared.run(buffers, workspace);
+    }
 }
 
 void RoutineSet::forEachCall(const gpipe_loop &loop, void *const *buffers, std::byte *workspace,

@@ -33,6 +33,11 @@ public:
 
   void run(int number, void *const *buffers, std::span<const gpipe_int> extents,
            std::byte *workspace);
+  /// Whether the routine adds to its last buffer, and can write the first term there instead.
+  bool canStartSum(int number) const;
+  /// Does that, so the buffer may hold anything.
+  void startSum(int number, void *const *buffers, std::span<const gpipe_int> extents,
+                std::byte *workspace);
   /// Like `run`, but of an exchange it only starts the trip, and returns that.
   std::optional<Trip> start(int number, void *const *buffers, std::span<const gpipe_int> extents,
                             std::byte *workspace);
@@ -47,9 +52,11 @@ private:
     gpipe_routine routine;
     std::vector<gpipe_operand> operands;
     Routine prepared;
+    /// If it `canStartSum`: the same without the addition.
+    std::unique_ptr<Sized> starting;
   };
 
-  const Routine &atSize(int number, gpipe_int rows);
+  const Sized &atSize(int number, gpipe_int rows);
   void prepareAllSizes(int number);
   size_t workspaceOf(int number) const;
   /// Calls `visit` with each call's routine and buffers.

@@ -31,6 +31,7 @@ CudaDevice::CudaDevice(int rank, Platform &platform, Network &network,
   libraries.options.graphs &= !options.timesRoutines;
   for (Mark &mark : marks)
     mark.event = makeEvent(options.timesWork);
+  check(cudaEventRecord(downloaded.get(), downloads.get()));
 }
 
 std::string CudaDevice::name() const {
@@ -102,7 +103,8 @@ bool CudaDevice::disconnect() noexcept {
   transfers.disconnect();
   auto deadline = std::chrono::steady_clock::now() + 500ms;
   // Any other error means that the GPU has dropped its work.
-  while (cudaStreamQuery(compute.get()) == cudaErrorNotReady || transfers.isBusy()) {
+  while (cudaStreamQuery(compute.get()) == cudaErrorNotReady ||
+         cudaStreamQuery(downloads.get()) == cudaErrorNotReady || transfers.isBusy()) {
     if (std::chrono::steady_clock::now() > deadline)
       return false;
     std::this_thread::sleep_for(1ms);
@@ -138,6 +140,36 @@ void CudaDevice::copyWithCaller(std::span<const Copy> copies) {
       callersMemory.push_back(declareBorrowed(end, static_cast<gpipe_int>(copy.bytes)));
     check(cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDefault, compute.get()));
   }
+}
+
+void CudaDevice::download(std::span<const Copy> copies) {
+  // The download before follows the marks up to then. Awaiting those names any stall.
+  awaitMarks(marksMade - std::max(marksBeforeDownload, marksReached));
+  network.watchdog.waitUntil(rank, "download of its outputs", [this] {
+    poll();
+    transfers.poll();
+    return isComplete(cudaEventQuery(downloaded.get()));
+  });
+  if (copies.empty())
+    return;
+  marksBeforeDownload = marksMade;
+  check(cudaEventRecord(staged.get(), compute.get()));
+  waitFor(downloads.get(), staged.get());
+  for (const Copy &copy : copies)
+    check(cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDeviceToHost, downloads.get()));
+  check(cudaEventRecord(downloaded.get(), downloads.get()));
+}
+
+void CudaDevice::holdForDownload() {
+  check(cudaStreamWaitEvent(compute.get(), downloaded.get(),
+                            isCapturing ? cudaEventWaitExternal : cudaEventWaitDefault));
+}
+
+void CudaDevice::zeroAll(std::span<const std::span<std::byte>> ranges) {
+  std::vector<Copy> fills;
+  for (std::span<std::byte> range : ranges)
+    fills.push_back({range.data(), nullptr, range.size()});
+  check(enqueueCopies(fills, compute.get()));
 }
 
 void CudaDevice::zero(void *device, size_t bytes) {

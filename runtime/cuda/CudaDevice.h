@@ -1,4 +1,4 @@
-// One rank on a GPU: a stream that computes, one that uploads inputs, and one for messages.
+// One rank on a GPU: a stream that computes, one each for inputs and outputs, and one for messages.
 
 #pragma once
 
@@ -31,7 +31,10 @@ public:
   void copy(std::span<const Copy> copies) override;
   void prefetch(std::span<const Copy> copies) override;
   void copyWithCaller(std::span<const Copy> copies) override;
+  void download(std::span<const Copy> copies) override;
+  void holdForDownload() override;
   void zero(void *device, size_t bytes) override;
+  void zeroAll(std::span<const std::span<std::byte>> ranges) override;
   void convert(void *to, gpipe_type toType, const void *from, gpipe_type fromType,
                size_t elements) override;
   void findNonFinite(std::span<const float> values, int *found) override;
@@ -70,8 +73,9 @@ private:
   Network &network;
   std::function<void()> poll;
   Owned<cudaStream_t> compute = makeStream(/*urgent=*/false),
-                      uploads = makeStream(/*urgent=*/false);
-  Owned<cudaEvent_t> uploaded = makeEvent();
+                      uploads = makeStream(/*urgent=*/false),
+                      downloads = makeStream(/*urgent=*/false);
+  Owned<cudaEvent_t> uploaded = makeEvent(), staged = makeEvent(), downloaded = makeEvent();
   Libraries libraries;
   Transfers transfers;
   std::array<std::optional<HostRelay>, GPIPE_GROUPS> relays;
@@ -80,7 +84,7 @@ private:
   bool isCapturing = false;
   /// A ring. Its size bounds how far the host runs ahead.
   std::array<Mark, 64> marks;
-  size_t marksMade = 0, marksReached = 0, callsQueued = 0;
+  size_t marksMade = 0, marksReached = 0, marksBeforeDownload = 0, callsQueued = 0;
   /// What `copyWithCaller` has declared.
   std::vector<std::shared_ptr<void>> callersMemory;
   /// If work is timed, the latest mark that was reached, and when.

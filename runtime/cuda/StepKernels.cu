@@ -6,7 +6,7 @@
 namespace gpipe::runtime::cuda {
 namespace {
 
-constexpr unsigned kThreads = 256, kMostCopies = 16, kMostBlocks = 2048;
+constexpr unsigned kThreads = 256, kMostCopies = 64, kMostBlocks = 2048;
 constexpr size_t kMostSmallBytes = size_t{64} << 10U;
 
 struct SmallCopies {
@@ -14,10 +14,10 @@ struct SmallCopies {
 };
 
 /// A row of blocks for each copy, and a thread for each byte, since they need not be aligned.
-__global__ void __launch_bounds__(kThreads) copySmall(SmallCopies copies) {
+__global__ void __launch_bounds__(kThreads) copySmall(const __grid_constant__ SmallCopies copies) {
   Copy copy = copies.items[blockIdx.y];
   if (unsigned at = blockIdx.x * kThreads + threadIdx.x; at < copy.bytes)
-    static_cast<char *>(copy.to)[at] = static_cast<const char *>(copy.from)[at];
+    static_cast<char *>(copy.to)[at] = copy.from ? static_cast<const char *>(copy.from)[at] : '\0';
 }
 
 __device__ bool isNonFinite(unsigned bits) {
@@ -67,7 +67,9 @@ cudaError_t enqueueCopies(std::span<const Copy> copies, cudaStream_t stream) {
   for (size_t index = 0; index < copies.size() && status == cudaSuccess; ++index) {
     const Copy &copy = copies[index];
     if (copy.bytes > kMostSmallBytes) {
-      status = cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDefault, stream);
+      status = copy.from
+                   ? cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDefault, stream)
+                   : cudaMemsetAsync(copy.to, 0, copy.bytes, stream);
     } else if (copy.bytes > 0) {
       small.items[grid.y++] = copy;
       grid.x = std::max<unsigned>(grid.x, blocksFor(copy.bytes));

@@ -9,7 +9,7 @@
 namespace gpipe::runtime::cuda {
 
 /// Copies of up to 64 KiB share a kernel, which reaches pinned memory in place. For a few bytes,
-/// handing over to a copy engine and back would be the whole cost.
+/// handing over to a copy engine and back would be the whole cost. One from null writes zeros.
 cudaError_t enqueueCopies(std::span<const Copy> copies, cudaStream_t stream);
 
 /// See `Device::findNonFinite`.

@@ -14,11 +14,13 @@ using namespace gpipe::emulator;
 
 namespace {
 
-/// With neither an operation nor a node to wait for, it records an event.
+/// With no operation and nothing to wait for, it records an event.
 struct Node {
   size_t lane;
   std::shared_ptr<const Operation> operation;
   std::optional<size_t> awaits;
+  /// Gives the latest record of an event outside the graph.
+  std::function<std::shared_ptr<Marker>()> external;
 };
 
 } // namespace
@@ -139,6 +141,13 @@ void captureWait(Stream &stream, const CapturedEvent &event) {
   addNode(stream, nullptr, event.node);
 }
 
+void captureExternalWait(Stream &stream, std::function<std::shared_ptr<Marker>()> latestRecord) {
+  if (!isCapturing(stream))
+    violation("a stream that is not being captured makes an external wait");
+  lanes.at(&stream).capture->graph.nodes[addNode(stream, nullptr)].external =
+      std::move(latestRecord);
+}
+
 } // namespace gpipe::emulator
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
@@ -210,10 +219,12 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
   std::vector<std::shared_ptr<Marker>> markers(graph.nodes.size());
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node &node = graph.nodes[index];
-    if (!node.operation && !node.awaits)
+    std::shared_ptr<Marker> awaited;
+    if (node.awaits || node.external)
+      awaited = node.awaits ? markers[*node.awaits] : node.external();
+    else if (!node.operation)
       markers[index] = std::make_shared<Marker>();
-    submit(streamOfLane(*stream, node.lane),
-           {node.operation, markers[index], node.awaits ? markers[*node.awaits] : nullptr, false});
+    submit(streamOfLane(*stream, node.lane), {node.operation, markers[index], awaited, false});
   }
   graphExec->previous = std::make_shared<Marker>();
   submit(*stream, {.signals = graphExec->previous});

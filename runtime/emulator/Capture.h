@@ -28,5 +28,7 @@ struct CapturedEvent {
 CapturedEvent captureRecord(Stream &stream);
 /// Brings `stream` into the event's capture, if it is not there yet.
 void captureWait(Stream &stream, const CapturedEvent &event);
+/// Each launch of the graph waits for what `latestRecord` then gives.
+void captureExternalWait(Stream &stream, std::function<std::shared_ptr<Marker>()> latestRecord);
 
 } // namespace gpipe::emulator

@@ -5,9 +5,10 @@ target_sources(gpipe_emulator PRIVATE
   emulator/Stalls.cpp emulator/Streams.cpp emulator/cudart/Copies.cpp
   emulator/cudart/Devices.cpp emulator/cudart/Events.cpp emulator/cudart/Launches.cpp
   emulator/nccl/Api.cpp emulator/nccl/Arithmetic.cpp emulator/nccl/World.cpp
-  emulator/graphs/Backend.cpp emulator/graphs/Descriptor.cpp emulator/graphs/Engine.cpp
+  emulator/graphs/Backend.cpp emulator/graphs/Convolution.cpp emulator/graphs/Descriptor.cpp
+  emulator/graphs/Engine.cpp emulator/graphs/Fields.cpp emulator/graphs/Operations.cpp
   emulator/graphs/Graph.cpp emulator/graphs/Interpreter.cpp
-  emulator/libraries/CublasLt.cpp emulator/libraries/Cudnn.cpp emulator/libraries/Numerics.cpp)
+  emulator/libraries/CublasLt.cpp emulator/libraries/Numerics.cpp)
 
 # How the host compiler builds a `.cu` file, the runtime's own or a generated one.
 # Accesses.cpp has the sanitizer's hooks, so programs are linked without it. A pack that was split

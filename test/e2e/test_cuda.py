@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from gpipe_reference.tools import Program, attempt, checkpoint_weights, run
+from gpipe_reference.tools import Program, attempt, checkpoint_weights, read_log, run
 from graphs import Graph, assert_close, check_inference
 from helpers import write_driver
 from op_families import DIFFERENTIABLE, discrete
@@ -112,6 +112,15 @@ def test_each_step_gets_its_own_prefetched_batch(skips, tmp_path):
 
 def test_large_inputs_and_outputs(wide):
     assert_close(wide.program.infer(wide.data_path), wide.expected(), 1e-3)
+
+
+@pytest.mark.parametrize("graphs", [{}, {"no_graphs": True}])
+def test_outputs_travel_beside_the_next_run_in_any_order_of_streams(wide, graphs, monkeypatch):
+    for order in range(4):
+        monkeypatch.setenv("GPIPE_EMULATOR_SEED", str(order))
+        log = wide.program.path.with_name("steps.jsonl")
+        assert_close(wide.program.infer(wide.data_path, log=log, **graphs), wide.expected(), 1e-3)
+        assert [line["step"] for line in read_log(log)] == [1, 2, 3]
 
 
 @pytest.fixture

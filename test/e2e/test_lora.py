@@ -158,5 +158,7 @@ def test_a_13b_llama_fits_four_gpus_of_24_gb_with_each_weight_once_in_16_bits(tm
     assert max(stage["peak_bytes"] for stage in plan["stages"]) < 24e9
     assert len(plan["trained"]) == 40 * 7 * 2
     # Llama 2 13B has 13,015,864,320 parameters, and these adapters have 62,586,880.
+    # Five first factors of each layer are joined in each micro-batch, and have no copy in 16 bits.
     weights = sum(stage["weight_bytes"] for stage in plan["stages"])
-    assert weights == pytest.approx(2 * 13_015_864_320 + (4 + 2) * 62_586_880, rel=1e-3)
+    adapters = (4 + 2) * 62_586_880 - 2 * 40 * 5 * 16 * 5120
+    assert weights == pytest.approx(2 * 13_015_864_320 + adapters, rel=1e-3)

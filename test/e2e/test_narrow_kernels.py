@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import gpipe
-from gpipe_reference.tools import Program
+from gpipe_reference.tools import Program, attempt
 from graphs import Graph
 
 pytestmark = pytest.mark.cuda
@@ -36,14 +36,55 @@ def assert_same_step(module, batch, plain_loss, *labels, **options):
         (3, (15, 18), (7, 5), 2, (3, 1)),
         (1, (14, 13), 4, 4, 0),
         (2, (45,), 11, 4, 2),
+        (1, (40,), 10, 5, 5),
+        (3, (9, 2), 5, 1, 2),
     ],
 )
-def test_a_first_layer_with_its_strides_folded(channels, sides, size, stride, padding):
+def test_a_first_layer_with_its_taps_folded(channels, sides, size, stride, padding):
     torch.manual_seed(0)
     kind = nn.Conv2d if len(sides) == 2 else nn.Conv1d
     module = nn.Sequential(kind(channels, channels, 1), kind(channels, 8, size, stride, padding))
     x = torch.randn(3, channels, *sides)
     y = torch.randn_like(module(x))
+    assert_same_step(module, x, lambda m: nn.functional.mse_loss(m(x), y), y, loss="mse")
+
+
+@pytest.mark.parametrize("odd", [np.inf, np.nan])
+def test_a_pixel_that_is_not_finite_reaches_only_its_windows(odd):
+    torch.manual_seed(0)
+    module, x = nn.Conv2d(3, 8, 7, 2, 3).eval(), torch.randn(2, 3, 20, 20)
+    x[0, 1, 8, 8] = x[1, 2, 11, 5] = odd
+    with gpipe.compile(module, torch.ones_like(x), **F16) as model:
+        (output,) = model.infer(x).values()
+    np.testing.assert_allclose(output, module(x).detach(), atol=5e-3)
+
+
+def normed_convolutions():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU()]
+    for vector in [*layers[1].parameters(), layers[1].running_mean, layers[1].running_var]:
+        nn.init.uniform_(vector, 0.5, 1.5)
+    return nn.Sequential(*layers, nn.Conv2d(8, 16, 1), nn.ReLU()).eval(), torch.randn(3, 8, 9, 9)
+
+
+def test_a_norm_and_a_relu_are_a_convolutions_epilogue(tmp_path):
+    module, x = normed_convolutions()
+    gpipe.export(module, x, tmp_path / "model.onnx")
+    np.savez(tmp_path / "x.npz", input=x)
+    options = F16 | {"precision": "bf16", "batch": 3}
+    program = Program.compile(tmp_path / "model.onnx", tmp_path / "p", **options)
+    (output,) = program.infer(tmp_path / "x.npz").values()
+    np.testing.assert_allclose(output, module(x).detach(), atol=3e-2)
+    methods = attempt(
+        program.path, "infer", data=tmp_path / "x.npz", output=tmp_path / "y.npz", verbose=True
+    )
+    assert (methods.stdout + methods.stderr).count("fused epilogue") == 2
+
+
+def test_gradients_pass_through_a_convolutions_epilogue():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 1))
+    x, y = torch.randn(3, 8, 9, 9), torch.randn(3, 8, 7, 7)
     assert_same_step(module, x, lambda m: nn.functional.mse_loss(m(x), y), y, loss="mse")
 
 

@@ -50,7 +50,7 @@ def test_library_calls_keep_to_their_reserves(target, precision, tmp_path):
     # The reserves leave room for the first choice of every library.
     options = {"data": data, "steps": 1, "threads": 1, "verbose": True}
     methods = attempt(program.path, "train", **options).stderr
-    assert "oneDNN" in methods or "cuDNN algorithm" in methods
+    assert "oneDNN" in methods or "cuDNN engine" in methods
     assert methods == attempt(program.path, "train", workspace="256MiB", **options).stderr
 
 

@@ -63,6 +63,49 @@ cudnnStatus_t finalizeMatmul(const Axes &a, const Axes &b, const Axes &c) {
   return finalize(operation);
 }
 
+/// Of 2 images of 4 channels and 9 by 9 pixels, with a stride of 2.
+cudnnStatus_t finalizeConvolution(const Axes &filter, const Axes &output, const Axes &padding) {
+  Descriptor slide = create(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR);
+  cudnnConvolutionMode_t mode = CUDNN_CROSS_CORRELATION;
+  set(slide, CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, &kFloat);
+  set(slide, CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, &mode);
+  for (const auto &[name, values] : {std::pair{CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, Axes{2}},
+                                     {CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, padding},
+                                     {CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, padding},
+                                     {CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, {2, 2}},
+                                     {CUDNN_ATTR_CONVOLUTION_DILATIONS, {1, 1}}})
+    set(slide, name, CUDNN_TYPE_INT64, values.data(), values.size());
+  auto images = [](const Axes &n) {
+    return makeTensor(n, {n[1] * n[2] * n[3], 1, n[1] * n[3], n[1]});
+  };
+  Descriptor operation = create(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR);
+  std::vector<std::pair<cudnnBackendAttributeName_t, Descriptor>> parts{
+      {CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, slide},
+      {CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, images({2, 4, 9, 9})},
+      {CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, images(filter)},
+      {CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, images(output)}};
+  for (const auto &[name, part] : parts) {
+    if (cudnnStatus_t status = finalize(part); status != CUDNN_STATUS_SUCCESS)
+      return status;
+    void *raw = part.get();
+    set(operation, name, CUDNN_TYPE_BACKEND_DESCRIPTOR, static_cast<const void *>(&raw));
+  }
+  float one = 1, zero = 0;
+  set(operation, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, CUDNN_TYPE_FLOAT, &one);
+  set(operation, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, CUDNN_TYPE_FLOAT, &zero);
+  return finalize(operation);
+}
+
+TEST(CudnnGraphs, CheckTheShapesOfAConvolution) {
+  EXPECT_EQ(finalizeConvolution({6, 4, 3, 3}, {2, 6, 5, 4}, {1, 0}), CUDNN_STATUS_SUCCESS);
+  EXPECT_EQ(finalizeConvolution({6, 2, 3, 3}, {2, 6, 4, 4}, {0, 0}), CUDNN_STATUS_SUCCESS);
+  for (cudnnStatus_t status : {finalizeConvolution({6, 4, 3, 3}, {2, 6, 5, 5}, {0, 0}),
+                               finalizeConvolution({6, 3, 3, 3}, {2, 6, 4, 4}, {0, 0}),
+                               finalizeConvolution({6, 4, 3, 3}, {2, 5, 4, 4}, {0, 0}),
+                               finalizeConvolution({6, 4, 3, 3}, {2, 6, 3, 3}, {-1, -1})})
+    EXPECT_EQ(CUDNN_STATUS_CATEGORY(status), CUDNN_STATUS_BAD_PARAM);
+}
+
 TEST(CudnnGraphs, CheckTensors) {
   Axes sizes{2, 3, 4, 8}, strides{96, 32, 8, 1};
   EXPECT_EQ(finalize(makeTensor(sizes, strides)), CUDNN_STATUS_SUCCESS);

@@ -83,26 +83,32 @@ std::string describeShare(nn::ShareAttr share) {
                  cGroup(share.getGroup()));
 }
 
-std::string describeResident(Value tensor, pipe::Address address, const SymbolTable &symbols) {
+Items describeResidents(Value tensor, pipe::Address address, const SymbolTable &symbols) {
   if (auto constant = tensor.getDefiningOp<nn::ConstantOp>())
-    return formatv("{{{0}, GPIPE_CONSTANT, {1}, {2}, .contents = {3}}",
-                   describeTensor("", nn::elementOf(tensor), nn::shapeOf(tensor)), address.frame,
-                   address.offset, cString(contentsOf(constant)));
+    return {formatv("{{{0}, GPIPE_CONSTANT, {1}, {2}, .contents = {3}}",
+                    describeTensor("", nn::elementOf(tensor), nn::shapeOf(tensor)), address.frame,
+                    address.offset, cString(contentsOf(constant)))};
   pipe::GlobalOp global = tensor.getDefiningOp<pipe::UseOp>().lookUp(symbols);
-  std::string shards;
-  if (nn::HoldingAttr holding = nn::kHolding.of(global))
-    shards =
-        ", .shares = " +
-        cList("gpipe_share",
-              llvm::map_to_vector(holding.getShares().getAsRange<nn::ShareAttr>(), describeShare));
-  if (pipe::ShardOp shard = pipe::shardTakenFrom(tensor))
-    shards += formatv(", .shard_elements = {0}, .shard_group = {1}, .holds_shard = {2}",
-                      nn::sizeOf(shard), cGroup(shard.getGroup()), int{shard.getAlone()});
-  return formatv(
-      "{{{0}, {1}, {2}, {3}, .permutation = {4}{5}}",
-      describeTensor(global.getTensorName(), nn::elementOf(tensor), pipe::wholeShapeOf(global)),
-      enumerator(stringifyEnum(global.getRole())), address.frame, address.offset,
-      cList(global.getPermutation().value_or(ArrayRef<int64_t>())), shards);
+  Items residents;
+  for (nn::PartAttr part : pipe::partsOf(global)) {
+    std::string shards;
+    if (nn::HoldingAttr holding = part.getHolding())
+      shards =
+          ", .shares = " +
+          cList("gpipe_share", llvm::map_to_vector(holding.getShares().getAsRange<nn::ShareAttr>(),
+                                                   describeShare));
+    if (pipe::ShardOp shard = pipe::shardTakenFrom(tensor))
+      shards += formatv(", .shard_elements = {0}, .shard_group = {1}, .holds_shard = {2}",
+                        nn::sizeOf(shard), cGroup(shard.getGroup()), int{shard.getAlone()});
+    DenseI64ArrayAttr permutation = part.getPermutation();
+    residents.push_back(
+        formatv("{{{0}, {1}, {2}, {3}, .permutation = {4}{5}}",
+                describeTensor(part.getName(), nn::elementOf(tensor), part.getWholeShape()),
+                enumerator(stringifyEnum(global.getRole())), address.frame, address.offset,
+                cList(permutation ? permutation.asArrayRef() : ArrayRef<int64_t>()), shards));
+    address.offset += nn::product(part.getShape()) * nn::bytesOf(nn::elementOf(tensor));
+  }
+  return residents;
 }
 
 std::string describeMesh(const gpipe_mesh &mesh) {
@@ -152,7 +158,7 @@ private:
   struct RankTables {
     Items fragments, transfers, gradients, collectives;
     /// By frame and offset, since a rank's fragments share them.
-    llvm::MapVector<std::pair<int64_t, int64_t>, std::string> residents;
+    llvm::MapVector<std::pair<int64_t, int64_t>, Items> residents;
     llvm::SetVector<int64_t> routines;
     DenseMap<Operation *, size_t> fragmentNumbers;
     DenseMap<int, size_t> transferNumbers, collectiveNumbers;
@@ -195,7 +201,9 @@ private:
       if (transfer.getSource() == rank.getRank() || transfer.getTarget() == rank.getRank())
         addTransfer(transfer, transfer.getSource() == rank.getRank(), tables);
 
-    Items actions = listActions(rank, tables);
+    Items actions = listActions(rank, tables), residents;
+    for (const Items &parts : llvm::make_second_range(tables.residents))
+      residents.append(parts);
     auto frames = llvm::to_vector(rank.getFramesAttr().getValues<int64_t>());
     return formatv("{{.store_bytes = {{{0}}, .arena_bytes = {1}, .accumulator_bytes = {2}, "
                    ".transient_bytes = {3},\n .frames = {4},\n"
@@ -203,8 +211,8 @@ private:
                    " .actions = {9},\n .gradients = {10},\n .collectives = {11}}",
                    cNumbers(rank.getStoreBytesAttr()), rank.getArenaBytesAttr().getInt(),
                    rank.getAccumulatorBytes().value_or(0), rank.getTransientBytes(), cList(frames),
-                   cList("gpipe_resident", Items(llvm::make_second_range(tables.residents))),
-                   cList(tables.routines.getArrayRef()), cList("gpipe_fragment", tables.fragments),
+                   cList("gpipe_resident", residents), cList(tables.routines.getArrayRef()),
+                   cList("gpipe_fragment", tables.fragments),
                    cList("gpipe_transfer", tables.transfers), cList("gpipe_action", actions),
                    cList("gpipe_gradient", tables.gradients),
                    cList("gpipe_collective", tables.collectives));
@@ -310,7 +318,7 @@ private:
             bool isNew = !tables.residents.contains({address.frame, address.offset});
             if (nn::sizeOf(resident) > 0 && (isNew || pipe::shardTakenFrom(resident)))
               tables.residents[{address.frame, address.offset}] =
-                  describeResident(resident, address, symbols);
+                  describeResidents(resident, address, symbols);
           });
     }
     os << "}\n\n";

@@ -112,6 +112,7 @@ std::string initializerOf(const gpipe_window &w) {
   fields.add("strides", w.strides);
   fields.add("dilations", w.dilations);
   fields.add("padding", w.padding);
+  fields.add("bias_relu", w.bias_relu);
   return fields.as("window");
 }
 

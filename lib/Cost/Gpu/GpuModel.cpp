@@ -215,14 +215,14 @@ double GpuModel::gemmUs(const Gemm &gemm) const {
 
 double GpuModel::timeUs(const MatmulWork &work) const {
   if (work.arithmetic == Arithmetic::Fp8) {
-    // A pass finds each operand's scale, and another rounds it. The product then has the bytes and
-    // the instructions of half the depth in 16 bits.
+    // A pass rounds each operand. The product then has the bytes and the instructions of half the
+    // depth in 16 bits.
     MatmulWork alike = work;
     alike.arithmetic = Arithmetic::Bf16;
     alike.k = (work.k + 15) / 16 * 8;
     double us = timeUs(alike);
     for (double elements : {real(work.m) * real(work.k), real(work.k) * real(work.n)})
-      us += streamUs(2 * elements, elements) + streamUs(3 * elements, 2 * elements);
+      us += streamUs(3 * elements, 2 * elements);
     return us;
   }
   double calls = real(work.calls), bytes = compulsoryBytes(work) / calls;

@@ -1,15 +1,10 @@
-// Channels-last convolutions, through cuDNN's descriptor interface.
+// Channels-last convolutions, as graphs of cuDNN's.
 
-#include "cuda/Libraries.h"
+#include "cuda/routines/DnnGraph.h"
 #include "cuda/routines/Routines.h"
-
-#include <array>
-#include <utility>
 
 namespace gpipe::runtime::cuda {
 namespace {
-
-constexpr float kOne = 1, kZero = 0;
 
 /// A convolution as cuDNN is asked for it, which need not be in the type of the routine's buffers.
 struct Request {
@@ -19,116 +14,140 @@ struct Request {
   size_t workspaceLimit;
 
   /// cuDNN has no 1-D convolutions, so those are 2-D.
-  int axes() const { return window.spatial_axes == 3 ? 3 : 2; }
+  int64_t axes() const { return window.spatial_axes == 3 ? 3 : 2; }
 
-  cudnnDataType_t dnnType() const {
-    if (type == GPIPE_F32)
-      return CUDNN_DATA_FLOAT;
-    return type == GPIPE_BF16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_HALF;
-  }
-
-  /// The default would round float32 to TF32.
-  cudnnMathType_t math() const {
-    return is16Bit(type) || tf32 ? CUDNN_TENSOR_OP_MATH : CUDNN_FMA_MATH;
-  }
-
-  /// The heuristics say which math each algorithm is meant for, whatever they were asked. That must
-  /// not cost float32 more of its precision than the program allows.
-  cudnnMathType_t mathFor(cudnnMathType_t suggested) const {
-    bool allowed = math() != CUDNN_FMA_MATH && suggested != CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION;
-    return allowed ? suggested : math();
-  }
-
-  std::vector<int> dims(std::vector<gpipe_int> leading, const gpipe_int *spatial) const {
+  std::vector<int64_t> sizes(std::vector<int64_t> leading, const gpipe_int *spatial) const {
     leading.insert(leading.end(), spatial + 3 - axes(), spatial + 3);
-    for (gpipe_int size : leading)
-      if (!std::in_range<int>(size))
-        throw Unsupported("a convolution has an axis of ", size, ", which is too long for cuDNN");
-    return {leading.begin(), leading.end()};
+    return leading;
   }
 
-  Owned<cudnnTensorDescriptor_t> images(gpipe_int channels, const gpipe_int *extents) const {
-    if (!std::in_range<int>(window.samples * channels * extents[0] * extents[1] * extents[2]))
-      throw Unsupported("cuDNN needs tensors of fewer than 2^31 elements");
-    auto tensor = own(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor);
-    check(cudnnSetTensorNdDescriptorEx(tensor.get(), CUDNN_TENSOR_NHWC, dnnType(), axes() + 2,
-                                       dims({window.samples, channels}, extents).data()));
-    return tensor;
+  Descriptor input(int buffer) const {
+    return describeImages(buffer, type,
+                          sizes({window.samples, window.input_channels}, window.input));
   }
-
-  Owned<cudnnFilterDescriptor_t> filter() const {
-    auto filter = own(cudnnCreateFilterDescriptor, cudnnDestroyFilterDescriptor);
-    check(cudnnSetFilterNdDescriptor(
-        filter.get(), dnnType(), CUDNN_TENSOR_NHWC, axes() + 2,
-        dims({window.output_channels, window.input_channels / window.groups}, window.size).data()));
-    return filter;
+  Descriptor filter(int buffer) const {
+    return describeImages(
+        buffer, type,
+        sizes({window.output_channels, window.input_channels / window.groups}, window.size));
+  }
+  Descriptor output(int buffer, gpipe_type own) const {
+    return describeImages(buffer, own,
+                          sizes({window.samples, window.output_channels}, window.output));
   }
 
   /// Sums are float32 whatever the tensors hold.
-  Owned<cudnnConvolutionDescriptor_t> convolution(cudnnMathType_t mathType) const {
-    auto convolution = own(cudnnCreateConvolutionDescriptor, cudnnDestroyConvolutionDescriptor);
-    check(cudnnSetConvolutionNdDescriptor(
-        convolution.get(), axes(), dims({}, window.padding).data(), dims({}, window.strides).data(),
-        dims({}, window.dilations).data(), CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT));
-    check(cudnnSetConvolutionGroupCount(convolution.get(), static_cast<int>(window.groups)));
-    check(cudnnSetConvolutionMathType(convolution.get(), mathType));
-    return convolution;
+  Descriptor slide() const {
+    return Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
+        .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, std::vector{CUDNN_DATA_FLOAT})
+        .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE,
+             std::vector{CUDNN_CROSS_CORRELATION})
+        .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, {axes()})
+        .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, sizes({}, window.padding))
+        .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, sizes({}, window.padding))
+        .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, sizes({}, window.strides))
+        .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, sizes({}, window.dilations))
+        .finalize();
   }
-};
 
-/// cuDNN's three convolutions share one pattern: two inputs and a result. `filterFirst` says that
-/// cuDNN takes the routine's inputs in the other order. Returns the algorithms that may be used, as
-/// the heuristics rank them.
-template <typename Ranked, typename First, typename Second, typename Result>
-std::vector<Routine> findAlgorithms(Libraries &libraries, const Request &request, First first,
-                                    Second second, Result result, auto rank, auto measureWorkspace,
-                                    auto convolve, bool filterFirst = false) {
-  cudnnHandle_t handle = libraries.dnn();
-  std::array<Ranked, 32> ranking{};
-  int found = 0;
-  check(rank(handle, first.get(), second.get(), request.convolution(request.math()).get(),
-             result.get(), ranking.size(), &found, ranking.data()));
-  std::vector<Routine> routines;
-  for (const Ranked &ranked : std::span(ranking).first(found)) {
-    if (ranked.status != CUDNN_STATUS_SUCCESS ||
-        (ranked.determinism != CUDNN_DETERMINISTIC && !libraries.options.autotune))
-      continue;
-    auto convolution = request.convolution(request.mathFor(ranked.mathType));
-    size_t bytes = 0;
-    if (measureWorkspace(handle, first.get(), second.get(), convolution.get(), result.get(),
-                         ranked.algo, &bytes) != CUDNN_STATUS_SUCCESS ||
-        bytes > request.workspaceLimit)
-      continue;
-    routines.push_back({[=, algorithm = ranked.algo](void *const *buffers, std::byte *workspace) {
-                          check(convolve(handle, &kOne, first.get(), buffers[filterFirst ? 1 : 0],
-                                         second.get(), buffers[filterFirst ? 0 : 1],
-                                         convolution.get(), algorithm, workspace, bytes, &kZero,
-                                         result.get(), buffers[2]));
-                        },
-                        bytes, concat("cuDNN algorithm ", ranked.algo)});
+  Descriptor forward(const Descriptor &result) const {
+    return Descriptor(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, {slide()})
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, {input(0)})
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, {filter(1)})
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, {result})
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, CUDNN_TYPE_FLOAT, std::vector{1.0F})
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, CUDNN_TYPE_FLOAT, std::vector{0.0F})
+        .finalize();
   }
-  return routines;
-}
+
+  Descriptor inputGradient() const {
+    return Descriptor(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR)
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC, {slide()})
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY, {output(0, type)})
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W, {filter(1)})
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX, {input(2)})
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA, CUDNN_TYPE_FLOAT, std::vector{1.0F})
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA, CUDNN_TYPE_FLOAT, std::vector{0.0F})
+        .finalize();
+  }
+
+  Descriptor filterGradient() const {
+    return Descriptor(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR)
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC, {slide()})
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X, {input(0)})
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY, {output(1, type)})
+        .link(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW, {filter(2)})
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA, CUDNN_TYPE_FLOAT, std::vector{1.0F})
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA, CUDNN_TYPE_FLOAT, std::vector{0.0F})
+        .finalize();
+  }
+
+  /// Tensor cores would round float32 to TF32.
+  EngineLimits limits() const { return {workspaceLimit, is16Bit(type) || tf32}; }
+};
 
 std::vector<Routine> findAlgorithms(Libraries &libraries, gpipe_function function,
                                     const Request &request) try {
-  auto input = request.images(request.window.input_channels, request.window.input);
-  auto output = request.images(request.window.output_channels, request.window.output);
-  auto filter = request.filter();
-  if (function == GPIPE_CONV)
-    return findAlgorithms<cudnnConvolutionFwdAlgoPerf_t>(
-        libraries, request, input, filter, output, cudnnGetConvolutionForwardAlgorithm_v7,
-        cudnnGetConvolutionForwardWorkspaceSize, cudnnConvolutionForward);
-  if (function == GPIPE_CONV_INPUT_GRAD)
-    return findAlgorithms<cudnnConvolutionBwdDataAlgoPerf_t>(
-        libraries, request, filter, output, input, cudnnGetConvolutionBackwardDataAlgorithm_v7,
-        cudnnGetConvolutionBackwardDataWorkspaceSize, cudnnConvolutionBackwardData,
-        /*filterFirst=*/true);
-  return findAlgorithms<cudnnConvolutionBwdFilterAlgoPerf_t>(
-      libraries, request, input, output, filter, cudnnGetConvolutionBackwardFilterAlgorithm_v7,
-      cudnnGetConvolutionBackwardFilterWorkspaceSize, cudnnConvolutionBackwardFilter);
+  Descriptor operation = function == GPIPE_CONV ? request.forward(request.output(2, request.type))
+                         : function == GPIPE_CONV_INPUT_GRAD ? request.inputGradient()
+                                                             : request.filterGradient();
+  return findEngines(libraries, {operation}, 3, request.limits());
 } catch (const Unsupported &) {
   return {};
+}
+
+Descriptor pointwise(cudnnPointwiseMode_t mode, const std::vector<Descriptor> &inputs,
+                     const Descriptor &result) {
+  Descriptor function(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
+  function.set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, std::vector{mode})
+      .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, std::vector{CUDNN_DATA_FLOAT})
+      .finalize();
+  Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
+  constexpr std::array kNames{CUDNN_ATTR_OPERATION_POINTWISE_XDESC,
+                              CUDNN_ATTR_OPERATION_POINTWISE_BDESC};
+  for (size_t i = 0; i < inputs.size(); ++i)
+    operation.link(kNames[i], {inputs[i]});
+  return operation.link(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, {function})
+      .link(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, {result})
+      .finalize();
+}
+
+std::vector<Routine> findFused(Libraries &libraries, const Request &request) try {
+  // Some of NVIDIA's ReLUs turn NaN into 0. These have been seen to keep it.
+  constexpr int kHopper = 90;
+  if (currentCapability() != kHopper || !is16Bit(request.type))
+    return {};
+  constexpr std::array<gpipe_int, 3> kOnePixel{1, 1, 1};
+  Descriptor sums = request.output(-1, GPIPE_F32), biased = request.output(-2, GPIPE_F32),
+             result = request.output(3, request.type);
+  Descriptor bias = describeImages(
+      2, request.type, request.sizes({1, request.window.output_channels}, kOnePixel.data()));
+  std::vector operations{request.forward(sums),
+                         pointwise(CUDNN_POINTWISE_ADD, {sums, bias}, biased),
+                         pointwise(CUDNN_POINTWISE_RELU_FWD, {biased}, result)};
+  std::vector<Routine> routines = findEngines(libraries, operations, 4, request.limits());
+  for (Routine &routine : routines)
+    routine.method += ", fused epilogue";
+  return routines;
+} catch (const Unsupported &) {
+  return {};
+}
+
+Routine prepareWithEpilogue(Libraries &libraries, const gpipe_routine &routine,
+                            const Request &request) {
+  if (std::vector<Routine> fused = findFused(libraries, request); !fused.empty())
+    return chooseAmong(libraries, routine, fused);
+  std::span all = items(routine.operands);
+  std::array operands{all[0], all[1], all[3]};
+  gpipe_routine plain = routine;
+  plain.window.bias_relu = 0;
+  plain.operands = {operands.data(), operands.size()};
+  Routine convolution = prepareConvolution(libraries, plain);
+  convolution.run = [run = convolution.run](void *const *buffers, std::byte *workspace) {
+    run(std::array{buffers[0], buffers[1], buffers[3]}.data(), workspace);
+  };
+  return inSequence({convolution, prepareEpilogue(libraries.stream, routine)},
+                    convolution.method + ", separate epilogue");
 }
 
 } // namespace
@@ -150,9 +169,10 @@ std::optional<Routine> prepareWidenedConvolution(Libraries &libraries,
 
 Routine prepareConvolution(Libraries &libraries, const gpipe_routine &routine) {
   gpipe_type type = typeOfResult(routine);
-  std::vector<Routine> candidates = findAlgorithms(
-      libraries, routine.function,
-      {routine.window, type, routine.window.tf32 != 0, libraries.options.workspaceLimit});
+  Request request{routine.window, type, routine.window.tf32 != 0, libraries.options.workspaceLimit};
+  if (routine.window.bias_relu)
+    return prepareWithEpilogue(libraries, routine, request);
+  std::vector<Routine> candidates = findAlgorithms(libraries, routine.function, request);
   if (std::optional<Routine> own =
           prepareDepthwise(libraries.stream, routine, libraries.options.workspaceLimit))
     candidates.insert(candidates.begin(), *own);

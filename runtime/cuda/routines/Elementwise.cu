@@ -6,16 +6,18 @@
 namespace gpipe::runtime::cuda {
 namespace {
 
-__device__ float activate(float x, gpipe_activation activation) {
-  if (activation == GPIPE_GELU)
+enum class Activation : uint8_t { None, Gelu, Relu };
+
+__device__ float activate(float x, Activation activation) {
+  if (activation == Activation::Gelu)
     return 0.5F * x * (1 + tanhf(0.7978845608F * (x + 0.044715F * x * x * x)));
-  return x;
+  return activation == Activation::Relu && x < 0 ? 0 : x;
 }
 
 /// `bias` may be null.
 template <typename P>
 __global__ void applyEpilogue(const P *__restrict__ bias, P *__restrict__ result, gpipe_int rows,
-                              gpipe_int packs, gpipe_activation activation) {
+                              gpipe_int packs, Activation activation) {
   forEachItem(rows * packs, [&](gpipe_int item) {
     Floats<P> values = convert<float>(result[item]);
     if (gpipe_int row = item; bias)
@@ -69,13 +71,20 @@ Conversion loadMatrixCopy(cudaStream_t stream, MatrixExtent from, MatrixExtent t
 } // namespace
 
 Routine prepareEpilogue(cudaStream_t stream, const gpipe_routine &routine) {
-  gpipe_matmul p = routine.matmul;
-  return withPack(typeOfResult(routine), p.n, [&]<typename P>(P) -> Routine {
-    gpipe_int rows = p.batch[0] * p.batch[1] * p.m, packs = p.n / kWidthOf<P>;
+  bool isGemm = routine.function == GPIPE_MATMUL, hasBias = !isGemm || routine.matmul.bias;
+  Activation activation = Activation::Relu;
+  if (isGemm)
+    activation = routine.matmul.activation == GPIPE_GELU ? Activation::Gelu : Activation::None;
+  gpipe_int columns = isGemm ? routine.matmul.n : routine.window.output_channels;
+  const gpipe_int *pixels = routine.window.output;
+  gpipe_int rows = isGemm ? routine.matmul.batch[0] * routine.matmul.batch[1] * routine.matmul.m
+                          : routine.window.samples * pixels[0] * pixels[1] * pixels[2];
+  return withPack(typeOfResult(routine), columns, [&]<typename P>(P) -> Routine {
+    gpipe_int packs = columns / kWidthOf<P>;
     auto launch = loadKernel(applyEpilogue<P>, rows * packs, stream);
-    return {[=](void *const *buffers, std::byte *) {
-      launch(Buffer{p.bias ? buffers[2] : nullptr}, Buffer{buffers[p.bias ? 3 : 2]}, rows, packs,
-             static_cast<gpipe_activation>(p.activation));
+    return {[=, result = routine.operands.count - 1](void *const *buffers, std::byte *) {
+      launch(Buffer{hasBias ? buffers[2] : nullptr}, Buffer{buffers[result]}, rows, packs,
+             activation);
     }};
   });
 }

@@ -23,14 +23,14 @@ struct Operand {
                                !sumsAlongRows, isGradient);
   }
 
-  void roundInto(void *buffer, std::byte *copy) const {
-    round(static_cast<uint16_t *>(buffer) + offset, copy);
+  void roundInto(void *buffer, const void *largest, std::byte *copy) const {
+    round(static_cast<uint16_t *>(buffer) + offset, largest, copy);
   }
 
   Matrices rounded;
   gpipe_int offset;
   size_t bytes;
-  Conversion round;
+  Fp8Rounding round;
 };
 
 } // namespace
@@ -59,13 +59,13 @@ Routine prepareFp8Matmul(Libraries &libraries, const gpipe_routine &routine) {
 
   auto run = [=, result = routine.operands.count - 1](void *const *buffers, std::byte *workspace) {
     std::byte *left = workspace, *right = workspace + a.bytes;
-    a.roundInto(buffers[0], left);
-    b.roundInto(buffers[1], right);
+    a.roundInto(buffers[0], buffers[result - 2], left);
+    b.roundInto(buffers[1], buffers[result - 1], right);
     plan.setScales(left, right);
     plan.run(0, left + kScaleBytes, right + kScaleBytes, buffers[2], buffers[result],
              workspace + copies);
   };
-  Routine gemm{run, copies + plan.workspaceBytes(0), "cuBLASLt, in fp8", 5};
+  Routine gemm{run, copies + plan.workspaceBytes(0), "cuBLASLt, in fp8", 3};
   return isFused ? gemm : withEpilogue(libraries, routine, gemm);
 }
 

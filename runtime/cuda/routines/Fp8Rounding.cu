@@ -1,5 +1,5 @@
-// Rounds a matrix to 8-bit floats, in two passes: for its largest magnitude, and to scale it. A
-// scale is a power of two, so an element's digits depend on the others only if it underflows.
+// Scales a matrix and rounds it to 8-bit floats. A scale is a power of two, so an element's digits
+// depend on the others only if it underflows.
 
 #include "cuda/routines/GridStride.cuh"
 #include "gpipe/contract/CudaLimits.h"
@@ -9,14 +9,11 @@
 namespace gpipe::runtime::cuda {
 namespace {
 
-using gpipe::cuda::kBlockThreads;
-using gpipe::cuda::maximum;
-using gpipe::cuda::reduceRow;
-
-/// A load has 8 elements, and a store 16. The blocks fill a large GPU.
-constexpr int kLoaded = 8, kStored = 16, kMostMaxima = kScaleBytes / sizeof(float) - 1;
-/// A warp that transposes has so many lanes along the rows that it reads, and down the columns.
-constexpr int kAcross = 8, kDown = 4;
+/// A load has 8 elements, and a store 16.
+constexpr int kLoaded = 8, kStored = 16;
+/// So many threads that transpose lie along the rows that they read, and down the columns. Both
+/// their loads and their stores then fill whole lines of the cache.
+constexpr int kAcross = 8, kDown = 16;
 
 using Loaded = Pack<__nv_bfloat16, kLoaded>;
 
@@ -39,40 +36,19 @@ struct Source {
   bool isAligned;
 };
 
-__global__ void findMaxima(const __nv_bfloat16 *__restrict__ matrix, Source source,
-                           gpipe_int pieces, float *__restrict__ maxima) {
-  // As integers, magnitudes have the same order, and NaN is the largest.
-  uint32_t highest = 0;
-  // From the end, which its writer left in the cache. That leaves the start there for the rounding.
-  forEachItem(source.extent.rows * pieces, [&](gpipe_int item) {
-    gpipe_int row = source.extent.rows * pieces - 1 - item, column = peel(row, pieces) * kStored;
-    Loaded halves[] = {source.load(matrix, row, column),
-                       source.load(matrix, row, column + kLoaded)};
-    uint32_t pairs[kLoaded];
-    memcpy(pairs, halves, sizeof pairs);
-    for (uint32_t pair : pairs)
-      highest = maximum(highest, maximum(pair << 1U, pair << 17U));
-  });
-  highest = reduceRow<kBlockThreads, uint32_t, maximum<uint32_t>>(highest);
-  if (threadIdx.x == 0)
-    maxima[blockIdx.x] = __nv_bfloat16(__nv_bfloat16_raw{static_cast<uint16_t>(highest >> 17U)});
-}
-
-/// Gives what to multiply the elements by, and stores what undoes that. The maxima follow it.
+/// Gives what to multiply the elements by, and stores what undoes that.
 template <__nv_fp8_interpretation_t Format>
-__device__ float agreeOnScale(float *header, int maxima) {
+__device__ float scaleFor(float largest, float *inverse) {
   constexpr int kLargestExponent = Format == __NV_E4M3 ? 8 : 15, kMostShift = 120;
-  float most = 0;
-  for (auto block = static_cast<int>(threadIdx.x); block < maxima; block += kBlockThreads)
-    most = maximum(most, header[1 + block]);
-  most = reduceRow<kBlockThreads, float, maximum<float>>(most);
+  // It may have been found before the elements were rounded to bfloat16.
+  largest = __nv_bfloat16(largest);
   int exponent = 0;
-  bool isFinite = most < INFINITY;
-  frexpf(isFinite ? most : 0, &exponent);
+  bool isFinite = largest < INFINITY;
+  frexpf(isFinite ? largest : 0, &exponent);
   int shift = gpipe::cuda::minimum(kLargestExponent - exponent, kMostShift);
   // Rounding saturates, which would hide an infinity.
   if (blockIdx.x == 0 && threadIdx.x == 0)
-    header[0] = isFinite ? ldexpf(1, -shift) : NAN;
+    *inverse = isFinite ? ldexpf(1, -shift) : NAN;
   return ldexpf(1, shift);
 }
 
@@ -91,10 +67,10 @@ __device__ __forceinline__ void storeRounded(uint16_t *to, float scale, Element 
 
 /// A row of the result has so many `stores`.
 template <__nv_fp8_interpretation_t Format>
-__global__ void roundRows(const __nv_bfloat16 *__restrict__ matrix, Source source, float *header,
-                          int maxima, uint16_t *__restrict__ result, gpipe_int stores,
-                          gpipe_int items) {
-  float scale = agreeOnScale<Format>(header, maxima);
+__global__ void roundRows(const __nv_bfloat16 *__restrict__ matrix, Source source,
+                          const float *largest, float *inverse, uint16_t *__restrict__ result,
+                          gpipe_int stores, gpipe_int items) {
+  float scale = scaleFor<Format>(*largest, inverse);
   forEachItem(items, [&](gpipe_int item) {
     gpipe_int row = item, column = peel(row, stores) * kStored;
     Loaded halves[] = {source.load(matrix, row, column),
@@ -106,10 +82,10 @@ __global__ void roundRows(const __nv_bfloat16 *__restrict__ matrix, Source sourc
 
 /// A thread transposes 16 rows of 8 in its registers.
 template <__nv_fp8_interpretation_t Format>
-__global__ void roundColumns(const __nv_bfloat16 *__restrict__ matrix, Source source, float *header,
-                             int maxima, uint16_t *__restrict__ result, gpipe_int stores,
-                             gpipe_int items) {
-  float scale = agreeOnScale<Format>(header, maxima);
+__global__ void __launch_bounds__(gpipe::cuda::kBlockThreads, 2)
+    roundColumns(const __nv_bfloat16 *__restrict__ matrix, Source source, const float *largest,
+                 float *inverse, uint16_t *__restrict__ result, gpipe_int stores, gpipe_int items) {
+  float scale = scaleFor<Format>(*largest, inverse);
   gpipe_int columns = source.extent.columns, tiles = (columns - 1) / (kAcross * kLoaded) + 1;
   forEachItem(items, [&](gpipe_int item) {
     gpipe_int tile = item / (kAcross * kDown);
@@ -129,30 +105,20 @@ __global__ void roundColumns(const __nv_bfloat16 *__restrict__ matrix, Source so
 
 } // namespace
 
-Conversion prepareFp8Rounding(cudaStream_t stream, MatrixExtent from, bool isAligned,
-                              bool transposes, bool isGradient) {
+Fp8Rounding prepareFp8Rounding(cudaStream_t stream, MatrixExtent from, bool isAligned,
+                               bool transposes, bool isGradient) {
   auto countOf = [](gpipe_int size, gpipe_int piece) { return (size + piece - 1) / piece; };
-  // Each block of the second pass reads all the maxima, so neither has more blocks than it needs.
-  auto threadsFor = [](gpipe_int items) {
-    return std::clamp<gpipe_int>(items, 1, gpipe_int{kMostMaxima} * kBlockThreads);
-  };
   Source source{from, isAligned};
-  gpipe_int packs = countOf(from.columns, kLoaded), pieces = countOf(from.columns, kStored);
-  gpipe_int searchers = threadsFor(from.rows * pieces);
-  auto search = loadKernel(findMaxima, searchers, stream);
-  auto maxima = static_cast<int>(countOf(searchers, kBlockThreads));
-
+  gpipe_int packs = countOf(from.columns, kLoaded);
   gpipe_int stores = countOf(transposes ? from.rows : from.columns, kStored);
   gpipe_int items = transposes ? countOf(stores, kDown) * kDown * countOf(packs, kAcross) * kAcross
                                : from.rows * stores;
   auto *kernel = transposes ? (isGradient ? roundColumns<__NV_E5M2> : roundColumns<__NV_E4M3>)
                             : (isGradient ? roundRows<__NV_E5M2> : roundRows<__NV_E4M3>);
-  auto round = loadKernel(kernel, threadsFor(items), stream);
-  return [=](const void *matrix, void *copy) {
-    auto *header = static_cast<float *>(copy);
-    search(Buffer{matrix}, source, pieces, header + 1);
-    round(Buffer{matrix}, source, header, maxima,
-          Buffer{static_cast<std::byte *>(copy) + kScaleBytes}, stores, items);
+  auto round = loadKernel(kernel, items, stream);
+  return [=](const void *matrix, const void *largest, std::byte *copy) {
+    round(Buffer{matrix}, source, Buffer{largest}, Buffer{copy}, Buffer{copy + kScaleBytes}, stores,
+          items);
   };
 }
 

@@ -68,7 +68,8 @@ std::optional<Routine> prepareDepthwise(cudaStream_t stream, const gpipe_routine
 /// Any convolution, with no workspace and no tensor cores.
 Routine prepareDirectConvolution(cudaStream_t stream, const gpipe_routine &routine);
 
-/// Applies a matmul's bias and activation to its result, in place. It takes the matmul's buffers.
+/// Applies the bias and the activation of a matmul or a convolution to its result, in place. It
+/// takes that routine's buffers.
 Routine prepareEpilogue(cudaStream_t stream, const gpipe_routine &routine);
 
 /// From a 16-bit float to float32, or back.
@@ -82,9 +83,11 @@ struct MatrixExtent {
 /// Fills `to` from `from`, and with zeros beyond that. They have one type, or `from` is float32.
 Conversion prepareMatrixCopy(cudaStream_t stream, MatrixExtent from, MatrixExtent to);
 
-/// Rounds a bfloat16 matrix, or its transpose, to 8 bits. It writes `roundedBytes`, whose first
-/// float is what the elements must be multiplied by.
-Conversion prepareFp8Rounding(cudaStream_t stream, MatrixExtent from, bool isAligned,
-                              bool transposes, bool isGradient);
+/// Rounds a bfloat16 matrix, or its transpose, to 8 bits. `largest` is its largest magnitude, as a
+/// float. The copy has `roundedBytes`, whose first float is what the elements must be multiplied
+/// by.
+using Fp8Rounding = std::function<void(const void *matrix, const void *largest, std::byte *copy)>;
+Fp8Rounding prepareFp8Rounding(cudaStream_t stream, MatrixExtent from, bool isAligned,
+                               bool transposes, bool isGradient);
 
 } // namespace gpipe::runtime::cuda

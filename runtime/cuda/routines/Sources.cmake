@@ -1,5 +1,6 @@
 target_sources(gpipe_runtime_cuda PRIVATE
-  cuda/routines/Autotune.cpp cuda/routines/Convolution.cpp cuda/routines/Launch.cpp
+  cuda/routines/Autotune.cpp cuda/routines/Convolution.cpp cuda/routines/DnnGraph.cpp
+  cuda/routines/Launch.cpp
   cuda/routines/Matmul.cpp cuda/routines/Padding.cpp cuda/routines/Prepare.cpp
   cuda/routines/Fp8Matmul.cpp cuda/routines/Gemm.cpp cuda/routines/QuantizedMatmul.cpp)
 gpipe_cuda_kernels(

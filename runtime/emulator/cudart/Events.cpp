@@ -123,8 +123,10 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   Lock lock = lockMachine();
-  if (flags != cudaEventWaitDefault)
-    violation("external event waits are not emulated");
+  if (flags == cudaEventWaitExternal) {
+    captureExternalWait(checkStream(stream), [event] { return event->marker; });
+    return deviceStatus();
+  }
   if (isCapturing(checkStream(stream)) || event->captured.capture) {
     captureWait(*stream, event->captured);
     return deviceStatus();

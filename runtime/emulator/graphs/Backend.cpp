@@ -1,17 +1,20 @@
-// Stands in for the entry points of cuDNN's graph interface.
+// Stands in for cuDNN's handles, and the entry points of its graph interface.
 
 #include "emulator/Library.h"
 #include "emulator/Settings.h"
 #include "emulator/graphs/Descriptor.h"
-#include "emulator/graphs/Engine.h"
 #include "emulator/graphs/Interpreter.h"
-#include "emulator/libraries/Cudnn.h"
 #include "emulator/libraries/Numerics.h"
 
 #include <cstdio>
 
 using namespace gpipe::emulator;
 using namespace gpipe::emulator::graphs;
+
+// NOLINTNEXTLINE(readability-identifier-naming): cuDNN's headers name this type.
+struct cudnnContext {
+  cudaStream_t stream = nullptr;
+};
 
 namespace {
 
@@ -31,8 +34,8 @@ Descriptor &unwrap(cudnnBackendDescriptor_t descriptor) {
   return *static_cast<Descriptor *>(descriptor);
 }
 
-void execute(cudaStream_t stream, const std::shared_ptr<const Graph> &graph,
-             const Descriptor &pack) {
+void execute(cudaStream_t stream, const Descriptor &plan, const Descriptor &pack) {
+  std::shared_ptr<const Graph> graph = plan.graph;
   auto ids = pack.list<int64_t>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
   auto addresses = pack.list<void *>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS);
   std::map<int64_t, void *> pointers;
@@ -41,7 +44,7 @@ void execute(cudaStream_t stream, const std::shared_ptr<const Graph> &graph,
             ids[i], " has two pointers");
 
   auto *workspace = pack.scalar<void *>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE);
-  auto workspaceBytes = static_cast<size_t>(workspaceBytesOf(*graph));
+  auto workspaceBytes = static_cast<size_t>(plan.engine.workspaceBytes);
   std::vector<Touch> touches{{workspace, workspaceBytes, true}};
   // Tensors by value are read now, as the arguments of a launch are.
   auto copies = std::make_shared<std::map<int64_t, int64_t>>();
@@ -63,10 +66,11 @@ void execute(cudaStream_t stream, const std::shared_ptr<const Graph> &graph,
     }
 
   enqueueCall(stream, "cudnnBackendExecute", std::move(touches),
-              [graph, pointers, copies, workspace, workspaceBytes] {
-                count("cudnn-graph");
+              [graph, engine = plan.engine, pointers, copies, workspace, workspaceBytes] {
+                count(graph->operations.front().kind == Kind::Convolution ? "convolution"
+                                                                          : "cudnn-graph");
                 spoil(workspace, workspaceBytes);
-                interpret(*graph, pointers);
+                interpret(*graph, engine, pointers);
               });
 }
 
@@ -80,6 +84,27 @@ size_t cudnnGetVersion() {
 void cudnnGetLastErrorString(char *message, size_t size) {
   std::snprintf(message, size, "%s", lastError().c_str());
   lastError().clear();
+}
+
+const char *cudnnGetErrorString(cudnnStatus_t status) {
+  return CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED ? "not supported"
+                                                                     : "bad parameter";
+}
+
+cudnnStatus_t cudnnCreate(cudnnHandle_t *handle) {
+  checkDeviceMayWait("a cuDNN handle is created");
+  *handle = new cudnnContext;
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnDestroy(cudnnHandle_t handle) {
+  delete handle;
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t streamId) {
+  handle->stream = streamId;
+  return CUDNN_STATUS_SUCCESS;
 }
 
 cudnnStatus_t cudnnGetStream(cudnnHandle_t handle, cudaStream_t *streamId) {
@@ -132,12 +157,19 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
   return statusOf([&] {
     unwrap(executionPlan).expect(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
     unwrap(variantPack).expect(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
-    execute(handle->stream, unwrap(executionPlan).graph, unwrap(variantPack));
+    execute(handle->stream, unwrap(executionPlan), unwrap(variantPack));
   });
 }
 
-/// cudnn-frontend links this, for convolutions in 8 bits.
+// cudnn-frontend links these, for convolutions in 8 bits.
+
+cudnnStatus_t cudnnCreateFilterDescriptor(cudnnFilterDescriptor_t *) { return kLacking; }
+cudnnStatus_t cudnnDestroyFilterDescriptor(cudnnFilterDescriptor_t) { return kLacking; }
+cudnnStatus_t cudnnSetFilterNdDescriptor(cudnnFilterDescriptor_t, cudnnDataType_t,
+                                         cudnnTensorFormat_t, int, const int *) {
+  return kLacking;
+}
 cudnnStatus_t cudnnReorderFilterAndBias(cudnnHandle_t, cudnnFilterDescriptor_t, cudnnReorderType_t,
                                         const void *, void *, int, const void *, void *) {
-  return CUDNN_STATUS_NOT_SUPPORTED;
+  return kLacking;
 }

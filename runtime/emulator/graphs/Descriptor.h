@@ -12,6 +12,8 @@
 
 namespace gpipe::emulator::graphs {
 
+struct ConvolutionFields;
+
 class Descriptor {
 public:
   explicit Descriptor(cudnnBackendDescriptorType_t type);
@@ -42,6 +44,8 @@ public:
   cudnnBackendDescriptorType_t type;
   /// Of an operation graph, and of the heuristics, engine, configuration and plan made for it.
   std::shared_ptr<const Graph> graph;
+  /// Of the last two.
+  Engine engine;
 
 private:
   /// Other descriptors are held as copies, so that their owner may destroy them.
@@ -57,6 +61,7 @@ private:
   void define(cudnnBackendAttributeName_t name, T value);
 
   void checkTensor() const;
+  void checkSlide() const;
   Tensor tensorAt(cudnnBackendAttributeName_t name) const;
   std::vector<Tensor>
   tensorsAt(std::vector<cudnnBackendAttributeName_t> required,
@@ -65,6 +70,7 @@ private:
   Operation readOperation() const;
   Operation readMatmul() const;
   Operation readPointwise() const;
+  Operation readConvolution(const ConvolutionFields &fields) const;
   void findEngines();
 
   bool finalized = false;

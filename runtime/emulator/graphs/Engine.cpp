@@ -58,9 +58,7 @@ void checkGemm(const Operation &operation, cudnnDataType_t type, int64_t mostDep
         "both lengths for a padding mask");
 }
 
-} // namespace
-
-void checkEngineSupports(const Graph &graph) {
+void checkAttention(const Graph &graph) {
   limit(!injects("no-attention-engine"), "an engine, and a fault was injected");
   int device = 0;
   cudaDeviceProp gpu{};
@@ -95,6 +93,41 @@ int64_t workspaceBytesOf(const Graph &graph) {
   auto [samples, heads, queries, keys] = scoresOf(graph);
   auto pad = [](int64_t size) { return (size + kTile - 1) / kTile * kTile; };
   return kBase + samples * heads * pad(queries) * pad(keys) * 2;
+}
+
+/// Each kind that a program must pass over comes first: one that makes no plan, one that is greedy,
+/// one that narrows its inputs, one that may round them, and for a gradient one that does not
+/// repeat its bits.
+std::vector<Engine> convolutionEngines(const Graph &graph) {
+  const Operation &first = graph.operations.front();
+  bool has16Bits = first.inputs[0].has16Bits();
+  require(!injects("no-convolution-algorithm") && !(has16Bits && injects("no-16-bit-convolution")),
+          CUDNN_STATUS_NOT_SUPPORTED, "a fault was injected");
+  require(graph.operations.size() == 1 ||
+              (first.outputs[0].type == CUDNN_DATA_FLOAT && !injects("no-epilogue")),
+          CUDNN_STATUS_NOT_SUPPORTED, "an epilogue needs sums in float32, and no injected fault");
+  for (const std::vector<Tensor> &tensors : {graph.read, graph.written})
+    for (const Tensor &tensor : tensors)
+      require(tensor.type == first.inputs[0].type, CUDNN_STATUS_NOT_SUPPORTED,
+              "a convolution needs tensors of one type");
+  std::vector<Engine> engines{{5, 0, false},
+                              {4, int64_t{1} << 30U},
+                              {3, 0, true, {CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS}},
+                              {2, 8192, true, {CUDNN_NUMERICAL_NOTE_TENSOR_CORE}},
+                              {0, 4096},
+                              {1, 8192}};
+  if (first.convolution.result != Convolution::Output)
+    engines[4].notes = {CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC};
+  return engines;
+}
+
+} // namespace
+
+std::vector<Engine> enginesFor(const Graph &graph) {
+  if (graph.operations.front().kind == Kind::Convolution)
+    return convolutionEngines(graph);
+  checkAttention(graph);
+  return {{0, workspaceBytesOf(graph)}};
 }
 
 } // namespace gpipe::emulator::graphs

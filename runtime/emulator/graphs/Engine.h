@@ -1,4 +1,8 @@
-// The one engine of the emulated cuDNN, which takes what fused attention on a GPU would.
+// The engines of the emulated cuDNN: one that takes what fused attention on a GPU would, and
+// several for a convolution.
+//
+// Faults: `no-16-bit-convolution` leaves only float32 with engines, and `no-convolution-algorithm`
+// no type.
 
 #pragma once
 
@@ -6,9 +10,8 @@
 
 namespace gpipe::emulator::graphs {
 
-/// Throws a `Rejection` that names the limit which the graph breaks.
-void checkEngineSupports(const Graph &graph);
-
-int64_t workspaceBytesOf(const Graph &graph);
+/// In the heuristics' order. Without any, it throws a `Rejection` that names the limit which the
+/// graph breaks.
+std::vector<Engine> enginesFor(const Graph &graph);
 
 } // namespace gpipe::emulator::graphs

@@ -52,6 +52,8 @@ void checkShapes(const Operation &operation) {
   case Kind::Reshape:
     return requireShape(in[0].elements() == out.elements() && in[0].span() == out.span(),
                         "a reshape");
+  case Kind::Convolution:
+    return requireShape(operation.convolution.hasFittingShapes(), "a convolution");
   case Kind::Attention:
     return requireShape(feedsBatch(in[0], out) && feedsBatch(in[1], out) &&
                             feedsBatch(in[2], out) && in[0].sizes[2] == out.sizes[2] &&

@@ -2,8 +2,10 @@
 
 #pragma once
 
+#include "emulator/graphs/Convolution.h"
 #include "formats/Error.h"
 
+#include <algorithm>
 #include <array>
 #include <cudnn.h>
 #include <map>
@@ -17,13 +19,15 @@ struct Rejection {
   std::string reason;
 };
 
+inline constexpr cudnnStatus_t kBad = CUDNN_STATUS_BAD_PARAM, kLacking = CUDNN_STATUS_NOT_SUPPORTED;
+
 template <typename... Parts>
 void require(bool condition, cudnnStatus_t status, const Parts &...parts) {
   if (!condition)
     throw Rejection{status, concat(parts...)};
 }
 
-/// Only graphs over four axes are emulated.
+/// Tensors have four axes. Of images with five, the first two spatial ones count as one.
 using Axes = std::array<int64_t, 4>;
 
 struct Tensor {
@@ -42,7 +46,7 @@ struct Tensor {
 };
 
 /// `Attention` takes q, k, v and perhaps a scale, and gives the output and perhaps statistics.
-enum class Kind : uint8_t { Matmul, Pointwise, Reduction, Reshape, Attention };
+enum class Kind : uint8_t { Matmul, Pointwise, Reduction, Reshape, Attention, Convolution };
 
 struct Operation {
   Kind kind;
@@ -53,10 +57,21 @@ struct Operation {
   /// Tensors that give each sample its own m, n or k, by that order. Attention's are its queries
   /// and its keys.
   std::map<int, Tensor> overrides;
+  Convolution convolution;
 };
 
 /// Throws a `Rejection` unless the operation's shapes fit each other.
 void checkShapes(const Operation &operation);
+
+/// One way to run a graph.
+struct Engine {
+  int64_t number = 0, workspaceBytes = 0;
+  /// Whether it makes a plan, which not all do that the heuristics offer.
+  bool plans = true;
+  std::vector<cudnnBackendNumericalNote_t> notes;
+
+  bool has(cudnnBackendNumericalNote_t note) const { return std::ranges::count(notes, note) > 0; }
+};
 
 struct Graph {
   /// Sorts the operations so that each follows those that feed it.

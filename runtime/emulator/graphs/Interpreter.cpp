@@ -5,6 +5,7 @@
 #include "formats/Half.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 
 namespace gpipe::emulator::graphs {
@@ -130,6 +131,8 @@ bool withFunction(cudnnPointwiseMode_t mode, Use use) {
     return found([](float x, float, float) { return x; });
   case CUDNN_POINTWISE_EXP:
     return found([](float x, float, float) { return std::exp(x); });
+  case CUDNN_POINTWISE_RELU_FWD:
+    return found([](float x, float, float) { return x < 0 ? 0 : x; });
   case CUDNN_POINTWISE_LOG:
     return found([](float x, float, float) { return std::log(x); });
   case CUDNN_POINTWISE_ADD:
@@ -247,6 +250,24 @@ Value compute(const Operation &operation, const std::vector<Value *> &in, const 
   }
 }
 
+/// Its result, in the order of memory.
+std::vector<float> convolve(const Operation &operation, const Engine &engine,
+                            const std::map<int64_t, void *> &pointers) {
+  static std::atomic<int64_t> unorderedRuns = 0;
+  if (engine.has(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS))
+    violation("a convolution lets cuDNN narrow its tensors");
+  auto read = [&](const Tensor &tensor) {
+    bool rounds = !tensor.has16Bits() && engine.has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+    std::vector<float> elements(tensor.elements());
+    loadFloats(rounds ? Format::Tf32 : formatOf(tensor.type), pointers.at(tensor.id),
+               tensor.elements(), elements.data());
+    return elements;
+  };
+  return operation.convolution.run(
+      read(operation.inputs[0]), read(operation.inputs[1]),
+      engine.has(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) ? ++unorderedRuns : 0);
+}
+
 } // namespace
 
 bool isInterpreted(cudnnPointwiseMode_t mode) {
@@ -257,7 +278,15 @@ bool isInterpreted(cudnnReduceTensorOp_t reduction) {
   return reduction == CUDNN_REDUCE_TENSOR_ADD || reduction == CUDNN_REDUCE_TENSOR_MAX;
 }
 
-void interpret(const Graph &graph, const std::map<int64_t, void *> &pointers) {
+void interpret(const Graph &graph, const Engine &engine,
+               const std::map<int64_t, void *> &pointers) {
+  // Most graphs of convolutions need no `Value`, which is slow to load.
+  if (const Operation &first = graph.operations.front();
+      first.kind == Kind::Convolution && graph.operations.size() == 1) {
+    const Tensor &result = first.outputs[0];
+    return storeFloats(formatOf(result.type), convolve(first, engine, pointers).data(),
+                       result.elements(), pointers.at(result.id));
+  }
   std::map<int64_t, Value> values;
   std::map<int64_t, const Operation *> lastReaders;
   for (const Tensor &tensor : graph.read)
@@ -277,6 +306,8 @@ void interpret(const Graph &graph, const std::map<int64_t, void *> &pointers) {
     std::vector<Value> results;
     if (operation.kind == Kind::Attention)
       results = attend(operation, inputs, lengths);
+    else if (operation.kind == Kind::Convolution)
+      results.push_back(load(operation.outputs[0], convolve(operation, engine, pointers).data()));
     else
       results.push_back(compute(operation, inputs, lengths));
 

@@ -13,6 +13,6 @@ bool isInterpreted(cudnnReduceTensorOp_t reduction);
 
 /// `pointers` has each tensor that is not virtual, by its id. Computes in float32, and rounds each
 /// result to its tensor's type.
-void interpret(const Graph &graph, const std::map<int64_t, void *> &pointers);
+void interpret(const Graph &graph, const Engine &engine, const std::map<int64_t, void *> &pointers);
 
 } // namespace gpipe::emulator::graphs

@@ -14,5 +14,6 @@
 #include "gpipe/contract/Quantized.h"
 #include "gpipe/contract/Routed.h"
 #include "gpipe/contract/Scores.h"
+#include "gpipe/contract/Staging.h"
 #include "gpipe/launch.h"
 #include "gpipe/program.h"

@@ -98,7 +98,7 @@ typedef enum { GPIPE_NO_ACTIVATION, GPIPE_GELU } gpipe_activation;
 /// input of `c`'s type has an element for each column. With `tf32`, float32 inputs may be rounded.
 ///
 /// With `fp8`, there is no batch, and the bfloat16 operands are each scaled and rounded to 8 bits:
-/// a gradient to E5M2, and any other to E4M3.
+/// a gradient to E5M2, and any other to E4M3. The last two inputs are their largest magnitudes.
 ///
 /// Or `a` is unsigned bytes, `b` signed ones and `c` int32, without an epilogue or a sum into `c`.
 ///
@@ -190,10 +190,12 @@ typedef struct {
 } gpipe_attention;
 
 /// A convolution or a pool over channels-last images, in the terms of the forward op. Spatial axes
-/// that the op lacks come first and have size 1. All of a routine's buffers have one type.
+/// that the op lacks come first and have size 1. All of a routine's buffers have one type. With
+/// `bias_relu`, a third input is added to each channel, and what is negative becomes 0.
 typedef struct {
   gpipe_int samples, input_channels, output_channels, groups, maximum, spatial_axes, tf32;
   gpipe_int input[3], output[3], size[3], strides[3], dilations[3], padding[3];
+  gpipe_int bias_relu;
 } gpipe_window;
 
 /// Between a table [outer, entries, inner] and looked-up values [outer, indices, inner]. Both

@@ -1,12 +1,13 @@
-// RUN: gpipe-opt --nn-precision=precision=fp8 "%s" | FileCheck "%s"
+// RUN: gpipe-opt --nn-precision=precision=fp8 --nn-form-fp8 "%s" | FileCheck "%s"
 
 !m = tensor<32x32xf32>
 
-// CHECK: nn.matmul {{.*}} {nn.fp8 = -1 : i64, nn.storage = bf16}
+// CHECK: nn.fp8_linear none {{.*}} largest %[[X:[0-9]+]], %[[W:[0-9]+]] {nn.storage = bf16}
 // A thin GEMM, the last one, and the first of the backward pass keep 16 bits.
 // CHECK-COUNT-3: nn.matmul {{%[0-9]+, %[0-9]+ (:|{nn.storage|{nn.phase)}}
-// CHECK: nn.matmul {{.*}}nn.fp8 = 0
-// CHECK: nn.matmul {{.*}}nn.fp8 = 1
+// The backward pass finds no magnitude again.
+// CHECK: nn.fp8_linear {{.*}} largest %{{[0-9]+}}, %[[W]] {lhs_is_gradient
+// CHECK: nn.fp8_linear {{.*}} largest %[[X]], {{.*}}rhs_is_gradient
 nn.model @train micro_batch_size 1 {
   %x = nn.input data "x" : !m
   %w = nn.weight trained "w" : !m

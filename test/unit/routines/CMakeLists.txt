@@ -32,7 +32,7 @@ add_routine_tests(routines_tests EmulatedTest.cpp StandInTest.cpp)
 target_link_libraries(routines_tests PRIVATE
   routine_cuda_cases gpipe_runtime_cuda gpipe_emulator ${CMAKE_DL_LIBS})
 set_source_files_properties(StandInTest.cpp PROPERTIES COMPILE_DEFINITIONS
-  "GPIPE_CUBLASLT_LIBRARY=\"${GPIPE_CUBLAS_LIBRARY}\";GPIPE_CUDNN_LIBRARY=\"${GPIPE_CUDNN_LIBRARY}\"")
+  "GPIPE_CUBLASLT_LIBRARY=\"${GPIPE_CUBLAS_LIBRARY}\"")
 gtest_discover_tests(routines_tests DISCOVERY_MODE PRE_TEST)
 
 add_routine_tests(routines_gpu_tests EXCLUDE_FROM_ALL GpuTest.cpp)

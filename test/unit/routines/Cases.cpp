@@ -283,6 +283,10 @@ Case matmulCase(Random &random, const gpipe_matmul &p, gpipe_type inputs, gpipe_
   std::vector<double> a = addOperand(inA(p, matrices - 1, p.m - 1, p.k - 1));
   std::vector<double> b = addOperand(inB(p, matrices - 1, p.k - 1, p.n - 1));
   std::vector<double> bias = p.bias ? addTensor(call, random, result, p.n) : std::vector(p.n, 0.0);
+  if (p.fp8)
+    for (const std::vector<double> &matrix : {a, b})
+      call.tensors.push_back(tensorOf(
+          GPIPE_F32, GPIPE_READS, {std::max(std::ranges::max(matrix), -std::ranges::min(matrix))}));
   Sums sums = multiply(p, a, b);
   sums.addResult(call, random, result, p.accumulate, p.tf32 || p.fp8);
   // The GEMM may be rounded before the epilogue, whose slope is below 1.2.
@@ -357,6 +361,10 @@ Case convolutionCase(Random &random, gpipe_function function, const gpipe_window
   constexpr int kRoles[][3] = {{0, 1, 2}, {2, 1, 0}, {0, 2, 1}};
   const int *roles = kRoles[function - GPIPE_CONV];
   std::vector<double> first = addTensor(call, random, type, sizes[roles[0]]);
+  if (w.bias_relu) { // Some of the libraries' ReLUs turn NaN into 0.
+    first.front() = NAN;
+    call.tensors[0] = tensorOf(type, GPIPE_READS, first);
+  }
   std::vector<double> second = addTensor(call, random, type, sizes[roles[1]]);
   Sums sums(sizes[roles[2]]);
   forEachPair(w, [&](gpipe_int output, gpipe_int tap, gpipe_int input) {
@@ -367,7 +375,15 @@ Case convolutionCase(Random &random, gpipe_function function, const gpipe_window
         sums.add(at[roles[2]], first[at[roles[0]]] * second[at[roles[1]]]);
       }
   });
+  std::vector<double> bias =
+      w.bias_relu ? addTensor(call, random, type, w.output_channels) : std::vector<double>();
   sums.addResult(call, random, type, /*accumulates=*/false, w.tf32);
+  // The sum may be rounded before the epilogue.
+  for (size_t i = 0; i < call.expected.size() && w.bias_relu; ++i) {
+    double biased = call.expected[i] + bias[i % bias.size()];
+    call.expected[i] = biased < 0 ? 0 : biased;
+    call.tolerances[i] += roundingOf(type) * std::abs(biased);
+  }
   return call;
 }
 

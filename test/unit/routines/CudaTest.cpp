@@ -44,6 +44,18 @@ TEST(CudaRoutines, CommonLayersTakeTheLibrariesFastPaths) {
   }
 }
 
+TEST(CudaRoutines, ConvolutionsWithABiasAndAReluKeepNan) {
+  Random random(12);
+  for (gpipe_type type : kFloatTypes)
+    for (gpipe_window w : {plainWindow(2, 16, 16, 8, 3, 1), plainWindow(2, 16, 32, 8, 1, 2),
+                           plainWindow(3, 5, 7, 6, 3, 2), plainWindow(4, 64, 64, 14, 1, 1),
+                           plainWindow(2, 64, 64, 7, 3, 1), plainWindow(2, 12, 4, 9, 5, 1)}) {
+      w.bias_relu = 1;
+      Case call = convolutionCase(random, GPIPE_CONV, w, type);
+      expectRightBy(call, run(call), "cuDNN", "epilogue");
+    }
+}
+
 TEST(CudaRoutines, Fp8InEveryLayout) {
   if (cuda::currentCapability() < cuda::kFp8Capability)
     GTEST_SKIP() << "this GPU has no fp8";

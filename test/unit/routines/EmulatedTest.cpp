@@ -79,16 +79,26 @@ TEST(EmulatedRoutines, ConvolutionsWidenAndThenGoDirect) {
   }
 }
 
+TEST(EmulatedRoutines, AConvolutionsEpilogueIsFusedUnlessThereIsNoEngine) {
+  Random random(6);
+  gpipe_window w = plainWindow(2, 8, 8, 5, 3, 1);
+  w.bias_relu = 1;
+  Case call = convolutionCase(random, GPIPE_CONV, w, GPIPE_BF16);
+  expectRightBy(call, run(call), "cuDNN", "fused epilogue");
+  Injecting none("no-epilogue");
+  expectRightBy(call, run(call), "cuDNN", "separate epilogue");
+}
+
 TEST(EmulatedRoutines, OnlyAutotuningMayGiveUpDeterminism) {
   Random random(4);
   Case call =
       convolutionCase(random, GPIPE_CONV_INPUT_GRAD, plainWindow(1, 4, 4, 5, 3, 1), GPIPE_F32);
-  expectRightBy(call, run(call), "cuDNN algorithm 1");
+  expectRightBy(call, run(call), "cuDNN engine 1");
   expectRightBy(call, runOnCuda(call, {.autotune = true}), "cuDNN", "timed");
-  // Only the algorithm that is not deterministic fits in this.
+  // Only the engine that is not deterministic fits in this.
   expectRightBy(call, runOnCuda(call, {.workspaceLimit = 5000}), "direct");
   expectRightBy(call, runOnCuda(call, {.autotune = true, .workspaceLimit = 5000}),
-                "cuDNN algorithm 0");
+                "cuDNN engine 0");
 }
 
 TEST(EmulatedRoutines, Tf32LosesWhatFloat32Keeps) {

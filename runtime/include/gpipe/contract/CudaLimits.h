@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "gpipe/contract/Alignment.h"
 #include "gpipe/contract/Scores.h"
 #include <algorithm>
 #include <cstdint>
@@ -15,13 +16,16 @@ constexpr bool isWorthPadding(int64_t m, int64_t n, int64_t k) {
   return std::min({m, n, k}) >= kShortestSide && m * n * k >= kFewestProducts;
 }
 
+/// cuDNN's fast convolutions load so many channels at once.
+inline constexpr int64_t kChannelUnit = 8;
+
 /// The first compute capability that multiplies 8-bit floats.
 inline constexpr int kFp8Capability = 89;
-/// Ahead of an operand in 8 bits lie its scale, and the maxima of the blocks that found that.
-inline constexpr int64_t kScaleBytes = 4096;
+/// Ahead of an operand in 8 bits lies its scale.
+inline constexpr int64_t kScaleBytes = 256;
 constexpr int64_t roundedDepth(int64_t depth) { return (depth + 15) / 16 * 16; }
 constexpr int64_t roundedBytes(int64_t rows, int64_t depth) {
-  return kScaleBytes + (rows * roundedDepth(depth) + 255) / 256 * 256;
+  return kScaleBytes + alignBuffer(rows * roundedDepth(depth));
 }
 
 /// A pass of a sort merges so many runs. All but the last write positions to the workspace.

@@ -1,9 +1,10 @@
-// The room that a GPU needs for a step's inputs.
+// The room that a GPU needs for a step's inputs and outputs.
 
 #pragma once
 
 #include "Support/Offsets.h"
-#include "nn/NN.h"
+#include "gpipe/contract.h"
+#include "pipe/Pipe.h"
 
 namespace gpipe {
 
@@ -14,6 +15,14 @@ inline int64_t stagedBytes(nn::InputOp input, int microBatches) {
       nn::kCallersLoss.isOn(input->getParentOfType<mlir::ModuleOp>()))
     return 0;
   return 2 * alignBuffer(nn::bytesOf(input) * (input.getBatchAxis() ? microBatches : 1));
+}
+
+inline int64_t stagedBytes(pipe::OutputOp output) {
+  int64_t bytes = nn::bytesOf(output.getValue());
+  return stagesOutput(bytes, output.getBatchAxis().has_value()) &&
+                 !nn::kCallersLoss.isOn(output->getParentOfType<mlir::ModuleOp>())
+             ? alignBuffer(bytes)
+             : 0;
 }
 
 } // namespace gpipe

@@ -1,0 +1,63 @@
+#include "Siblings.h"
+
+#include "nn/Builder.h"
+#include "nn/Collectives.h"
+#include "nn/Loops.h"
+
+using namespace mlir;
+
+namespace gpipe {
+
+using namespace nn;
+
+/// The parts of a split vocabulary are meant for different stages.
+static bool readsPartOfVocabulary(Operation *gemm) {
+  return shareOf(viewedTensor(gemm->getOperand(1)).getDefiningOp(), Group::Self) != nullptr;
+}
+
+std::vector<Siblings> findSiblings(Block &body, function_ref<bool(Operation *)> suitable) {
+  // Between two adapters' first factors lie a second factor and a frozen matrix.
+  constexpr int64_t kFarthest = 3;
+  struct Latest {
+    size_t group;
+    int64_t position;
+  };
+  Loops loops(body);
+  std::vector<Siblings> groups;
+  DenseMap<std::pair<Value, Type>, Latest> latest;
+  int64_t position = 0;
+  for (Operation &op : body) {
+    position += isContraction(&op) ? 1 : 0;
+    if (!isa<MatmulOp, LinearOp, QuantizedMatmulOp>(op) || rankOf(op.getResult(0)) != 2 ||
+        loops.of(&op) || kChunkRows.isOn(&op) || readsPartOfVocabulary(&op) || !suitable(&op))
+      continue;
+    Value input = op.getOperand(0);
+    while (auto reshape = input.getDefiningOp<ReshapeOp>())
+      input = reshape.getInput();
+    auto [entry, isNew] = latest.try_emplace({input, op.getOperand(0).getType()});
+    if (isNew || position - entry->second.position > kFarthest) {
+      entry->second.group = groups.size();
+      groups.emplace_back();
+    }
+    entry->second.position = position;
+    groups[entry->second.group].push_back(&op);
+  }
+  std::erase_if(groups, [](const Siblings &group) { return group.size() < 2; });
+  return groups;
+}
+
+void replaceByColumns(const Siblings &siblings, Value joined) {
+  int64_t first = 0;
+  for (Operation *gemm : siblings) {
+    int64_t columns = shapeOf(gemm->getResult(0)).back();
+    gemm->getResult(0).replaceAllUsesWith(nn::Builder(gemm).slice(joined, 1, first, columns));
+    first += columns;
+  }
+}
+
+Location locationOf(const Siblings &siblings) {
+  return FusedLoc::get(siblings.front()->getContext(),
+                       llvm::map_to_vector(siblings, [](Operation *op) { return op->getLoc(); }));
+}
+
+} // namespace gpipe
