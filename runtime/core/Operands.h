@@ -6,6 +6,7 @@
 
 #include "core/AttentionBuffers.h"
 #include "core/CachedBuffers.h"
+#include "gpipe/contract/Alignment.h"
 #include <vector>
 
 namespace gpipe::runtime {
@@ -87,7 +88,7 @@ inline CachedBuffers nameCachedBuffers(const gpipe_routine &routine, void *const
 }
 
 /// Rounds up a part of the workspace, so that the next part is as aligned as a buffer.
-constexpr size_t alignedPart(size_t bytes) { return (bytes + 255) / 256 * 256; }
+constexpr size_t alignedPart(size_t bytes) { return alignBuffer(static_cast<int64_t>(bytes)); }
 
 /// Converts a number of elements that was fixed when it was made.
 using Conversion = std::function<void(const void *from, void *to)>;

@@ -5,6 +5,7 @@
 #include "AttentionCases.h"
 #include "cuda/Annotations.h"
 #include "cuda/attention/Fused.h"
+#include "cuda/attention/Hopper.h"
 
 #include <algorithm>
 #include <array>
@@ -229,6 +230,22 @@ TEST_F(HopperAttention, TakesWindowsMasksDropoutAndPackedSamples) {
     c.cap = 0;
     verify(c, Path::Hopper);
   }
+}
+
+TEST_F(HopperAttention, ABlockGoesOnFromItemToItem) {
+  prepare = [](Libraries &own, const gpipe_routine &routine) {
+    return prepareHopperAttention(own.stream, routine, /*multiprocessors=*/2);
+  };
+  for (bool causal : {false, true})
+    verify({.type = GPIPE_BF16,
+            .samples = 3,
+            .heads = 2,
+            .keyHeads = 1,
+            .queries = 150,
+            .keys = 150,
+            .depth = 40,
+            .causal = causal},
+           Path::Hopper);
 }
 
 // The stream is longer than the ring, and on a GPU a block has several items.

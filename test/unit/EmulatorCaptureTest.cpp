@@ -64,6 +64,27 @@ TEST(EmulatorCapture, BranchesForkAndJoin) {
   EXPECT_FAULT(fork(b.get(), true), "a race");
 }
 
+TEST(EmulatorCapture, AnExternalWaitIsForTheLatestRecordAtEachLaunch) {
+  Buffer sum;
+  TestStream main, side;
+  Owned<cudaEvent_t> filled = side.record();
+  auto graph = capture(main, [&] {
+    check(cudaStreamWaitEvent(main.get(), filled.get(), cudaEventWaitExternal));
+    main.launch(GPIPE_ENTRY(add), 1, 1, sum.get(), 5);
+  });
+  auto fillAndAdd = [&](bool records) {
+    side.fill(sum.get(), 0);
+    if (records)
+      check(cudaEventRecord(filled.get(), side.get()));
+    replay(graph, main);
+    main.finish();
+    side.finish();
+  };
+  fillAndAdd(true);
+  EXPECT_EQ(sum[0], 5);
+  EXPECT_FAULT(fillAndAdd(false), "a race");
+}
+
 TEST(EmulatorCapture, RefusesWhatWouldInvalidateIt) {
   Buffer buffer;
   TestStream stream, other;

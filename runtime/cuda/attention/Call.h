@@ -20,6 +20,17 @@ struct alignas(8) RowStatistics {
   float maximum, factor;
 };
 
+/// A query's place among the statistics and the row products.
+GPIPE_ANYWHERE inline gpipe_int placeOfRow(const gpipe_attention &a, gpipe_int sample,
+                                           gpipe_int head, int query) {
+  return (sample * a.heads + head) * a.queries + query;
+}
+
+/// Positions in a sample, or tiles of those.
+struct Range {
+  int first, end;
+};
+
 /// One sample's queries or keys, whether or not they are packed.
 struct SampleRows {
   GPIPE_ANYWHERE SampleRows(const gpipe_span *spans, gpipe_int length, gpipe_int sample)

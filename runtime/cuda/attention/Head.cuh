@@ -11,11 +11,6 @@
 
 namespace gpipe::runtime::cuda::tiles {
 
-/// Positions in a sample.
-struct Range {
-  int first, end;
-};
-
 /// The shortest part of `range` with all that passes `test`. The whole block calls it.
 template <typename Test>
 __device__ __forceinline__ Range hullOf(Range range, Test test) {
@@ -81,7 +76,7 @@ struct Head {
 
   /// A query's place among the statistics and the row products.
   __device__ __forceinline__ gpipe_int rowIndex(int query) const {
-    return (sample * a.heads + head) * a.queries + query;
+    return placeOfRow(a, sample, head, query);
   }
   __device__ __forceinline__ RowStatistics &statistics(int query) const {
     return reinterpret_cast<RowStatistics *>(buffers.statistics)[rowIndex(query)];

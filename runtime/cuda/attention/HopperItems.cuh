@@ -43,11 +43,6 @@ struct Arguments : Tensors {
 /// The warpgroups of a block that own tiles.
 inline constexpr int kOwners = 2;
 
-/// Steps along the stream, or rows of a tile.
-struct Range {
-  int first, end;
-};
-
 /// What one owner does in an item. A spare one has no rows.
 struct Task {
   int sample, head, row, position, rows;
@@ -160,12 +155,6 @@ __device__ __forceinline__ void forEachItem(const Arguments &x, Visit visit) {
          live != 0; live &= live - 1)
       visit(Item(task, __ffs(static_cast<int>(live)) - 1));
   }
-}
-
-/// A query's place among the statistics and the row products.
-__device__ __forceinline__ gpipe_int rowIndex(const gpipe_attention &a, int sample, int head,
-                                              int query) {
-  return (sample * a.heads + head) * a.queries + query;
 }
 
 } // namespace gpipe::runtime::cuda::hopper

@@ -28,7 +28,7 @@ struct Place {
   /// Whether it has this one of a thread's two rows.
   __device__ __forceinline__ bool has(int half) const { return Sums::rowOf(half) < rows; }
   __device__ __forceinline__ gpipe_int indexOf(const gpipe_attention &a, int half) const {
-    return rowIndex(a, sample, head, position + Sums::rowOf(half));
+    return placeOfRow(a, sample, head, position + Sums::rowOf(half));
   }
 
   int sample, head, row, position, rows;

@@ -102,8 +102,8 @@ private:
          which = static_cast<int>(freshThread() / kSide);
     const float *value = nullptr;
     if constexpr (ByKey) {
-      gpipe_int index =
-          rowIndex(x.pass.attention, sample, head, item.get(&gpipe_span::first) + skipped + query);
+      gpipe_int index = placeOfRow(x.pass.attention, sample, head,
+                                   item.get(&gpipe_span::first) + skipped + query);
       value = which == 0 ? x.pass.buffers.statistics + 2 * index : x.pass.workspace + index;
     }
 #pragma unroll 1

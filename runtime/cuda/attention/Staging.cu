@@ -5,7 +5,6 @@ namespace gpipe::runtime::cuda {
 namespace {
 
 using tiles::kThreads;
-using tiles::Range;
 
 constexpr int kWidth = kAttentionVector;
 using Vector = Pack<uint16_t, kWidth>;
