@@ -25,13 +25,13 @@ gpipe_library(Batching USES Import LINK MLIRPass)
 
 # From nn to kernels.
 gpipe_library(Views LINK gpipe_nn)
-gpipe_library(Transforms USES Batching Views)
+gpipe_library(Autodiff USES Support LINK gpipe_nn MLIRPass)
+gpipe_library(Transforms USES Autodiff Batching Views)
 gpipe_library(Frontend USES Transforms)
 gpipe_library(Lengths USES Batching Views)
 gpipe_library(Generation USES Lengths)
 gpipe_library(Splitting USES Batching Solver)
 gpipe_library(Quantization USES Views LINK MLIRPass)
-gpipe_library(Autodiff USES Support LINK gpipe_nn MLIRPass)
 gpipe_library(Routines USES Cost LINK gpipe_pipe MLIRPass MLIRArithDialect MLIRMathDialect)
 gpipe_library(Fusion USES Routines Views)
 
@@ -56,6 +56,6 @@ if(NOT LLVM_LINK_LLVM_DYLIB)
   target_link_libraries(gpipe_Codegen PUBLIC ${code_generator})
 endif()
 
-gpipe_library(Pipeline USES Autodiff Codegen Frontend Generation Plan Quantization Splitting Verify)
+gpipe_library(Pipeline USES Codegen Frontend Generation Plan Quantization Splitting Verify)
 gpipe_library(Driver USES Pipeline Report LINK MLIRParser)
 gpipe_library(Calibrate USES Driver)

@@ -205,7 +205,9 @@ def JoinThinGemmsPass : Pass<"nn-join-thin-gemms", "nn::ModelOp"> {
     copies their matrices side by side, so it applies to `@train` where that saves bytes.
   }];
   let options = [Option<"intensity", "intensity", "int64_t", "256",
-                        "A thin GEMM has fewer products for each element of its input and result">];
+                        "A thin GEMM has fewer products for each element of its input and result">,
+                 Option<"leastParts", "least-parts", "int64_t", "8",
+                        "The model has at least this many times a joined GEMM's weights and GEMMs">];
 }
 
 def AutodiffPass : Pass<"nn-autodiff", "nn::ModelOp"> {
@@ -252,6 +254,8 @@ def JoinWeightsPass : Pass<"nn-join-weights", "mlir::ModuleOp"> {
     with `nn.parts`, which are loaded side by side, so nothing is copied. Biases, and the codes and
     scales of low-bit matrices, are joined in the same way.
   }];
+  let options = [Option<"leastParts", "least-parts", "int64_t", "8",
+                        "The model has at least this many times a joined GEMM's weights and GEMMs">];
 }
 
 def RecomputeElementwisePass : Pass<"nn-recompute-elementwise", "nn::ModelOp"> {

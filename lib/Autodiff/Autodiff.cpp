@@ -1,5 +1,7 @@
 // Reverse-mode differentiation. The rules are the ops' own, in the `Differentiable` interface.
 
+#include "Autodiff/Autodiff.h"
+
 #include "Autodiff/LoopGradients.h"
 #include "Passes.h"
 #include "nn/Builder.h"
@@ -314,10 +316,10 @@ LogicalResult addBackwardPassForCaller(ModelOp model) {
   return success();
 }
 
-LogicalResult addBackwardPass(ModelOp model, bool scalesLoss) {
+LogicalResult addBackwardPass(ModelOp model, bool forCaller, bool scalesLoss) {
   // All gradients of what leaves a loop must be known when the walk back reaches it.
   gatherLoops(*model.getBody());
-  if (kCallersLoss.isOn(model->getParentOp()))
+  if (forCaller)
     return addBackwardPassForCaller(model);
   AccumulateOp sum = findSum(model, names::kLossSum), count = findSum(model, names::kLossCount);
   if (!sum || !count)
@@ -339,11 +341,24 @@ struct Autodiff : impl::AutodiffPassBase<Autodiff> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (getOperation().getSymName() == StringRef(names::kTrain) &&
-        failed(addBackwardPass(getOperation(), scaleLoss)))
+    ModelOp model = getOperation();
+    if (model.getSymName() == StringRef(names::kTrain) &&
+        failed(addBackwardPass(model, kCallersLoss.isOn(model->getParentOp()), scaleLoss)))
       signalPassFailure();
   }
 };
 
 } // namespace
+
+FailureOr<DenseSet<StringAttr>> findWeightsWithGradients(ModelOp model) {
+  OwningOpRef<ModelOp> copy = model.clone();
+  if (failed(addBackwardPass(*copy, kCallersLoss.isOn(model->getParentOp()), /*scalesLoss=*/false)))
+    return failure();
+  DenseSet<StringAttr> names;
+  for (auto sum : copy->getOps<AccumulateOp>())
+    if (GradientOfAttr use = sum.getGradientOfAttr())
+      names.insert(use.getWeight());
+  return names;
+}
+
 } // namespace gpipe

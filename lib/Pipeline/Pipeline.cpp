@@ -86,7 +86,11 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
     passes.push_back(createSplitOpsPass({"tensor", tensor}));
   if (target.isCuda && !options.precision.empty() && options.precision != "f32")
     passes.push_back(createFoldTapsPass());
-  if (target.isCuda && trains)
+  // In fp8, a GEMM's shape and readers decide whether it is rounded, and joining changes both.
+  bool joinsGemms = target.isCuda && options.precision != "fp8";
+  int copies = options.replicaCount() * context;
+  bool shardsWeights = options.shardWeights && copies > 1;
+  if (joinsGemms && trains)
     passes.push_back(createJoinThinGemmsPass());
   if (trains)
     passes.push_back(createAutodiffPass({.scaleLoss = isF16 && !options.hasCallersLoss()}));
@@ -96,12 +100,12 @@ Passes passesUpToKernels(const CompileOptions &options, const pipe::TargetInfo &
   passes.push_back(createEncodeWeightsPass());
   if (target.hasEpilogues())
     passes.push_back(createFormEpiloguesPass());
-  if (target.isCuda && !trains)
+  if (joinsGemms && !trains && !shardsWeights)
     passes.push_back(createJoinWeightsPass());
   passes.push_back(createDecomposePass());
   if (trains)
     passes.push_back(createRecomputeElementwisePass());
-  if (int copies = options.replicaCount() * context; options.shardWeights && copies > 1)
+  if (shardsWeights)
     passes.push_back(createShardWeightsPass({copies}));
   if (trains)
     passes.push_back(createApplyOptimizerPass({options.optimizer}));

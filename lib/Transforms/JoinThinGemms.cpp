@@ -1,3 +1,4 @@
+#include "Autodiff/Autodiff.h"
 #include "Passes.h"
 #include "Siblings.h"
 #include "Views/Layout.h"
@@ -12,6 +13,10 @@ namespace gpipe {
 namespace {
 
 using namespace nn;
+
+WeightOp weightOf(Operation *gemm) {
+  return viewedTensor(gemm->getOperand(1)).getDefiningOp<WeightOp>();
+}
 
 /// The input is read once forward and once back, and its gradient is written and added once. The
 /// price is a copy of the matrices, of their gradients, and of the result's gradient.
@@ -33,9 +38,9 @@ void joinCopies(const Siblings &gemms) {
   auto oriented = [&](Value matrix) { return isTransposed ? b.swapLastAxes(matrix) : matrix; };
   SmallVector<Value> matrices;
   for (Operation *gemm : gemms) {
-    Value weight = viewedTensor(gemm->getOperand(1));
-    if (gemms.front()->isBeforeInBlock(weight.getDefiningOp()))
-      weight.getDefiningOp()->moveBefore(gemms.front());
+    WeightOp weight = weightOf(gemm);
+    if (gemms.front()->isBeforeInBlock(weight))
+      weight->moveBefore(gemms.front());
     matrices.push_back(oriented(b.viewLike(gemm->getOperand(1), weight)));
   }
   Value matrix = oriented(b.concat(matrices, isTransposed ? 0 : 1));
@@ -50,14 +55,25 @@ struct JoinThinGemms : impl::JoinThinGemmsPassBase<JoinThinGemms> {
       return;
     auto isThin = [&](Operation *gemm) {
       Value matrix = gemm->getOperand(1);
-      auto weight = viewedTensor(matrix).getDefiningOp<WeightOp>();
+      WeightOp weight = weightOf(gemm);
       return isa<MatmulOp>(gemm) && weight && weight.getRole() == WeightRole::Trained &&
              sizeOf(matrix) < intensity * (shapeOf(matrix)[0] + shapeOf(matrix)[1]);
     };
     Block &body = *getOperation().getBody();
-    for (const Siblings &gemms : findSiblings(body, isThin))
-      if (savesBytes(gemms))
+    std::vector<Siblings> groups = findSiblings(body, leastParts, isThin);
+    if (llvm::none_of(groups, savesBytes))
+      return;
+    // Joined, a weight without a gradient would get one of zeros, and decay.
+    FailureOr<DenseSet<StringAttr>> learning = findWeightsWithGradients(getOperation());
+    if (failed(learning))
+      return signalPassFailure();
+    for (Siblings &gemms : groups) {
+      llvm::erase_if(gemms, [&](Operation *gemm) {
+        return !learning->contains(weightOf(gemm).getNameAttr());
+      });
+      if (gemms.size() > 1 && savesBytes(gemms))
         joinCopies(gemms);
+    }
     eraseDeadOps(body);
   }
 };

@@ -66,7 +66,7 @@ bool areAlike(Operation *gemm, Operation *other) {
                      llvm::map_range(weightsOf(other), formOf));
 }
 
-/// No cut can divide a joined GEMM, and larger ones gain nothing.
+/// Larger ones fill the GPU as they are.
 bool gainFromJoining(const Siblings &gemms) {
   constexpr int64_t kMostElements = int64_t{1} << 27U;
   int64_t elements = 0;
@@ -116,6 +116,8 @@ void joinWeights(const Siblings &gemms) {
 }
 
 struct JoinWeights : impl::JoinWeightsPassBase<JoinWeights> {
+  using Base::Base;
+
   void runOnOperation() override {
     ModuleOp module = getOperation();
     if (module.lookupSymbol(names::kTrain) || kCallersLoss.isOn(module))
@@ -126,7 +128,7 @@ struct JoinWeights : impl::JoinWeightsPassBase<JoinWeights> {
     for (auto model : module.getOps<ModelOp>()) {
       for (auto weight : model.getOps<WeightOp>())
         ++uses[weight.getNameAttr()];
-      for (const Siblings &gemms : findSiblings(*model.getBody(), canJoin))
+      for (const Siblings &gemms : findSiblings(*model.getBody(), leastParts, canJoin))
         if (gainFromJoining(gemms))
           byMatrices[partsAt(gemms, 1)].push_back(gemms);
     }

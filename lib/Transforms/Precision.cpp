@@ -2,6 +2,7 @@
 // another. No op changes its arithmetic, which is always in 32 bits.
 
 #include "Passes.h"
+#include "WideReaders.h"
 #include "nn/Builder.h"
 #include "nn/Collectives.h"
 
@@ -26,28 +27,6 @@ bool gainsFromRounding(Operation *op) {
     return false;
   return isContraction(op) && isFloat(op->getResult(0)) &&
          !(isOuterProduct && phaseOf(op) == Phase::Forward);
-}
-
-/// Whether it adds up the gradient of a sharded weight over the replicas.
-bool scattersGradient(Operation *op) {
-  auto collective = dyn_cast<CollectiveOp>(op);
-  return collective && holdsCopies(collective.getCall().getGroup()) &&
-         collective.getCall().getKind() == CollectiveKind::ReduceScatter;
-}
-
-/// With `narrowsGradients`, those that replicas add up need not be wide.
-bool isReadWide(Value tensor, bool narrowsGradients) {
-  return llvm::any_of(readersOf(tensor), [&](OpOperand *reader) {
-    Operation *op = reader->getOwner();
-    bool passesOn = isa<CollectiveOp>(op) ||
-                    (isa<PadOp>(op) && llvm::any_of(readersOf(op->getResult(0)), [](OpOperand *x) {
-                       return isa<CollectiveOp>(x->getOwner());
-                     }));
-    if (passesOn)
-      return !(narrowsGradients && scattersGradient(op)) &&
-             isReadWide(op->getResult(0), narrowsGradients);
-    return isa<AccumulateOp, TotalOp, AdvanceOp, OutputOp, SampleOp>(op);
-  });
 }
 
 /// These turn a small error in their input into a large one, or leave the range of float16.

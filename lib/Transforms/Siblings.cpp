@@ -1,5 +1,6 @@
 #include "Siblings.h"
 
+#include "WideReaders.h"
 #include "nn/Builder.h"
 #include "nn/Collectives.h"
 #include "nn/Loops.h"
@@ -15,7 +16,8 @@ static bool readsPartOfVocabulary(Operation *gemm) {
   return shareOf(viewedTensor(gemm->getOperand(1)).getDefiningOp(), Group::Self) != nullptr;
 }
 
-std::vector<Siblings> findSiblings(Block &body, function_ref<bool(Operation *)> suitable) {
+std::vector<Siblings> findSiblings(Block &body, int64_t parts,
+                                   function_ref<bool(Operation *)> suitable) {
   // Between two adapters' first factors lie a second factor and a frozen matrix.
   constexpr int64_t kFarthest = 3;
   struct Latest {
@@ -25,11 +27,13 @@ std::vector<Siblings> findSiblings(Block &body, function_ref<bool(Operation *)> 
   Loops loops(body);
   std::vector<Siblings> groups;
   DenseMap<std::pair<Value, Type>, Latest> latest;
-  int64_t position = 0;
+  int64_t position = 0, weights = 0;
   for (Operation &op : body) {
     position += isContraction(&op) ? 1 : 0;
+    weights += isa<WeightOp>(op) ? sizeOf(op.getResult(0)) : 0;
     if (!isa<MatmulOp, LinearOp, QuantizedMatmulOp>(op) || rankOf(op.getResult(0)) != 2 ||
-        loops.of(&op) || kChunkRows.isOn(&op) || readsPartOfVocabulary(&op) || !suitable(&op))
+        loops.of(&op) || kChunkRows.isOn(&op) || readsPartOfVocabulary(&op) ||
+        isReadWide(op.getResult(0)) || !suitable(&op))
       continue;
     Value input = op.getOperand(0);
     while (auto reshape = input.getDefiningOp<ReshapeOp>())
@@ -42,7 +46,12 @@ std::vector<Siblings> findSiblings(Block &body, function_ref<bool(Operation *)> 
     entry->second.position = position;
     groups[entry->second.group].push_back(&op);
   }
-  std::erase_if(groups, [](const Siblings &group) { return group.size() < 2; });
+  std::erase_if(groups, [&](const Siblings &group) {
+    int64_t own = 0;
+    for (Operation *gemm : group)
+      own += sizeOf(gemm->getOperand(1));
+    return group.size() < 2 || std::ssize(group) * parts > position || own * parts > weights;
+  });
   return groups;
 }
 

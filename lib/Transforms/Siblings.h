@@ -9,8 +9,10 @@ namespace gpipe {
 using Siblings = llvm::SmallVector<mlir::Operation *, 3>;
 
 /// Groups of two or more, in their order, among the GEMMs of one matrix that are `suitable`. Those
-/// that lie far apart stay so, since one launch for them would hold its result across layers.
-std::vector<Siblings> findSiblings(mlir::Block &body,
+/// that lie far apart stay so, since one launch for them would hold its result across layers. No
+/// cut divides a launch, so a group has at most one of `parts` parts of the model's GEMMs and
+/// weights.
+std::vector<Siblings> findSiblings(mlir::Block &body, int64_t parts,
                                    llvm::function_ref<bool(mlir::Operation *)> suitable);
 
 /// Gives the siblings' readers their columns of `joined`.

@@ -1,4 +1,7 @@
-// RUN: gpipe-opt "%s" --split-input-file --nn-join-weights | FileCheck "%s"
+// RUN: gpipe-opt "%s" --split-input-file --nn-join-weights=least-parts=1 | FileCheck "%s"
+
+// By default none joins, since each is most of its model.
+// RUN: gpipe-opt "%s" --split-input-file --nn-join-weights | not grep nn.parts
 
 !x = tensor<4x16xf32>
 !y = tensor<4x8xf32>
@@ -18,8 +21,10 @@ nn.model @joins micro_batch_size 4 {
   %0 = nn.matmul %x, %a : !x, tensor<16x16xf32> -> !x
   %b = nn.weight frozen "b" : tensor<16x8xf32>
   %1 = nn.matmul %x, %b : !x, tensor<16x8xf32> -> !y
-  nn.output "a" %0 : !x
-  nn.output "b" %1 : !y
+  %2 = nn.unary tanh %0 : !x
+  %3 = nn.unary tanh %1 : !y
+  nn.output "a" %2 : !x
+  nn.output "b" %3 : !y
 }
 
 // -----
@@ -36,8 +41,8 @@ nn.model @both micro_batch_size 4 {
   %b = nn.weight frozen "b" : !w
   %0 = nn.matmul %x, %a : !x, !w -> !x
   %1 = nn.matmul %x, %b : !x, !w -> !x
-  nn.output "a" %0 : !x
-  nn.output "b" %1 : !x
+  %2 = nn.binary mul %0, %1 : !x
+  nn.output "ab" %2 : !x
 }
 nn.model @one micro_batch_size 4 {
   %x = nn.input data "x" : !x
