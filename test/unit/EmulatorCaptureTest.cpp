@@ -65,24 +65,24 @@ TEST(EmulatorCapture, BranchesForkAndJoin) {
 }
 
 TEST(EmulatorCapture, AnExternalWaitIsForTheLatestRecordAtEachLaunch) {
-  Buffer sum;
+  Buffer source, copy;
   TestStream main, side;
   Owned<cudaEvent_t> filled = side.record();
   auto graph = capture(main, [&] {
     check(cudaStreamWaitEvent(main.get(), filled.get(), cudaEventWaitExternal));
-    main.launch(GPIPE_ENTRY(add), 1, 1, sum.get(), 5);
+    main.copy(copy.get(), source.get());
   });
-  auto fillAndAdd = [&](bool records) {
-    side.fill(sum.get(), 0);
+  auto fillAndCopy = [&](bool records) {
+    side.fill(source.get(), 0);
     if (records)
       check(cudaEventRecord(filled.get(), side.get()));
     replay(graph, main);
     main.finish();
     side.finish();
   };
-  fillAndAdd(true);
-  EXPECT_EQ(sum[0], 5);
-  EXPECT_FAULT(fillAndAdd(false), "a race");
+  fillAndCopy(true);
+  EXPECT_EQ(copy[0], 0);
+  EXPECT_FAULT(fillAndCopy(false), "a race");
 }
 
 TEST(EmulatorCapture, RefusesWhatWouldInvalidateIt) {

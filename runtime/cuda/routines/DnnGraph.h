@@ -16,7 +16,9 @@ public:
   template <typename T>
   Descriptor &set(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type,
                   const std::vector<T> &values, Where where = Where::current()) {
-    check(cudnnBackendSetAttribute(get(), name, type, std::ssize(values), values.data()), where);
+    check(cudnnBackendSetAttribute(get(), name, type, std::ssize(values),
+                                   static_cast<const void *>(values.data())),
+          where);
     return *this;
   }
   Descriptor &set(cudnnBackendAttributeName_t name, const std::vector<int64_t> &values) {
