@@ -65,10 +65,8 @@ public:
       hasSplitOps = true;
       search();
     }
-    if (!best && !leanest)
-      return searchSizes(model, request);
     if (!best)
-      return searchSizes(model, withMesh(*leanest, size));
+      return forecasts.empty() ? searchSizes(model, request) : findClosest();
     if (!triesAll && !keepsBatchWhole)
       best = searchOtherSizes(model, withMesh(chosen, 0), std::move(*best));
     best = tradeForMemory(model, withMesh(chosen, 0), std::move(*best));
@@ -262,11 +260,35 @@ private:
          --plans)
       if (std::optional<Mesh> next = mostPromising())
         plan(*next);
-    leanest = std::ranges::min_element(forecasts, {}, [](const auto &x) {
-                return x.second.fullness;
-              })->first;
-    if (!best && !outcomes.contains(*leanest))
-      plan(*leanest);
+    if (Mesh leanest = byFullness().front(); !best && !outcomes.contains(leanest))
+      plan(leanest);
+  }
+
+  std::vector<Mesh> byFullness() const {
+    std::vector<Mesh> meshes;
+    llvm::append_range(meshes, llvm::make_first_range(forecasts));
+    std::ranges::stable_sort(meshes, {}, [&](const Mesh &x) { return forecasts.at(x).fullness; });
+    return meshes;
+  }
+
+  /// A forecast takes all stages to be alike, so the one that it calls leanest may not be.
+  Attempt findClosest() {
+    std::vector<Mesh> meshes = byFullness();
+    meshes.resize(
+        std::min<size_t>(meshes.size(), std::clamp(kMostUnitsForAll / units, 1, kLeastPlans)));
+    std::optional<Attempt> closest;
+    int64_t leastMissing = 0;
+    for (const Mesh &mesh : meshes) {
+      Attempt attempt = searchSizes(model, withMesh(mesh, size));
+      if (attempt.fits() || meshes.size() == 1)
+        return attempt;
+      int64_t missing = attempt.planner->findLeanest().missingBytes;
+      if (!closest || missing < leastMissing) {
+        closest = std::move(attempt);
+        leastMissing = missing;
+      }
+    }
+    return std::move(*closest);
   }
 
   PlannableModel &model;
@@ -283,7 +305,6 @@ private:
   /// By their splits: a planned step over its forecast, and a fullness that did not
   /// fit.
   std::map<std::array<int, 3>, double> corrections, tooFull;
-  std::optional<Mesh> leanest;
   Mesh chosen;
   std::optional<Attempt> best;
 };
