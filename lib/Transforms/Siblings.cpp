@@ -65,8 +65,14 @@ void replaceByColumns(const Siblings &siblings, Value joined) {
 }
 
 Location locationOf(const Siblings &siblings) {
-  return FusedLoc::get(siblings.front()->getContext(),
-                       llvm::map_to_vector(siblings, [](Operation *op) { return op->getLoc(); }));
+  SmallVector<Location> locations;
+  for (Operation *gemm : siblings) {
+    for (Operation *view = gemm->getOperand(1).getDefiningOp(); isView(view);
+         view = view->getOperand(0).getDefiningOp())
+      locations.push_back(view->getLoc());
+    locations.push_back(gemm->getLoc());
+  }
+  return FusedLoc::get(siblings.front()->getContext(), locations);
 }
 
 } // namespace gpipe

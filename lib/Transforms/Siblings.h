@@ -18,7 +18,7 @@ std::vector<Siblings> findSiblings(mlir::Block &body, int64_t parts,
 /// Gives the siblings' readers their columns of `joined`.
 void replaceByColumns(const Siblings &siblings, mlir::Value joined);
 
-/// Where an op for all of them stands in the model.
+/// Where an op for all of them, and for the views of their matrices, stands in the model.
 mlir::Location locationOf(const Siblings &siblings);
 
 } // namespace gpipe
