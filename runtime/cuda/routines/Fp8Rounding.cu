@@ -15,20 +15,30 @@ constexpr int kLoaded = 8, kStored = 16;
 /// their loads and their stores then fill whole lines of the cache.
 constexpr int kAcross = 8, kDown = 16;
 
-using Loaded = Pack<__nv_bfloat16, kLoaded>;
+/// Two elements a word. Held apart, they would take twice the registers.
+struct Loaded {
+  __device__ float operator[](int i) const {
+    uint32_t bits = i % 2 == 0 ? words[i / 2] << 16U : words[i / 2] & 0xFFFF0000U;
+    float value = 0;
+    memcpy(&value, &bits, sizeof bits);
+    return value;
+  }
+
+  Pack<uint32_t, kLoaded / 2> words;
+};
 
 struct Source {
   /// Zeros beyond the matrix.
   __device__ Loaded load(const __nv_bfloat16 *matrix, gpipe_int row, gpipe_int column) const {
-    Loaded values = gpipe::cuda::repeat<kLoaded>(__nv_bfloat16(0.0F));
+    Loaded values{};
     if (row >= extent.rows || column >= extent.columns)
       return values;
-    const __nv_bfloat16 *first = matrix + row * extent.leading + column;
+    const auto *first = reinterpret_cast<const uint16_t *>(matrix) + row * extent.leading + column;
     if (isAligned)
-      return gpipe::cuda::load<kLoaded>(first);
+      return {gpipe::cuda::load<kLoaded / 2>(reinterpret_cast<const uint32_t *>(first))};
     for (int i = 0; i < kLoaded; ++i)
       if (column + i < extent.columns)
-        values[i] = first[i];
+        values.words[i / 2] |= uint32_t{first[i]} << (i % 2 * 16);
     return values;
   }
 
@@ -58,8 +68,7 @@ __device__ __forceinline__ void storeRounded(uint16_t *to, float scale, Element 
   Pack<uint16_t, kStored / 2> pairs;
 #pragma unroll
   for (int i = 0; i < kStored / 2; ++i) {
-    float2 pair{scale * static_cast<float>(element(2 * i)),
-                scale * static_cast<float>(element(2 * i + 1))};
+    float2 pair{scale * element(2 * i), scale * element(2 * i + 1)};
     pairs[i] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, Format);
   }
   gpipe::cuda::store(to, pairs);
