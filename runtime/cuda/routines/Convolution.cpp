@@ -100,8 +100,11 @@ Descriptor pointwise(cudnnPointwiseMode_t mode, const std::vector<Descriptor> &i
                      const Descriptor &result) {
   Descriptor function(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
   function.set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, std::vector{mode})
-      .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, std::vector{CUDNN_DATA_FLOAT})
-      .finalize();
+      .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, std::vector{CUDNN_DATA_FLOAT});
+  if (mode == CUDNN_POINTWISE_RELU_FWD)
+    function.set(CUDNN_ATTR_POINTWISE_NAN_PROPAGATION, CUDNN_TYPE_NAN_PROPOGATION,
+                 std::vector{CUDNN_PROPAGATE_NAN});
+  function.finalize();
   Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
   constexpr std::array kNames{CUDNN_ATTR_OPERATION_POINTWISE_XDESC,
                               CUDNN_ATTR_OPERATION_POINTWISE_BDESC};
@@ -113,7 +116,7 @@ Descriptor pointwise(cudnnPointwiseMode_t mode, const std::vector<Descriptor> &i
 }
 
 std::vector<Routine> findFused(Libraries &libraries, const Request &request) try {
-  // Some of NVIDIA's ReLUs turn NaN into 0. These have been seen to keep it.
+  // Some of NVIDIA's ReLUs turn NaN into 0. These have been seen to keep it when asked.
   constexpr int kHopper = 90;
   if (currentCapability() != kHopper || !is16Bit(request.type))
     return {};

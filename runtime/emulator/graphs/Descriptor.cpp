@@ -94,6 +94,10 @@ void Descriptor::finalize() {
   case CUDNN_BACKEND_POINTWISE_DESCRIPTOR:
     require(isInterpreted(scalar<cudnnPointwiseMode_t>(CUDNN_ATTR_POINTWISE_MODE)), kLacking,
             "this pointwise mode is not emulated");
+    require(scalar<cudnnPointwiseMode_t>(CUDNN_ATTR_POINTWISE_MODE) != CUDNN_POINTWISE_RELU_FWD ||
+                scalar<cudnnNanPropagation_t>(CUDNN_ATTR_POINTWISE_NAN_PROPAGATION,
+                                              CUDNN_NOT_PROPAGATE_NAN) == CUDNN_PROPAGATE_NAN,
+            kLacking, "a ReLU that may lose a NaN is not emulated");
     break;
   case CUDNN_BACKEND_REDUCTION_DESCRIPTOR:
     require(isInterpreted(scalar<cudnnReduceTensorOp_t>(CUDNN_ATTR_REDUCTION_OPERATOR)), kLacking,
