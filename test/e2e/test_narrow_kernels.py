@@ -89,7 +89,7 @@ def test_gradients_pass_through_a_convolutions_epilogue():
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_hoppers_attention_on_padded_text_with_a_window(attention):
+def test_hoppers_attention_on_padded_text_with_a_window(attention, tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 40}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
@@ -100,12 +100,14 @@ def test_hoppers_attention_on_padded_text_with_a_window(attention):
     mask = torch.stack([positions >= 0, positions < 9, positions < 70, positions % 7 != 3]).long()
     batch = {"input_ids": torch.randint(40, (4, 90)), "attention_mask": mask}
     labels = batch["input_ids"].masked_fill(mask == 0, -100)
-    assert_same_step(
-        transformers.MistralForCausalLM(config),
-        batch,
-        lambda m: m(**batch, labels=labels).loss,
-        loss="causal-lm",
-    )
+    module = transformers.MistralForCausalLM(config)
+    assert_same_step(module, batch, lambda m: m(**batch, labels=labels).loss, loss="causal-lm")
+
+    gpipe.export(module, batch, tmp_path / "model.onnx")
+    np.savez(tmp_path / "data.npz", **batch)
+    program = Program.compile(tmp_path / "model.onnx", tmp_path / "p", loss="causal-lm", **F16)
+    result = attempt(program.path, "train", data=tmp_path / "data.npz", steps=1, verbose=True)
+    assert (result.stdout + result.stderr).count("Hopper kernels") == 2
 
 
 def test_the_quick_erf_keeps_its_bound_and_its_limits(tmp_path):
