@@ -472,8 +472,9 @@ def AllocatePass : Pass<"pipe-allocate", "mlir::ModuleOp"> {
     copy in its arena of a global that the rank lacks, or holds only a shard of.
 
     Buffers that the same actions touch share a frame, and each micro-batch's copy of a frame
-    lives from the first of those actions to the last. Within a fragment's own scratch frame, a
-    buffer lives until its last reader.
+    lives from the first of those actions to the last. A buffer that stays within a fragment is
+    scratch, and lives until its last reader. It lies where values that the chunk keeps are yet to
+    be written or no longer needed, or else in a frame of the fragment's own.
   }];
 }
 

@@ -1,5 +1,6 @@
 // Sorts each rank's buffers into frames, and packs those that are not its store into its arena.
 
+#include "Memory/Scratch.h"
 #include "Memory/Staging.h"
 #include "Memory/Store.h"
 #include "Passes.h"
@@ -31,6 +32,8 @@ struct Frame {
   int64_t bytes = 0;
   /// For a frame of restored values: the one of the same layout that the forward fragment writes.
   std::optional<int64_t> original;
+  /// For a frame that several actions share.
+  SmallVector<KeptValue, 0> values;
 
   int64_t append(int64_t more) { return std::exchange(bytes, bytes + alignBuffer(more)); }
   int64_t append(Value buffer) { return append(pipe::heldBytes(buffer)); }
@@ -62,6 +65,7 @@ public:
         for (OpResult received : transfer->getResults())
           placeShared(received, received, transfer);
     }
+    placeScratch();
   }
 
   void packFrames() {
@@ -141,20 +145,7 @@ private:
     return life;
   }
 
-  /// The op until which `reader` may read its operands.
-  Operation *endOf(Operation *reader) const {
-    auto launch = dyn_cast<pipe::LaunchOp>(reader);
-    return launch && pipe::isAsynchronous(launch, routines) ? pipe::firstReaderOf(launch) : reader;
-  }
-
   void placeBuffersOf(FragmentOp fragment) {
-    DenseMap<Operation *, int64_t> positions;
-    for (Operation &op : *fragment.getBody())
-      // The kernels of a fused launch run at once.
-      if (auto launch = dyn_cast<pipe::LaunchOp>(op); launch && launch.getJoins())
-        positions.try_emplace(&op, positions.lookup(op.getPrevNode()));
-      else
-        positions.try_emplace(&op, positions.size());
     DenseMap<Value, Value> yielded;
     for (auto [inner, outer] :
          llvm::zip(fragment.getBody()->back().getOperands(), fragment.getResults()))
@@ -166,8 +157,7 @@ private:
         for (Value accumulator : collective.getBuffers())
           placeAccumulator(pipe::definitionOf(accumulator));
 
-    SmallVector<OpResult> scratch;
-    std::vector<Lifetime> lifetimes;
+    SmallVector<OpResult> local;
     for (Operation &op : *fragment.getBody())
       for (OpResult buffer : op.getResults()) {
         if (isa<pipe::ShardOp>(op))
@@ -185,18 +175,44 @@ private:
           if (!isRestored(outer))
             placeShared(buffer, outer, fragment);
         } else {
-          Lifetime life{nn::bytesOf(buffer), positions[&op], positions[&op]};
-          for (Operation *user : buffer.getUsers())
-            life.last = std::max(life.last, positions[endOf(user)]);
-          scratch.push_back(buffer);
-          lifetimes.push_back(life);
+          local.push_back(buffer);
         }
       }
 
-    Offsets placed = assignOffsets(lifetimes);
-    for (auto [buffer, offset] : llvm::zip(scratch, placed.offsets))
-      pipe::setAddress(buffer, {std::ssize(frames), offset});
-    frames.push_back({{fragment}, placed.bytes});
+    Scratch &own =
+        scratch.try_emplace(fragment, fragment, routines, std::ssize(frames)).first->second;
+    for (OpResult buffer : local)
+      own.add(buffer);
+    frames.push_back({{fragment}});
+  }
+
+  /// Only for the fragments of one chunk, whose order every schedule keeps. Restored values have a
+  /// layout to follow.
+  static std::optional<std::pair<Subject, Subject>> firstAndLastOf(const Frame &frame) {
+    SmallVector<FragmentOp> users;
+    for (Subject subject : frame.touchedBy)
+      if (auto fragment = dyn_cast<FragmentOp>(subject);
+          fragment && fragment.getKind() != FragmentKind::Update &&
+          (users.empty() || fragment.getChunkNumber() == users.front().getChunkNumber()))
+        users.push_back(fragment);
+    if (frame.original || users.size() < 2 || users.size() < frame.touchedBy.size())
+      return std::nullopt;
+    using enum FragmentKind;
+    static constexpr std::array kOrder{Forward, Recompute, Backward, WeightGradient};
+    auto [first, last] = std::ranges::minmax(
+        users, {}, [](FragmentOp user) { return llvm::find(kOrder, user.getKind()); });
+    return std::pair<Subject, Subject>(first, last);
+  }
+
+  void placeScratch() {
+    for (auto [number, frame] : llvm::enumerate(frames))
+      if (auto ends = firstAndLastOf(frame))
+        Scratch::share(static_cast<int64_t>(number), frame.values, scratch.at(ends->first),
+                       scratch.at(ends->second));
+    for (const Scratch &rest : llvm::make_second_range(scratch)) {
+      auto [frame, bytes] = rest.finish();
+      frames[frame].bytes = bytes;
+    }
   }
 
   void placeAccumulator(OpResult accumulator) {
@@ -224,6 +240,7 @@ private:
     if (isNew)
       frames.push_back({subjects});
     pipe::setAddress(buffer, {entry->second, frames[entry->second].append(buffer)});
+    frames[entry->second].values.push_back({buffer, outer});
   }
 
   void placeOriginal(pipe::RestoreOp restore) {
@@ -246,6 +263,7 @@ private:
   bool isOwner;
   std::vector<Frame> frames;
   std::map<std::set<Subject>, int64_t> sharedFrames;
+  std::map<Subject, Scratch> scratch;
   /// The fragment that writes each frame of restored values.
   DenseMap<size_t, Subject> recomputations;
   DenseMap<Attribute, int64_t> copies;

@@ -41,6 +41,31 @@ struct Choice {
   }
 };
 
+/// The gaps between segments, each of which keeps about `taper` bytes less than the one before. An
+/// end is at the narrowest gap near where it is due.
+std::vector<size_t> endsOfSegments(const std::vector<double> &keptBefore,
+                                   const std::vector<int64_t> &crossing, size_t segments,
+                                   double taper) {
+  auto count = static_cast<double>(segments);
+  double mean = keptBefore.empty() ? 0 : keptBefore.back() / count;
+  taper = std::min(taper, 2 * mean / (count + 1)); // The last must keep something.
+  double share = mean + taper * (count - 1) / 2, due = 0;
+  std::vector<size_t> ends;
+  for (size_t segment = 1; segment < segments; ++segment) {
+    due += share;
+    share -= taper;
+    auto badness = [&](size_t gap) {
+      return std::pair(crossing[gap], std::abs(keptBefore[gap] - due));
+    };
+    size_t best = std::ranges::lower_bound(keptBefore, due - share / 2) - keptBefore.begin();
+    for (size_t gap = best; gap < keptBefore.size() && keptBefore[gap] < due + share / 2; ++gap)
+      if (badness(gap) < badness(best))
+        best = gap;
+    ends.push_back(best);
+  }
+  return ends;
+}
+
 class RecomputeSearch {
 public:
   RecomputeSearch(const KernelGraph &graph, const Ranks &ranks, const Assignment &assignment,
@@ -154,8 +179,7 @@ private:
     }
   }
 
-  /// Marks what crosses the ends of segments that keep about equal bytes. Each end is at the
-  /// narrowest place near where it is due.
+  /// Marks what crosses the ends of segments that lead to about equal peaks.
   void markCheckpoints(const std::vector<int> &values, size_t segments,
                        std::vector<bool> &isCheckpoint) const {
     // Gap `i` follows value `i`, and a value crosses the gaps up to its `reach`.
@@ -176,19 +200,14 @@ private:
     }
     std::partial_sum(crossing.begin(), crossing.end(), crossing.begin());
 
-    std::vector<size_t> ends;
-    double share = kept / static_cast<double>(segments);
-    for (size_t segment = 1; segment < segments; ++segment) {
-      double due = share * static_cast<double>(segment);
-      auto badness = [&](size_t gap) {
-        return std::pair(crossing[gap], std::abs(keptBefore[gap] - due));
-      };
-      size_t best = std::ranges::lower_bound(keptBefore, due - share / 2) - keptBefore.begin();
-      for (size_t gap = best; gap < values.size() && keptBefore[gap] < due + share / 2; ++gap)
-        if (badness(gap) < badness(best))
-          best = gap;
-      ends.push_back(best);
-    }
+    std::vector<size_t> ends = endsOfSegments(keptBefore, crossing, segments, 0);
+    // Recomputed values take the room of later checkpoints, so earlier segments can be longer.
+    double checkpoints = 0;
+    for (size_t end : ends)
+      checkpoints += static_cast<double>(crossing[end]);
+    if (!ends.empty())
+      ends = endsOfSegments(keptBefore, crossing, segments,
+                            checkpoints / static_cast<double>(ends.size()));
     for (size_t index = 0; index < values.size(); ++index)
       if (auto end = std::ranges::lower_bound(ends, index); end != ends.end())
         isCheckpoint[values[index]] = *end < reach[index];

@@ -107,6 +107,19 @@ private:
     int buffer, fragment, written, lastRead;
     /// Fragments other than its own.
     llvm::SmallVector<int, 2> readers;
+    /// For each of those, its last kernel that reads this.
+    llvm::SmallVector<int, 2> lastReads;
+
+    void noteRead(int reader, int kernel) {
+      if (reader == fragment) {
+        lastRead = kernel;
+      } else if (auto *known = llvm::find(readers, reader); known != readers.end()) {
+        lastReads[known - readers.begin()] = kernel;
+      } else {
+        readers.push_back(reader);
+        lastReads.push_back(kernel);
+      }
+    }
   };
 
   static int fragmentOf(int chunk, RunKind kind) {
@@ -193,10 +206,7 @@ private:
         sources.push_back(copy);
     auto &[chunk, kind, rank, length, accumulators] = fragments[fragment];
     for (int source : std::span(sources).subspan(start))
-      if (Copy &copy = copies[source]; copy.fragment == fragment)
-        copy.lastRead = length;
-      else if (std::ranges::find(copy.readers, fragment) == copy.readers.end())
-        copy.readers.push_back(fragment);
+      copies[source].noteRead(fragment, length);
     sources.resize(start);
     for (int result : kernel.results) {
       noteResult(result, static_cast<int>(copies.size()));
@@ -305,6 +315,12 @@ private:
         holdAccumulator(copy);
       } else if (!copy.readers.empty()) {
         holdShared(copy);
+        if (isKept(copy)) { // Scratch has its place until it is written, and after its last read.
+          auto *last = llvm::max_element(copy.readers);
+          changes[copy.fragment][0] -= buffer.bytes;
+          changes[copy.fragment][copy.written] += buffer.bytes;
+          changes[*last][copy.lastReads[last - copy.readers.begin()] + 1] -= buffer.bytes;
+        }
       } else if (isRestored(copy)) {
         originals[fragments[copy.fragment].chunk] += buffer.bytes;
       } else {
@@ -365,6 +381,16 @@ private:
             2;
       costs.pipeline.updates[rank] += own.collectiveUs;
     }
+  }
+
+  /// Whether only later fragments of its own chunk read it, and it has no original's layout.
+  bool isKept(const Copy &copy) const {
+    const Fragment &writer = fragments[copy.fragment];
+    return (assignment.recompute != Recompute::ExceptLast || writer.kind != RunKind::Recompute) &&
+           llvm::all_of(copy.readers, [&](int reader) {
+             return fragments[reader].kind != RunKind::Update &&
+                    fragments[reader].chunk == writer.chunk;
+           });
   }
 
   /// Whether this is the forward pass's copy of a value that the last micro-batch keeps.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -67,6 +68,8 @@ struct RankListing {
     int original = -1;
     /// For an accumulator: whether no other rank adds to it.
     bool isOwn = false;
+    /// By reader: the last of its launches that reads it, if that is known.
+    std::map<int, int> lastReads;
   };
 
   std::vector<Task> tasks;

@@ -6,8 +6,10 @@
 #include "formats/Error.h"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <optional>
+#include <ranges>
 #include <set>
 
 namespace gpipe {
@@ -143,7 +145,38 @@ private:
       isOriginal[buffer.original] = true;
   }
 
-  /// Only buffers that never leave a fragment can share bytes, and only between their launches.
+  bool isScratch(size_t number) const {
+    const Buffer &buffer = rank.buffers[number];
+    return buffer.kind == Buffer::Transient && buffer.readers.empty() && !isOriginal[number] &&
+           !rank.tasks[buffer.writer].isTransfer();
+  }
+
+  /// Whether one task has ended before the other starts, in each micro-batch that has both.
+  bool precedes(int earlier, int later) const {
+    return std::ranges::equal(spans[earlier], spans[later], [](Span one, Span other) {
+      return !one.happens() || !other.happens() || one.last < other.first;
+    });
+  }
+
+  /// The launches of a fragment during which a buffer that is not its scratch must stay whole.
+  Claim claimDuring(int fragment, size_t number, const std::set<int> &finished) const {
+    constexpr int kEnd = std::numeric_limits<int>::max();
+    const Buffer &buffer = rank.buffers[number];
+    Claim claim{buffer.offset, buffer.bytes, -1, kEnd, number};
+    if (isOriginal[number] || buffer.kind != Buffer::Transient)
+      return claim;
+    if (buffer.writer == fragment)
+      claim.first = buffer.firstLaunch;
+    else if (auto read = buffer.lastReads.find(fragment);
+             read != buffer.lastReads.end() && std::ranges::all_of(buffer.readers, [&](int reader) {
+               return reader == fragment || finished.contains(reader);
+             }))
+      claim.last = read->second;
+    return claim;
+  }
+
+  /// Only scratch shares bytes: with its fragment's other scratch, with what that fragment has yet
+  /// to write, and with what it is the last to read.
   void verifyAddresses(const Frame &frame) const {
     auto report = [&](Collision collision) {
       if (collision)
@@ -152,17 +185,31 @@ private:
     };
     Occupancy occupancy;
     std::map<int, std::vector<Claim>> scratch;
+    std::vector<size_t> shared;
+    std::set<int> users;
     for (size_t number : frame.buffers) {
       const Buffer &buffer = rank.buffers[number];
       Claim claim{buffer.offset, buffer.bytes, buffer.firstLaunch, buffer.lastLaunch, number};
-      if (buffer.kind == Buffer::Transient && buffer.readers.empty() && !isOriginal[number] &&
-          !rank.tasks[buffer.writer].isTransfer())
+      if (isScratch(number)) {
         scratch[buffer.writer].push_back(claim);
-      else
+      } else {
         report(occupancy.take(claim));
+        shared.push_back(number);
+        users.insert(buffer.readers.begin(), buffer.readers.end());
+      }
     }
-    for (auto &[writer, claims] : scratch)
-      report(occupancy.play(std::move(claims)));
+    for (auto &[fragment, claims] : scratch) {
+      for (int other : std::views::keys(scratch))
+        if (other < fragment && !precedes(other, fragment) && !precedes(fragment, other))
+          throw Error(rank.tasks[other].name, " and ", rank.tasks[fragment].name,
+                      " have scratch in one frame, and no order");
+      std::set<int> finished;
+      std::ranges::copy_if(users, std::inserter(finished, finished.end()),
+                           [&, last = fragment](int user) { return precedes(user, last); });
+      for (size_t number : shared)
+        claims.push_back(claimDuring(fragment, number, finished));
+      report(Occupancy().play(std::move(claims)));
+    }
   }
 
   /// Checks that the readers of one micro-batch follow the writer, and gives the last one's end.

@@ -179,6 +179,8 @@ private:
       buffer.lastLaunch = moment;
     if (buffer.writer != task && (buffer.readers.empty() || buffer.readers.back() != task))
       buffer.readers.push_back(task);
+    if (buffer.writer != task && buffer.kind == Buffer::Transient)
+      buffer.lastReads[task] = moment;
   }
 
   void addBuffer(OpResult result, int task, int moment) {

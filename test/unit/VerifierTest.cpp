@@ -60,6 +60,8 @@ public:
       }
       buffer(rank, kept).readers = {fragment(Backward, chunk), fragment(summing, chunk)};
       addSum(rank, fragment(summing, chunk), fragment(Update, rank));
+      addKeptWithScratch(rank, fragment(Forward, chunk), fragment(Backward, chunk),
+                         fragment(summing, chunk));
     }
     for (auto [from, fromKind, to, toKind, latency] : costs.dependencies)
       if (toKind != Update && form.placement[from] == form.placement[to])
@@ -120,6 +122,18 @@ private:
     program.ranks[rank].buffers.push_back(
         {Buffer::Transient, addFrame(rank), 0, bytes, writer, std::move(readers)});
     return std::ssize(program.ranks[rank].buffers) - 1;
+  }
+
+  /// The last launch writes it, and its readers' first launches read it. Before and after, it is
+  /// scratch.
+  void addKeptWithScratch(int rank, int writer, int reader, int lastReader) {
+    Buffer &kept = buffer(rank, addFlow(rank, writer, {reader, lastReader}, kUnit));
+    kept.firstLaunch = kept.lastLaunch = kLaunches - 1;
+    kept.lastReads = {{reader, 0}, {lastReader, 0}};
+    int64_t frame = kept.frame;
+    std::vector<Buffer> &buffers = program.ranks[rank].buffers;
+    buffers.push_back({Buffer::Transient, frame, 0, kUnit, writer, {}, 0, 1});
+    buffers.push_back({Buffer::Transient, frame, 0, kUnit, lastReader, {}, 1, 2});
   }
 
   void addSum(int rank, int writer, int reader) {
@@ -284,9 +298,10 @@ private:
     });
   }
 
-  void readInputs(int task, int microBatch) {
+  void readInputs(int task, int microBatch, int launch = 0) {
     forEachBuffer([&](int number, const Buffer &buffer) {
-      if (std::ranges::count(buffer.readers, task) == 0)
+      if (std::ranges::count(buffer.readers, task) == 0 ||
+          (buffer.lastReads.contains(task) && buffer.lastReads.at(task) < launch))
         return;
       bool isRestored = buffer.original >= 0 && !runs(buffer.writer, microBatch);
       expect(number, microBatch,
@@ -301,7 +316,9 @@ private:
     isCorrect &= latest[task] <= microBatch;
     latest[task] = microBatch;
     readInputs(task, microBatch);
-    auto isScratch = [](const Buffer &buffer) { return buffer.lastLaunch > 0; };
+    auto isScratch = [](const Buffer &buffer) {
+      return buffer.readers.empty() && buffer.lastLaunch > 0;
+    };
     for (int launch = 0; launch < kLaunches; ++launch) {
       forEachBuffer([&](int number, const Buffer &buffer) {
         if (buffer.writer != task || buffer.firstLaunch != launch)
@@ -315,8 +332,8 @@ private:
             buffer.firstLaunch <= launch && (!isScratch(buffer) || launch <= buffer.lastLaunch))
           expect(number, microBatch, {number, microBatch});
       });
+      readInputs(task, microBatch, launch);
     }
-    readInputs(task, microBatch);
   }
 
   /// The data may move at any moment from the post to the wait.
@@ -404,6 +421,8 @@ enum class Mutation : uint8_t {
   Message,
   Frame,
   Arena,
+  Lifetime,
+  Reader,
   Address
 };
 
@@ -446,6 +465,22 @@ void mutate(Program &program, Mutation mutation, std::mt19937 &random) {
   case Mutation::Arena:
     rank.arenaBytes += (static_cast<int64_t>(random() % 3) - 1) * kUnit;
     return;
+  case Mutation::Lifetime:
+  case Mutation::Reader: {
+    // Its two buffers of scratch come next.
+    std::vector<Buffer *> candidates;
+    for (Buffer &buffer : rank.buffers)
+      if (!buffer.lastReads.empty())
+        candidates.push_back(&buffer);
+    Buffer *kept = *any(candidates);
+    if (mutation == Mutation::Reader)
+      kept[2].writer = random() % 2 == 0 ? kept->readers.front() : kept->writer;
+    else if (random() % 2 == 0)
+      kept->lastReads[*any(kept->readers)] = random() % kLaunches;
+    else
+      kept->firstLaunch = random() % kLaunches;
+    return;
+  }
   case Mutation::Address:
     any(rank.buffers)->offset += random() % 2 == 0 ? kUnit : -kUnit;
     return;
@@ -460,7 +495,7 @@ TEST(Verifier, AgreesWithTheOracleOnMutants) {
     Program valid = Generator(random).program;
     ASSERT_EQ(objection(valid), "") << "trial " << trial;
     ASSERT_TRUE(oracleAccepts(valid)) << "trial " << trial;
-    for (int number = 0; number < 36; ++number) {
+    for (int number = 0; number < 44; ++number) {
       auto mutation = static_cast<Mutation>(number % (static_cast<int>(Mutation::Address) + 1));
       Program mutant = valid;
       mutate(mutant, mutation, random);
