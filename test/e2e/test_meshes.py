@@ -32,7 +32,7 @@ def test_no_mesh_of_stages_and_replicas_that_fits_is_faster(planner, memory, sta
 
 @pytest.mark.parametrize(
     ("memory", "flag", "reason"),
-    [("600MB", "shard_optimizer", "Optimizer state is"), ("400MB", "shard_weights", "Weights are")],
+    [("560MB", "shard_optimizer", "Optimizer state is"), ("400MB", "shard_weights", "Weights are")],
 )
 def test_state_is_sharded_unasked_where_that_gains(planner, memory, flag, reason):
     plan = planner(memory=memory, replicas=4)

@@ -74,7 +74,7 @@ def test_bf16_trains_as_float32_does_with_the_same_bits_from_every_plan(case, ta
 def test_bf16_needs_less_memory_and_the_plan_shows_what_is_offloaded(tmp_path):
     g = Graph()
     x = g.batched(g.normal(8, 512, 64))
-    for _ in range(4):
+    for _ in range(8):
         x = g.op("Relu", g.op("MatMul", x, g.weight(g.normal(64, 64))))
     model, _ = g.output(x).save(tmp_path)
 
@@ -92,4 +92,4 @@ def test_bf16_needs_less_memory_and_the_plan_shows_what_is_offloaded(tmp_path):
     state = 2 * sum(weight.nbytes for weight in g.weights.values())
     assert (plain["host_bytes"], offloaded["host_bytes"]) == (0, state)
     assert offloaded["peak_bytes"] == plain["peak_bytes"] - state
-    assert "Optimizer state in host memory: 128.0 KiB" in text
+    assert "Optimizer state in host memory: 256.0 KiB" in text
