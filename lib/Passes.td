@@ -333,7 +333,8 @@ def FormFp8Pass : Pass<"nn-form-fp8", "nn::ModelOp"> {
   let summary = "Turns the GEMMs in `bf16` that gain from 8 bits into `nn.fp8_linear`";
   let description = [{
     Each matrix's largest magnitude is found once, by ordinary reductions. The first of those fuses
-    into the kernel that writes the matrix.
+    into the kernel that writes the matrix. The earliest sixteenth of the forward pass keeps 16 bits,
+    since later layers would magnify its rounding.
   }];
 }
 

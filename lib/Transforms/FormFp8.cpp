@@ -3,6 +3,8 @@
 #include "nn/Builder.h"
 #include "nn/Loops.h"
 
+#include <map>
+
 using namespace mlir;
 
 namespace gpipe {
@@ -48,6 +50,41 @@ bool gainsFromFp8(Operation *op, const Roles &roles) {
                                               roles.gradients.contains(op->getOperand(1)));
 }
 
+/// The earliest of these GEMMs in the forward pass, up to a sixteenth of its multiplications. All
+/// later layers magnify their rounding, which makes it the larger part of the gradients' error.
+DenseSet<Operation *> findEarliest(Block &body, const SetVector<Operation *> &gemms) {
+  constexpr int64_t kShare = 16;
+  // A value's depth is the most GEMMs on a path to it.
+  DenseMap<Value, int> depths;
+  std::map<int, SmallVector<Operation *>> byDepth;
+  auto workOf = [](Operation *gemm) {
+    return sizeOf(gemm->getResult(0)) * shapeOf(gemm->getOperand(0)).back();
+  };
+  int64_t total = 0;
+  for (Operation &op : body) {
+    int depth = 0;
+    for (Value operand : op.getOperands())
+      depth = std::max(depth, depths.lookup(operand));
+    if (gemms.contains(&op) && phaseOf(&op) == Phase::Forward) {
+      byDepth[depth++].push_back(&op);
+      total += workOf(&op);
+    }
+    for (Value result : op.getResults())
+      depths[result] = depth;
+  }
+
+  DenseSet<Operation *> earliest;
+  int64_t room = total / kShare;
+  for (ArrayRef<Operation *> level : llvm::make_second_range(byDepth)) {
+    for (Operation *gemm : level)
+      room -= workOf(gemm);
+    if (room < 0)
+      break;
+    earliest.insert_range(level);
+  }
+  return earliest;
+}
+
 /// The largest magnitude of each matrix, found once for all its GEMMs.
 class Magnitudes {
 public:
@@ -90,13 +127,18 @@ struct FormFp8 : impl::FormFp8PassBase<FormFp8> {
     Block &body = *getOperation().getBody();
     Loops loops(body);
     Roles roles(body, loops);
-    SmallVector<std::tuple<Operation *, bool, bool>> gemms;
+    SetVector<Operation *> gaining;
     for (Operation &op : body)
-      if (!loops.of(&op) && gainsFromFp8(&op, roles)) {
+      if (!loops.of(&op) && gainsFromFp8(&op, roles))
+        gaining.insert(&op);
+    DenseSet<Operation *> earliest = findEarliest(body, gaining);
+    SmallVector<std::tuple<Operation *, bool, bool>> gemms;
+    for (Operation *op : gaining)
+      if (!earliest.contains(op)) {
         auto isGradient = [&](int operand) {
-          return phaseOf(&op) != Phase::Forward && roles.gradients.contains(op.getOperand(operand));
+          return phaseOf(op) != Phase::Forward && roles.gradients.contains(op->getOperand(operand));
         };
-        gemms.emplace_back(&op, isGradient(0), isGradient(1));
+        gemms.emplace_back(op, isGradient(0), isGradient(1));
       }
 
     Magnitudes largest;

@@ -54,6 +54,28 @@ def test_each_operand_has_its_own_scale_and_a_gradient_more_range(tmp_path):
         assert np.linalg.norm(gradients[name] - right.numpy()) < 1e-2 * right.norm(), name
 
 
+def test_the_earliest_sixteenth_keeps_16_bits_only_in_the_forward_pass(tmp_path):
+    g, labels = Graph(), torch.zeros(32, 32)
+    x = g.batched(g.normal(32, 32), "x")
+    for layer in range(17):
+        # Signed permutations pass on their input unchanged, so only the first rounds anew.
+        turn = np.roll(np.eye(32, dtype="f"), layer, 0) * np.sign(g.normal(32))
+        x = g.op("MatMul", x, g.weight(turn if layer else g.normal(32, 32), f"w{layer}"))
+    model, data = g.output(x).save(tmp_path, labels=labels.numpy())
+    plan = {"loss": "mse", "optimizer": "sgd", "stages": 1, "batch": 32, "micro_batches": 1}
+    program = Program.compile(model, tmp_path / "p", **FP8, **plan)
+
+    x, (first, *rest) = torch.from_numpy(np.load(data)["x"]), map(torch.tensor, g.weights.values())
+    turns = torch.linalg.multi_dot(rest)
+    y = in_8_bits(in_bf16(x) @ in_bf16(first)) @ turns
+    rounded = in_8_bits(in_8_bits(x) @ in_8_bits(first)) @ turns
+    (output,) = program.infer(data).values()
+    assert np.linalg.norm(output - y.numpy()) < 0.1 * (y - rounded).norm()
+
+    right = in_8_bits(x).T @ in_8_bits(2 * y / 32 @ turns.T, is_gradient=True) / 32
+    assert np.linalg.norm(program.gradients(data)["w0"] - right.numpy()) < 1e-2 * right.norm()
+
+
 def test_losses_stay_near_those_of_bf16_with_the_same_bits_from_every_plan():
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 96}
