@@ -39,7 +39,7 @@ gpipe_library(Fusion USES Routines Views)
 gpipe_library(Partition USES Cost LINK gpipe_pipe MLIRPass)
 gpipe_library(Sharding USES Support LINK gpipe_pipe MLIRPass)
 gpipe_library(Schedule USES Support LINK gpipe_pipe MLIRPass)
-gpipe_library(Memory USES Routines)
+gpipe_library(Memory USES Routines Schedule)
 gpipe_library(Verify USES Support LINK gpipe_pipe MLIRPass)
 gpipe_library(Plan USES Fusion Memory Partition Schedule Sharding Solver)
 

@@ -1,10 +1,11 @@
 // Sorts each rank's buffers into frames, and packs those that are not its store into its arena.
 
-#include "Memory/Scratch.h"
+#include "Memory/FragmentScratch.h"
 #include "Memory/Staging.h"
 #include "Memory/Store.h"
 #include "Passes.h"
 #include "Routines/Workspace.h"
+#include "Schedule/Timeline.h"
 #include "Support/Offsets.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -157,7 +158,7 @@ private:
         for (Value accumulator : collective.getBuffers())
           placeAccumulator(pipe::definitionOf(accumulator));
 
-    SmallVector<OpResult> local;
+    FragmentScratch &own = scratch.try_emplace(fragment, fragment, routines).first->second;
     for (Operation &op : *fragment.getBody())
       for (OpResult buffer : op.getResults()) {
         if (isa<pipe::ShardOp>(op))
@@ -175,14 +176,11 @@ private:
           if (!isRestored(outer))
             placeShared(buffer, outer, fragment);
         } else {
-          local.push_back(buffer);
+          own.add(buffer);
         }
       }
 
-    Scratch &own =
-        scratch.try_emplace(fragment, fragment, routines, std::ssize(frames)).first->second;
-    for (OpResult buffer : local)
-      own.add(buffer);
+    ownFrames.emplace_back(fragment, std::ssize(frames));
     frames.push_back({{fragment}});
   }
 
@@ -197,22 +195,18 @@ private:
         users.push_back(fragment);
     if (frame.original || users.size() < 2 || users.size() < frame.touchedBy.size())
       return std::nullopt;
-    using enum FragmentKind;
-    static constexpr std::array kOrder{Forward, Recompute, Backward, WeightGradient};
     auto [first, last] = std::ranges::minmax(
-        users, {}, [](FragmentOp user) { return llvm::find(kOrder, user.getKind()); });
+        users, {}, [](FragmentOp user) { return turnOf(runKindOf(user.getKind())); });
     return std::pair<Subject, Subject>(first, last);
   }
 
   void placeScratch() {
     for (auto [number, frame] : llvm::enumerate(frames))
       if (auto ends = firstAndLastOf(frame))
-        Scratch::share(static_cast<int64_t>(number), frame.values, scratch.at(ends->first),
-                       scratch.at(ends->second));
-    for (const Scratch &rest : llvm::make_second_range(scratch)) {
-      auto [frame, bytes] = rest.finish();
-      frames[frame].bytes = bytes;
-    }
+        FragmentScratch::share(static_cast<int64_t>(number), frame.values, scratch.at(ends->first),
+                               scratch.at(ends->second));
+    for (auto [fragment, number] : ownFrames)
+      frames[number].bytes = scratch.at(fragment).placeRest(number);
   }
 
   void placeAccumulator(OpResult accumulator) {
@@ -263,7 +257,9 @@ private:
   bool isOwner;
   std::vector<Frame> frames;
   std::map<std::set<Subject>, int64_t> sharedFrames;
-  std::map<Subject, Scratch> scratch;
+  std::map<Subject, FragmentScratch> scratch;
+  /// Each fragment's frame for the scratch that fits nowhere else.
+  SmallVector<std::pair<Subject, int64_t>> ownFrames;
   /// The fragment that writes each frame of restored values.
   DenseMap<size_t, Subject> recomputations;
   DenseMap<Attribute, int64_t> copies;

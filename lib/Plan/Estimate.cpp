@@ -14,11 +14,6 @@ namespace {
 
 using Role = KernelGraph::Buffer::Role;
 
-/// A run's place in `kChunkKinds`.
-int turnOf(RunKind kind) {
-  return static_cast<int>(std::ranges::find(kChunkKinds, kind) - kChunkKinds.begin());
-}
-
 /// A split backward pass puts off the library calls for weights' gradients, and all that follows
 /// from them. Small kernels stay, since waiting would keep their large inputs alive.
 std::vector<RunKind> findRuns(const KernelGraph &graph, const Assignment &assignment) {

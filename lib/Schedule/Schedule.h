@@ -108,6 +108,12 @@ struct PipelineCosts {
 inline constexpr std::array kChunkKinds{RunKind::Forward, RunKind::Recompute, RunKind::Backward,
                                         RunKind::WeightGradient};
 
+/// A kind's place in `kChunkKinds`. An update comes after them all.
+inline int turnOf(RunKind kind) {
+  constexpr std::array<int, 5> kByKind{0, 2, kChunkKinds.size(), 3, 1};
+  return kByKind[static_cast<size_t>(kind)];
+}
+
 /// The schedules for training. "forward" is the one for inference.
 inline constexpr std::array<std::string_view, 8> kScheduleNames{
     "gpipe", "1f1b", "interleaved", "zero-bubble", "zb-v", "v-half", "v-min", "dualpipe-v"};

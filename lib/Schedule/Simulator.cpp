@@ -12,12 +12,6 @@ namespace {
 
 constexpr int kPhases = kChunkKinds.size();
 
-/// A kind's place in `kChunkKinds`. An update comes after them all.
-int phaseOf(RunKind kind) {
-  constexpr std::array<int, 5> kByKind{0, 2, kPhases, 3, 1};
-  return kByKind[static_cast<size_t>(kind)];
-}
-
 /// The phases that one micro-batch runs on one chunk.
 struct Phases {
   uint8_t bits = 0;
@@ -41,7 +35,7 @@ public:
     for (const std::vector<FragmentRun> &order : schedule.orders)
       for (FragmentRun run : order)
         if (run.kind != RunKind::Update)
-          phasesOf(run.chunk, run.microBatch).bits |= 1 << phaseOf(run.kind);
+          phasesOf(run.chunk, run.microBatch).bits |= 1 << turnOf(run.kind);
     for (const PipelineCosts::Dependency &dependency : costs.dependencies)
       needs[fragmentOf(dependency.to, dependency.toKind)].push_back(dependency);
   }
@@ -81,7 +75,7 @@ private:
     return phases[static_cast<size_t>(chunk) * microBatches + microBatch];
   }
   size_t fragmentOf(int chunk, RunKind kind) const {
-    return kind == RunKind::Update ? chunks * kPhases + chunk : chunk * kPhases + phaseOf(kind);
+    return kind == RunKind::Update ? chunks * kPhases + chunk : chunk * kPhases + turnOf(kind);
   }
   double &endOf(FragmentRun run) {
     return ends[fragmentOf(run.chunk, run.kind) * microBatches + run.microBatch];
@@ -97,7 +91,7 @@ private:
   /// Delays `start` until `latency` after the run, or returns false if that has yet to happen.
   bool await(int rank, FragmentRun run, double latency, double &start) {
     if (run.kind != RunKind::Update) {
-      int phase = phasesOf(run.chunk, run.microBatch).upTo(phaseOf(run.kind));
+      int phase = phasesOf(run.chunk, run.microBatch).upTo(turnOf(run.kind));
       if (phase < 0)
         return true;
       run.kind = kChunkKinds[phase];
@@ -119,10 +113,10 @@ private:
     };
     if (run.kind == RunKind::Update)
       return awaitNeeds(run.kind);
-    int previous = phasesOf(run.chunk, run.microBatch).upTo(phaseOf(run.kind) - 1);
+    int previous = phasesOf(run.chunk, run.microBatch).upTo(turnOf(run.kind) - 1);
     if (previous >= 0 && !await(rank, {kChunkKinds[previous], run.microBatch, run.chunk}, 0, start))
       return false;
-    for (int phase = previous + 1; phase <= phaseOf(run.kind); ++phase)
+    for (int phase = previous + 1; phase <= turnOf(run.kind); ++phase)
       if (!awaitNeeds(kChunkKinds[phase]))
         return false;
     return true;
@@ -190,9 +184,9 @@ private:
   static Turnover findTurnover(std::span<const PipelineCosts::Holding> holdings, Phases present) {
     Turnover turnover;
     for (const PipelineCosts::Holding &holding : holdings) {
-      int from = phaseOf(holding.from), to = phaseOf(holding.to);
+      int from = turnOf(holding.from), to = turnOf(holding.to);
       if (from == kPhases || (from == to && !present.has(from)) ||
-          (holding.needsRecomputation && !present.has(phaseOf(RunKind::Recompute))))
+          (holding.needsRecomputation && !present.has(turnOf(RunKind::Recompute))))
         continue;
       if (from = present.upTo(from); from < 0)
         continue;
@@ -226,9 +220,9 @@ private:
         std::optional<Turnover> &turnover = turnovers[run.chunk][present.bits];
         if (!turnover)
           turnover = findTurnover(holdings[run.chunk], present);
-        held += turnover->taken[phaseOf(run.kind)];
+        held += turnover->taken[turnOf(run.kind)];
         peak = std::max(peak, held);
-        released += turnover->released[phaseOf(run.kind)];
+        released += turnover->released[turnOf(run.kind)];
       }
       result.peakBytes.push_back(peak);
     }

@@ -132,14 +132,15 @@ struct FormFp8 : impl::FormFp8PassBase<FormFp8> {
       if (!loops.of(&op) && gainsFromFp8(&op, roles))
         gaining.insert(&op);
     DenseSet<Operation *> earliest = findEarliest(body, gaining);
+    gaining.remove_if([&](Operation *op) { return earliest.contains(op); });
+
     SmallVector<std::tuple<Operation *, bool, bool>> gemms;
-    for (Operation *op : gaining)
-      if (!earliest.contains(op)) {
-        auto isGradient = [&](int operand) {
-          return phaseOf(op) != Phase::Forward && roles.gradients.contains(op->getOperand(operand));
-        };
-        gemms.emplace_back(op, isGradient(0), isGradient(1));
-      }
+    for (Operation *op : gaining) {
+      auto isGradient = [&](int operand) {
+        return phaseOf(op) != Phase::Forward && roles.gradients.contains(op->getOperand(operand));
+      };
+      gemms.emplace_back(op, isGradient(0), isGradient(1));
+    }
 
     Magnitudes largest;
     for (auto [op, lhsIsGradient, rhsIsGradient] : gemms) {

@@ -1,16 +1,16 @@
-#include "Memory/Scratch.h"
+#include "Memory/FragmentScratch.h"
 
 using namespace mlir;
 
 namespace gpipe {
 
-void Scratch::add(OpResult buffer) {
+void FragmentScratch::add(OpResult buffer) {
   int64_t written = moments.written(buffer);
   buffers.push_back(buffer);
   lifetimes.push_back({nn::bytesOf(buffer), written, std::max(written, moments.lastRead(buffer))});
 }
 
-int64_t Scratch::lastReadOfOperand(Value outer) const {
+int64_t FragmentScratch::lastReadOfOperand(Value outer) const {
   int64_t last = -1;
   for (OpOperand &use : outer.getUses())
     if (auto user = cast<pipe::FragmentOp>(use.getOwner()); user == fragment)
@@ -18,7 +18,8 @@ int64_t Scratch::lastReadOfOperand(Value outer) const {
   return last;
 }
 
-void Scratch::share(int64_t frame, ArrayRef<KeptValue> values, Scratch &writer, Scratch &reader) {
+void FragmentScratch::share(int64_t frame, ArrayRef<KeptValue> values, FragmentScratch &writer,
+                            FragmentScratch &reader) {
   // Each lives from a moment of the writer to one of the reader.
   std::vector<Lifetime> lives;
   for (auto [buffer, outer] : values)
@@ -38,7 +39,7 @@ void Scratch::share(int64_t frame, ArrayRef<KeptValue> values, Scratch &writer, 
   reader.fill(frame, inReader);
 }
 
-void Scratch::fill(int64_t frame, const std::vector<Lifetime> &owners) {
+void FragmentScratch::fill(int64_t frame, const std::vector<Lifetime> &owners) {
   size_t left = 0;
   for (auto [number, offset] : llvm::enumerate(fitWhereIdle(lifetimes, owners)))
     if (offset) {
@@ -51,11 +52,11 @@ void Scratch::fill(int64_t frame, const std::vector<Lifetime> &owners) {
   lifetimes.resize(left);
 }
 
-std::pair<int64_t, int64_t> Scratch::finish() const {
+int64_t FragmentScratch::placeRest(int64_t frame) const {
   Offsets placed = assignOffsets(lifetimes);
   for (auto [buffer, offset] : llvm::zip(buffers, placed.offsets))
-    pipe::setAddress(buffer, {ownFrame, offset});
-  return {ownFrame, placed.bytes};
+    pipe::setAddress(buffer, {frame, offset});
+  return placed.bytes;
 }
 
 } // namespace gpipe

@@ -13,22 +13,22 @@ struct KeptValue {
   mlir::Value outer;
 };
 
-/// One fragment's. As much as fits lies in frames of kept values, where those are yet to be written
+/// As much as fits lies in frames of kept values, where those are yet to be written
 /// or have been read for the last time.
-class Scratch {
+class FragmentScratch {
 public:
-  Scratch(pipe::FragmentOp fragment, const mlir::SymbolTable &routines, int64_t ownFrame)
-      : fragment(fragment), moments(fragment, routines), ownFrame(ownFrame) {}
+  FragmentScratch(pipe::FragmentOp fragment, const mlir::SymbolTable &routines)
+      : fragment(fragment), moments(fragment, routines) {}
 
   void add(mlir::OpResult buffer);
 
   /// Lays out a frame that is first touched by `writer` and last by `reader`, and puts what it can
   /// of their scratch there.
-  static void share(int64_t frame, llvm::ArrayRef<KeptValue> values, Scratch &writer,
-                    Scratch &reader);
+  static void share(int64_t frame, llvm::ArrayRef<KeptValue> values, FragmentScratch &writer,
+                    FragmentScratch &reader);
 
-  /// Puts the rest in the fragment's own frame, and gives that frame's number and size.
-  std::pair<int64_t, int64_t> finish() const;
+  /// Puts the rest in a frame of its own, and gives that frame's size.
+  int64_t placeRest(int64_t frame) const;
 
 private:
   int64_t lastReadOfOperand(mlir::Value outer) const;
@@ -36,7 +36,6 @@ private:
 
   pipe::FragmentOp fragment;
   Moments moments;
-  int64_t ownFrame;
   /// Those without an address yet.
   std::vector<mlir::OpResult> buffers;
   std::vector<Lifetime> lifetimes;
